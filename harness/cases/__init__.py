@@ -1,0 +1,1 @@
+"""What to run: assets, size factors, suites and users' case files."""

@@ -1,0 +1,1 @@
+"""Who runs it: engines as the checking process sees them, their workers and their environments."""

@@ -1,0 +1,1 @@
+"""From activations to the first module that differs."""

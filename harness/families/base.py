@@ -1,0 +1,105 @@
+"""The generic family, which every other one extends."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from harness.cases.case import IMAGE_MARK, Turn
+from harness.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from harness.checkpoint import Checkpoint
+    from harness.families.recipes import Prepared
+
+
+class Family:
+    """What is special about one kind of model. Subclass it and pass the class to `register_family`.
+
+    `name`, `model_types`, `default_prompt`, `max_images`, `engine_args`, `prompt` and `sanitize` are
+    public. The rest serves the built-in families and may change.
+    """
+
+    name: ClassVar[str] = "generic"
+    model_types: ClassVar[tuple[str, ...]] = ()
+    """The values of `model_type` in config.json that select this family."""
+    default_prompt: ClassVar[str] = "Describe this image in detail."
+    """Asked about an image that comes with no prompt."""
+    max_images: ClassVar[int | None] = None
+    """The most images in one prompt, if the model has a limit."""
+    engine_args: ClassVar[Mapping[str, Any]] = {}
+    """What vLLM needs to run the model at all. A user's own arguments win."""
+
+    needs_media: ClassVar[bool] = False
+    """It cannot run on text alone."""
+    takes_audio: ClassVar[bool] = False
+    takes_conversations: ClassVar[bool] = True
+    """False where a prompt is one task or instruction, so that suites leave out turns and free text."""
+    skip_special_tokens: ClassVar[bool] = True
+    last_vllm: ClassVar[str | None] = None
+    """The last vLLM that runs it, if later ones have dropped it."""
+    reference_loader: ClassVar[str | None] = None
+    """`module:function` that loads it where Transformers cannot. See `harness.worker.hf_loading`."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+
+    def prompt(self, turns: Sequence[Turn]) -> str | None:
+        """The text that both engines get, or None to let each apply the model's chat template.
+
+        Each turn has a `role` and a `text`, in which `<image>` marks the place of each image.
+        """
+        if self.checkpoint.has_chat_template:
+            return None
+        return "\n".join(turn.text for turn in turns)
+
+    def sanitize(self, text: str) -> str:
+        """Remove what the engines print differently by convention. It is applied to both sides' text."""
+        return text
+
+    def decoder_prompt(self) -> list[int] | None:
+        """The tokens that an encoder-decoder model's output starts from."""
+        return None
+
+    def align_encoder_ids(self, ids: list[int]) -> list[int]:
+        """Spell the encoder's placeholders one way, where the engines fill them with different ids."""
+        return ids
+
+    def quick_processor_args(self) -> dict[str, Any]:
+        """Processor arguments that keep the quick suite quick on a CPU. The result says when they apply."""
+        return {}
+
+    def placeholder_id(self) -> int | None:
+        """The token that stands for a piece of an image in the expanded prompt."""
+        config = self.checkpoint.config
+        return config.get("image_token_id", config.get("image_token_index"))
+
+    def recipe(self, image: Image.Image, processor_args: Mapping[str, Any]) -> Prepared | None:
+        """What the model's authors make of one image, or None if that is not known."""
+        return None
+
+    def edge_sizes(self, processor_args: Mapping[str, Any]) -> list[tuple[int, int]]:
+        """Image sizes (width, height) on either side of each change of grid or rounding."""
+        return []
+
+    @classmethod
+    def write_tiny(cls, folder: Path, seed: int) -> None:
+        """Write a small random checkpoint of the real architecture into the empty `folder`."""
+        raise InputError(f"The family {cls.name} has no tiny checkpoint.")
+
+
+def chat_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
+    """Turns as messages whose content is a list of text and image parts."""
+    messages = []
+    for turn in turns:
+        parts: list[dict[str, str]] = []
+        for index, piece in enumerate(turn.text.split(IMAGE_MARK)):
+            if index:
+                parts.append({"type": "image"})
+            if piece:
+                parts.append({"type": "text", "text": piece})
+        messages.append({"role": turn.role, "content": parts})
+    return messages

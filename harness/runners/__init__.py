@@ -1,0 +1,1 @@
+"""The runners and checks that tests written for vLLM's own harness expect."""
