@@ -1,1 +1,164 @@
-"""One file for each kind of model."""
+"""One file for each kind of model, and the registry that chooses among them.
+
+Every module in this package is searched for families, so each must be cheap to import. What needs torch
+belongs in a subpackage, which the search passes over.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import pkgutil
+import shutil
+import uuid
+from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
+
+from harness.errors import InputError
+from harness.families.base import Family
+
+if TYPE_CHECKING:
+    from harness.checkpoint import Checkpoint
+
+__all__ = ["Family", "family_for", "family_named", "register_family", "tiny_names", "write_tiny"]
+
+ENTRY_POINT_GROUP = "vllm_parity.families"
+
+_F = TypeVar("_F", bound=type[Family])
+_registered: list[type[Family]] = []
+
+
+def register_family(family: _F) -> _F:
+    """Use `family` for the models whose `model_type` it lists. Works as a class decorator.
+
+    It wins over the built-in families, those from entry points and those registered before it.
+    """
+    _validate(family)
+    _registered.insert(0, family)
+    return family
+
+
+def family_for(checkpoint: Checkpoint) -> Family:
+    """The family that the checkpoint's `model_type` selects, or the generic one."""
+    model_type = checkpoint.config.get("model_type")
+    chosen = next((family for family in _families() if model_type in family.model_types), Family)
+    return chosen(checkpoint)
+
+
+def family_named(name: str) -> type[Family]:
+    families = [*_families(), Family]
+    for family in families:
+        if family.name == name:
+            return family
+    known = ", ".join(sorted({family.name for family in families}))
+    raise InputError(f"There is no family named {name!r}. Choose one of: {known}.")
+
+
+def tiny_names() -> list[str]:
+    """The names that `write_tiny` takes."""
+    return sorted(_tiny_writers())
+
+
+def write_tiny(name: str, folder: Path | str, seed: int = 0) -> Path:
+    """Write the family's tiny checkpoint as `folder`, which appears whole or not at all."""
+    family = _tiny_writers().get(name)
+    if family is None:
+        known = ", ".join(tiny_names())
+        raise InputError(f"There is no tiny checkpoint for {name!r}. Choose one of: {known}.")
+    if seed < 0:
+        raise InputError(f"The seed {seed} is negative. Give 0 or more.")
+    target = Path(folder).expanduser().resolve()
+    partial = target.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InputError(f"{folder} exists and is not an empty folder. Name a new or empty one.")
+        partial.mkdir(parents=True)
+        family.write_tiny(partial, seed)
+        if target == Path.cwd():
+            # Replacing the working directory would strand the user's shell in a deleted one.
+            for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
+                path.replace(target / path.name)
+        else:
+            partial.replace(target)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written ({error}). Name another folder.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return target
+
+
+def _families() -> list[type[Family]]:
+    """In order of precedence."""
+    return [*_registered, *_installed(), *_built_in()]
+
+
+def _tiny_writers() -> dict[str, type[Family]]:
+    inherited = inspect.getattr_static(Family, "write_tiny")
+    return {
+        family.name: family
+        for family in reversed(_families())
+        if inspect.getattr_static(family, "write_tiny") is not inherited
+    }
+
+
+@cache
+def _built_in() -> list[type[Family]]:
+    names = [info.name for info in pkgutil.iter_modules(__path__) if not info.ispkg]
+    modules = [importlib.import_module(f"{__name__}.{name}") for name in names]
+    return [family for module in modules for family in _defined_in(module)]
+
+
+@cache
+def _installed() -> list[type[Family]]:
+    """An entry point names a family, or a module that defines or registers some."""
+    families = []
+    for point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda point: point.name):
+        try:
+            found = point.load()
+            families += _defined_in(found) if isinstance(found, ModuleType) else [_validate(found)]
+        except Exception as error:
+            raise InputError(
+                f"The entry point {point.name} = {point.value} in {ENTRY_POINT_GROUP} cannot be loaded "
+                f"({type(error).__name__}: {error}). Repair or uninstall its package."
+            ) from error
+    return families
+
+
+def _defined_in(module: ModuleType) -> list[type[Family]]:
+    """A class that lists no model types of its own is a base for others."""
+    return [
+        _validate(value)
+        for _, value in inspect.getmembers(module, inspect.isclass)
+        if issubclass(value, Family)
+        and value.__module__ == module.__name__
+        and vars(value).get("model_types")
+    ]
+
+
+def _validate(family: object) -> type[Family]:
+    if not (isinstance(family, type) and issubclass(family, Family)):
+        raise InputError(f"{family!r} is not a subclass of Family. Pass the class itself, not an instance.")
+    types, limit = family.model_types, family.max_images
+    rules = {
+        'a `name` of its own, such as "my-model"': (
+            isinstance(family.name, str) and family.name not in ("", Family.name)
+        ),
+        '`model_types` as a tuple of config.json\'s `model_type` values, such as ("my_model",)': (
+            isinstance(types, tuple | list) and types and all(isinstance(item, str) for item in types)
+        ),
+        "`default_prompt` as text": isinstance(family.default_prompt, str),
+        "`max_images` as None or a whole number of 0 or more": (
+            limit is None or (isinstance(limit, int) and limit >= 0)
+        ),
+        "`engine_args` as a mapping": isinstance(family.engine_args, Mapping),
+        "`prompt` as a method": callable(family.prompt),
+        "`sanitize` as a method": callable(family.sanitize),
+    }
+    for need, met in rules.items():
+        if not met:
+            raise InputError(f"The family {family.__module__}.{family.__qualname__} needs {need}.")
+    return family
