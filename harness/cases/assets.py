@@ -1,0 +1,87 @@
+"""The images, speech and prompts that ship with the package.
+
+The pytest plugin imports this module in every run, so Pillow is imported only when an image is asked for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from harness.cases.case import Picture
+from harness.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+_Prompt = TypeVar("_Prompt")
+
+_PACKAGE = Path(__file__).parent.parent
+# Inside the package in a wheel, beside it in a checkout.
+_FOLDER = _PACKAGE / "assets" if (_PACKAGE / "assets").is_dir() else _PACKAGE.parent / "assets"
+_FILES = {
+    "stop_sign": "stop_sign.jpg",
+    "cherry_blossom": "cherry_blossom.jpg",
+    "page": "page.png",
+    "cat": "cat.png",
+    "coffee": "coffee.png",
+    "rocket": "rocket.jpg",
+}
+
+
+@dataclass(frozen=True)
+class ImageAsset:
+    name: str
+
+    def __post_init__(self) -> None:
+        if self.name not in _FILES:
+            raise InputError(f"There is no image asset {self.name!r}. Choose from: {', '.join(_FILES)}.")
+
+    @property
+    def picture(self) -> Picture:
+        return Picture(self.name, _FOLDER / _FILES[self.name])
+
+    @property
+    def pil_image(self) -> Image.Image:
+        """A new RGB image each time, so that no test can change another's."""
+        from harness.cases.media import normalise, open_picture
+
+        return normalise(open_picture(self.picture))
+
+
+class ImageTestAssets(list[ImageAsset]):
+    """`stop_sign`, then `cherry_blossom`."""
+
+    def __init__(self) -> None:
+        super().__init__([ImageAsset("stop_sign"), ImageAsset("cherry_blossom")])
+
+    def prompts(self, prompts: Mapping[str, _Prompt]) -> list[_Prompt]:
+        """The prompt for each asset, in the assets' order."""
+        names = [asset.name for asset in self]
+        if missing := [name for name in names if name not in prompts]:
+            raise InputError(f"No prompt for {', '.join(missing)}. Give one for each of: {', '.join(names)}.")
+        return [prompts[name] for name in names]
+
+
+_ImageAssets = ImageTestAssets
+
+IMAGE_ASSETS = ImageTestAssets()
+PAGE = ImageAsset("page")
+PHOTOS = (ImageAsset("cat"), ImageAsset("coffee"), ImageAsset("rocket"))
+SPEECH = _FOLDER / "speech.wav"
+
+SIZE_FACTORS: list[list[float]] = [[], [1.0], [1.0, 1.0, 1.0], [0.25, 0.5, 1.0]]
+
+# Each breaks off mid-sentence: given a finished one and no chat template, an instruct model often just ends.
+EXAMPLE_PROMPTS = [
+    "A lighthouse keeper had three main duties. The first of them was to",
+    "To bake a loaf of bread, start by mixing flour, water and yeast. After that, you",
+    "The tide rises and falls twice a day because",
+    "Once upon a time, in a village at the foot of a glacier, there lived a",
+    'def median(values):\n    """Return the middle value of a list of numbers."""\n    ordered =',
+    "The planets, in order of their distance from the Sun, are Mercury,",
+    "A train covers 180 km in 2.5 hours. To find its average speed, we",
+    "Le matin, au café près de la gare, Zoé commande toujours un",
+]
