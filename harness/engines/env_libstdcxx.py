@@ -40,7 +40,7 @@ def newer_libstdcxx(needed: int, say: Callable[[str], None]) -> dict[str, str]:
 
 def too_old(needed: int) -> EngineError:
     return EngineError(
-        f"This build of vLLM needs GLIBCXX_3.4.{needed}, and the libstdc++ found here is older. Put micromamba, "
-        "mamba or conda on PATH, so that conda-forge's libstdcxx can be installed, or set LD_PRELOAD to the path "
-        "of a newer libstdc++.so.6."
+        f"This build of vLLM needs GLIBCXX_3.4.{needed}, and the libstdc++ found here is older. "
+        "Put micromamba, mamba or conda on PATH, so that conda-forge's libstdcxx can be installed, "
+        "or set LD_PRELOAD to the path of a newer libstdc++.so.6."
     )

@@ -41,7 +41,7 @@ def environments_folder() -> Path:
 def provide(
     name: str, recipe: str, entry: str, build: Callable[[Path], None], say: Callable[[str], None]
 ) -> Path:
-    """The folder `name`, which `build` fills unless it was made from `recipe` and its file `entry` is there."""
+    """The folder `name`, which `build` fills unless it was made from `recipe` and has the file `entry`."""
     folder = environments_folder() / name
     try:
         if _is_current(folder, recipe, entry):
@@ -76,8 +76,9 @@ def run_installer(command: Sequence[str | Path], purpose: str) -> None:
     if done.returncode:
         end = "\n".join(done.stdout.splitlines()[-_LINES_SHOWN:])
         raise EngineError(
-            f"Could not {purpose}. Check the version, the network and the free disk space, or give the path of "
-            f"a Python that has the engine. {Path(command[0]).name} exited with {done.returncode}:\n{end}"
+            f"Could not {purpose}. Check the version, the network and the free disk space, "
+            "or give the path of a Python that has the engine. "
+            f"{Path(command[0]).name} exited with {done.returncode}:\n{end}"
         )
 
 
