@@ -1,0 +1,69 @@
+"""The HTML report: one file that needs no network.
+
+The template writes the verdict and its reasons, so they can be read with scripts off. The script draws the
+grid, the charts and the cases.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from harness.report import view
+from harness.report.schema import StoredResult
+
+STYLES = ("base.css", "summary.css", "cases.css")
+SCRIPTS = ("dom.js", "charts.js", "tokens.js", "grid.js", "cases.js", "main.js")
+
+
+def render_html(results: Sequence[Mapping[str, Any]], titles: Sequence[str] | None = None) -> str:
+    """A page for results in the form of `Result.to_json`. `titles` names them, as pytest's test ids do."""
+    parsed = [StoredResult.model_validate(result) for result in results]
+    names = [result.test or "" for result in parsed] if titles is None else titles
+    checks = sorted(zip(names, parsed, strict=True), key=lambda check: view.result_severity(check[1]))
+    ordered = [result for _, result in checks]
+    style, script = "\n".join(map(_source, STYLES)), "\n".join(map(_source, SCRIPTS))
+    template = _environment().get_template("report.html")
+    return template.render(
+        view=view,
+        checks=checks,
+        results=ordered,
+        counts=Counter(result.verdict for result in ordered),
+        data=view.script_data(ordered),
+        style=Markup(style),
+        script=Markup(script),
+        policy=(
+            f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}; "
+            "base-uri 'none'; form-action 'none'"
+        ),
+    )
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_source),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        # Markup is what the templates made themselves. All other text is the user's or a model's.
+        finalize=lambda value: view.visible(value) if type(value) is str else value,
+    )
+    environment.filters["number"] = view.number
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return environment
+
+
+def _source(name: str) -> str:
+    return (files("harness.report") / "page" / name).read_text(encoding="utf-8")
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

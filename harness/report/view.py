@@ -1,0 +1,219 @@
+"""What the HTML report shows of a result, and in which order."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from harness.report.schema import Case, Finding, Location, Setup, StageSummary, StoredResult
+from harness.result import STAGES, Stage, Verdict
+
+VERDICTS: tuple[Verdict, ...] = ("different", "error", "equivalent")
+"""Worst first."""
+
+_PICTURE = re.compile(r"data:image/(png|jpeg);base64,[A-Za-z0-9+/]+={0,2}")
+# Controls, lone surrogates, and the marks that hide or reorder text. Tabs and line feeds can be seen.
+_UNSEEN = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ud800-\udfff\ufeff]"
+)
+
+
+def visible(text: str) -> str:
+    """Text with each character that a browser would drop or obey spelled as its escape."""
+    return _UNSEEN.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, spelled as `number` in page/dom.js spells them."""
+    if value is None:
+        return "not finite"
+    if value and not 1e-3 <= abs(value) < 1e6:
+        mantissa, exponent = f"{value:.2e}".split("e")
+        return f"{float(mantissa):g}e{int(exponent)}"
+    return f"{float(f'{value:.3g}'):g}"
+
+
+def place(location: Location) -> str:
+    layer = None if location.layer is None else f"layer {location.layer}"
+    return " · ".join(filter(None, (location.part, layer, location.block)))
+
+
+def label(setup: Setup | None, role: str) -> str:
+    if setup is None or not setup.engine:
+        return role
+    return f"{'recorded ' if setup.recorded else ''}{setup.engine} {setup.version}".strip()
+
+
+def _stage_rank(stage: Stage | None) -> int:
+    return STAGES.index(stage) if stage else len(STAGES)
+
+
+def _size(error: float | None) -> float:
+    return math.inf if error is None else error
+
+
+def _stored(error: float) -> float | None:
+    return error if math.isfinite(error) else None
+
+
+def worst_error(case: Case) -> float:
+    """Infinite if any position is not finite, and negative if none was compared."""
+    summary = -1.0 if case.worst_error is None else case.worst_error
+    return max([summary, *map(_size, case.errors)])
+
+
+def _severity(verdict: Verdict, stage: Stage | None, error: float) -> tuple[int, float, int]:
+    return VERDICTS.index(verdict), -error, _stage_rank(stage)
+
+
+def result_severity(result: StoredResult) -> tuple[int, float, int]:
+    """Sorts the worst first. Errors count in allowances, since tests differ in dtype."""
+    error = max(map(worst_error, result.cases), default=-1.0)
+    if error > 0 and result.allowance and result.allowance.worst:
+        error /= result.allowance.worst
+    return _severity(result.verdict, result.stage, error)
+
+
+def ordered_findings(result: StoredResult) -> list[Finding]:
+    """The earliest stage first, since later ones inherit it; then the whole run's; then by case."""
+    worst = dict(enumerate(map(worst_error, result.cases)))
+    return sorted(
+        result.findings,
+        key=lambda item: (_stage_rank(item.stage), item.case is not None, -worst.get(item.case or 0, 0.0)),
+    )
+
+
+def case_name(result: StoredResult, index: int | None) -> str | None:
+    """None if there is no such case."""
+    if index is None or not 0 <= index < len(result.cases):
+        return None
+    return result.cases[index].name or f"case {index}"
+
+
+def stages_of(result: StoredResult) -> dict[Stage, StageSummary]:
+    """All five. A file without summaries still says which stage differs."""
+    return {
+        stage: result.stages.get(stage)
+        or StageSummary(status="differs" if stage == result.stage else "not checked")
+        for stage in STAGES
+    }
+
+
+def stages_of_run(results: Sequence[StoredResult]) -> dict[Stage, StageSummary]:
+    """The five stages over a whole run, counted in checks."""
+    each = [stages_of(result) for result in results]
+    totals = {}
+    for stage in STAGES:
+        statuses = [stages[stage].status for stages in each]
+        same, differing = statuses.count("same"), statuses.count("differs")
+        totals[stage] = StageSummary(
+            status="differs" if differing else "same" if same else "not checked",
+            checked=same + differing,
+            differing=differing,
+        )
+    return totals
+
+
+def setup_rows(result: StoredResult) -> list[tuple[str, str, str]]:
+    """Each fact's name, and its value for the reference and for the candidate."""
+    reference, candidate = _facts(result.reference), _facts(result.candidate)
+    return [(name, reference.get(name, ""), candidate.get(name, "")) for name in reference | candidate]
+
+
+def _facts(setup: Setup | None) -> dict[str, str]:
+    if setup is None:
+        return {}
+    facts = {name: getattr(setup, name) for name in ("model", "checkpoint", "dtype", "device")}
+    facts |= {f"setting {name}": value for name, value in setup.settings.items()}
+    facts |= {f"argument {name}": value for name, value in setup.arguments.items()}
+    facts |= {f"package {name}": value for name, value in setup.packages.items()}
+    return {
+        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=repr)
+        for name, value in facts.items()
+        if value != ""
+    }
+
+
+def script_data(results: Sequence[StoredResult]) -> dict[str, Any]:
+    """What the page's script draws from. A picture that several results share is kept once."""
+    pictures: dict[str, int] = {}
+    drawn = [_result_data(result, pictures) for result in results]
+    return {"results": drawn, "pictures": list(pictures)}
+
+
+def _result_data(result: StoredResult, pictures: dict[str, int]) -> dict[str, Any]:
+    numbers = {
+        key: pictures.setdefault(url, len(pictures))
+        for key, url in result.pictures.items()
+        if _PICTURE.fullmatch(url)
+    }
+    findings = defaultdict(list)
+    for finding in result.findings:
+        findings[finding.case].append(finding)
+    order = sorted(
+        enumerate(result.cases),
+        key=lambda item: _severity(item[1].verdict, item[1].stage, worst_error(item[1])),
+    )
+    explanation = result.explanation
+    return {
+        "reference": visible(label(result.reference, "reference")),
+        "candidate": visible(label(result.candidate, "candidate")),
+        "allowed": result.allowance.model_dump(include={"mean", "worst"}) if result.allowance else {},
+        "positions": _by_position(result.cases),
+        "points": [
+            {"label": visible(point.label), "error": point.error, "threshold": point.threshold}
+            for point in (explanation.points if explanation else [])
+        ],
+        "first": explanation.first if explanation else None,
+        "tokens": {token: visible(text) for token, text in result.tokens.items()},
+        "cases": [_case_data(index, case, findings[index], numbers) for index, case in order],
+    }
+
+
+def _by_position(cases: Iterable[Case]) -> list[dict[str, Any]]:
+    """The worst error at each position over all cases, and the case that has it."""
+    columns = zip_longest(*(map(_size, case.errors) for case in cases), fillvalue=-math.inf)
+    return [{"error": _stored(max(column)), "case": column.index(max(column))} for column in columns]
+
+
+def _case_data(index: int, case: Case, findings: list[Finding], pictures: dict[str, int]) -> dict[str, Any]:
+    worst = worst_error(case)
+    detail = {
+        **{
+            name: None if (text := getattr(case, name)) is None else visible(text)
+            for name in ("reference_text", "candidate_text", "error", "note")
+        },
+        "findings": [
+            {"stage": item.stage, "message": visible(item.message), "causes": [*map(visible, item.causes)]}
+            for item in findings
+        ],
+        "views": {name: pictures[key] for name, key in case.pixel_views.items() if key in pictures},
+        "ids": case.token_ids,
+        "errors": case.errors,
+        "reference": case.reference_top,
+        "candidate": case.candidate_top,
+    }
+    return {
+        "index": index,
+        "name": visible(case.name or f"case {index}"),
+        "verdict": case.verdict,
+        "stage": case.stage,
+        "prompt": visible(case.prompt),
+        "images": [visible(name) for name in case.images],
+        "factor": case.size_factor,
+        "thumbnails": [pictures[key] for key in case.thumbnails if key in pictures],
+        "compared": worst >= 0,
+        "worst": _stored(worst),
+        "mean": case.mean_error,
+        # The bulk of a report. The browser unpacks it only for a case that is opened.
+        "detail": base64.b64encode(
+            zlib.compress(json.dumps(detail, separators=(",", ":")).encode())
+        ).decode(),
+    }
