@@ -1,0 +1,70 @@
+"""Users' case files, read and checked in full before any model loads."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from harness.cases.audio import load_audio
+from harness.cases.case import Case
+from harness.cases.media import open_picture, picture_from_file
+from harness.cases.records import BadLine, read_records
+from harness.cases.rows import case_from_row, with_marks
+from harness.errors import InputError
+
+__all__ = ["read_cases", "with_marks"]
+
+
+def read_cases(path: str | Path) -> list[Case]:
+    """The cases of a JSON Lines, JSON, CSV, TSV or plain text file, each with a name of its own."""
+    path = Path(path).expanduser()
+    try:
+        records = read_records(path)
+    except BadLine as error:
+        raise InputError(f"{path}, line {error.line}: {error}") from None
+    if not records:
+        raise InputError(f"{path} holds no cases. Add a row with a prompt or an image.")
+
+    rows_on_line = Counter(line for line, _ in records)
+    names: Counter[str] = Counter()
+    placed = []
+    for number, (line, row) in enumerate(records, 1):
+        place = f"{path}, line {line}" + (f", row {number}" if rows_on_line[line] > 1 else "")
+        with _at(place):
+            case = case_from_row(row, path.absolute().parent, f"{path.name}:{line}")
+        name = case.name
+        while names[name]:
+            names[case.name] += 1
+            name = f"{case.name} #{names[case.name]}"
+        names[name] = 1
+        placed.append((place, replace(case, name=name)))
+
+    # Decoding is the slow part, so it waits until every row is known to be sound.
+    _decode_media(placed)
+    return [case for _, case in placed]
+
+
+def _decode_media(placed: list[tuple[str, Case]]) -> None:
+    seen: set[object] = set()
+    for place, case in placed:
+        with _at(place):
+            for picture in case.images:
+                if isinstance(picture.source, Path):
+                    picture_from_file(picture.source)
+                elif picture.source not in seen:
+                    open_picture(picture)
+                    seen.add(picture.source)
+            if case.audio and case.audio not in seen:
+                load_audio(case.audio)
+                seen.add(case.audio)
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None

@@ -1,0 +1,241 @@
+"""From a case file's bytes to its rows, each with the line on which it starts."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.cases.fields import CONTENT_FIELDS, field_of
+from harness.errors import InputError
+
+MAX_BYTES = 2**30
+MAX_DEPTH = 64
+
+Record = tuple[int, Any]
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+_OTHER_FORMATS = {".xlsx", ".xls", ".ods", ".parquet", ".yaml", ".yml", ".toml", ".xml", ".rtf", ".gz"}
+_USE_A_FORMAT = "Save it as JSON Lines, JSON, CSV or plain text."
+_TOO_DEEP = f"The JSON is nested over {MAX_DEPTH} deep. Remove the deeply nested field."
+_WRAPPERS = {"cases", "data", "rows", "prompts", "examples"}
+_SPACE = re.compile(r"\s*")
+_HEADER_WITHIN = 20
+_ONE_COLUMN = "\x1f"  # A separator that text does not hold.
+
+
+class BadLine(InputError):
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def read_records(path: Path) -> list[Record]:
+    suffix = path.suffix.lower()
+    if suffix in _OTHER_FORMATS:
+        raise InputError(f"{path} is in a format that cannot be read. {_USE_A_FORMAT}")
+    text = _read_text(path)
+    if not text.strip():
+        return []
+    if suffix in (".csv", ".tsv"):
+        return _table_records(text)
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\{\s*"|\[\s*[{"])', text):
+        return list(_json_records(text))
+    # Spreadsheets save tables as .txt too. One column's name alone could be a word of a prompt.
+    if _find_header(text)[0] >= 2:
+        return _table_records(text)
+    return [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def _read_text(path: Path) -> str:
+    try:
+        too_large = path.stat().st_size > MAX_BYTES
+        with path.open("rb") as file:
+            data = bytearray()
+            # In pieces, because a pipe states no size.
+            while not too_large and (piece := file.read(2**20)):
+                data += piece
+                too_large = len(data) > MAX_BYTES
+    except OSError as error:
+        raise InputError(f"Case file {path} cannot be read: {error.strerror}. Check its path.") from None
+    if too_large:
+        raise InputError(f"{path} is over the limit of 1 GB. Split it, or give its images as paths.")
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise BadLine(line, f"This is not valid {encoding} text. {_USE_A_FORMAT} Use UTF-8.") from None
+    # Files that were joined together have a byte-order mark at the start of each part.
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise BadLine(line, f"The file holds a NUL byte, so it is not text. {_USE_A_FORMAT}")
+    return text
+
+
+def _encoding(data: bytearray) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return encoding
+    start = data[:200]
+    for offset, encoding in ((1, "utf-16-le"), (0, "utf-16-be")):
+        if start[offset::2].count(0) > len(start) / 4:
+            return encoding
+    # Any character that is valid UTF-8 beyond ASCII shows that bad bytes are damage, not a Windows code page.
+    return "cp1252" if data.decode("utf-8", "ignore").isascii() else "utf-8"
+
+
+def _json_records(text: str) -> Iterator[Record]:
+    """Rows from a series of JSON values, of which each is a row or a list of rows."""
+    reader = _JsonReader(text)
+    while reader.peek():
+        if reader.take("["):
+            while not reader.take("]"):
+                yield reader.value(depth=1)
+                if not reader.take(",") and reader.peek() != "]":
+                    raise BadLine(reader.line, "Invalid JSON: add the ',' or ']' that must follow a row.")
+            continue
+        line, value = reader.value(depth=0)
+        if isinstance(value, dict) and len(value) == 1:
+            [(key, rows)] = value.items()
+            if key.lower() in _WRAPPERS and isinstance(rows, list):
+                yield from ((line, row) for row in rows)
+                continue
+        yield line, value
+        reader.take(",")
+
+
+class _JsonReader:
+    """Steps through JSON text a value at a time, since json.loads does not tell where each began."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.position = 0
+        self.line = 1
+        self.decoder = json.JSONDecoder(object_pairs_hook=self._object)
+
+    def peek(self) -> str:
+        if space := _SPACE.match(self.text, self.position):
+            self._move(space.end())
+        return self.text[self.position : self.position + 1]
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self.position += found
+        return found
+
+    def value(self, depth: int) -> Record:
+        self.peek()
+        line = self.line
+        try:
+            value, end = self.decoder.raw_decode(self.text, self.position)
+        except json.JSONDecodeError as error:
+            cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+            remedy = "Check the row's quotes, commas and brackets, and write a backslash as \\\\."
+            raise BadLine(line, f"Invalid JSON ({cause}). {remedy}") from None
+        except RecursionError:
+            raise BadLine(line, _TOO_DEEP) from None
+        except BadLine:
+            raise
+        except ValueError:
+            raise BadLine(line, "A number has too many digits. Put it in quotes.") from None
+        if depth + _depth(value) > MAX_DEPTH:
+            raise BadLine(line, _TOO_DEEP)
+        self._move(end)
+        return line, value
+
+    def _move(self, end: int) -> None:
+        self.line += self.text.count("\n", self.position, end)
+        self.position = end
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in result:
+                raise BadLine(self.line, f"The field {key!r} is given twice. Keep one.")
+            result[key] = value
+        return result
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    return depth
+
+
+def _find_header(text: str) -> tuple[int, int, str]:
+    """The line near the top that names the most fields: how many it names, its index and its separator."""
+    lines = [line[:10_000] for line in itertools.islice(io.StringIO(text[:1_000_000]), _HEADER_WITHIN)]
+    stated = re.match(r'"?sep=(.)', lines[0], re.IGNORECASE)
+    best, found = (0, 0), (0, 0, ",")
+    for index, line in enumerate(lines):
+        for separator in stated[1] if stated else ",;\t|":
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            known = [field for cell in cells if (field := field_of(cell))]
+            if CONTENT_FIELDS.intersection(known) and (len(known), len(cells)) > best:
+                best = (len(known), len(cells))
+                # With one column, a spreadsheet quotes only its own separator, and nothing says which it is.
+                found = (len(known), index, separator if len(cells) > 1 else _ONE_COLUMN)
+    return found
+
+
+def _table_records(text: str) -> list[Record]:
+    known, skipped, separator = _find_header(text)
+    if not known:
+        raise BadLine(1, "No header row names a prompt or image column. Add one, such as: prompt,image")
+    (header_line, header), *rows = _table_rows(text, skipped, separator)
+    names = [name for name in header if name]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise BadLine(header_line, f"The column {twice[0]!r} is given twice. Rename or remove one.")
+    records: list[Record] = []
+    for line, cells in rows:
+        if cells == header:
+            continue
+        row = {}
+        for column, (name, cell) in enumerate(itertools.zip_longest(header, cells, fillvalue="")):
+            if name:
+                row[name] = cell
+            elif cell and not (column == 0 and cell.isdigit()):  # pandas gives its index no name.
+                raise BadLine(
+                    line,
+                    f"Column {column + 1} ({cell[:40]!r}) has no name in the header. "
+                    f"Name it, or put quotes around text that holds {separator!r}.",
+                )
+        records.append((line, row))
+    return records
+
+
+def _table_rows(text: str, skipped: int, separator: str) -> list[tuple[int, list[str]]]:
+    lines = itertools.islice(io.StringIO(text), skipped, None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    rows, line = [], skipped + 1
+    # A data URL is longer than the default limit, which is a global of the user's process.
+    limit = csv.field_size_limit(MAX_BYTES)
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                rows.append((line, cells))
+            line = skipped + reader.line_num + 1
+    except csv.Error:
+        raise BadLine(
+            line,
+            'A quote is not closed at the end of its cell. Quote the whole cell, and write " in it as "".',
+        ) from None
+    finally:
+        csv.field_size_limit(limit)
+    return rows
