@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.cases.fields import CONTENT_FIELDS, field_of
 from harness.errors import InputError
@@ -49,13 +49,17 @@ def read_records(path: Path) -> list[Record]:
     text = _read_text(path)
     if not text.strip():
         return []
-    if suffix in (".csv", ".tsv"):
-        return _table_records(text)
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\{\s*"|\[\s*[{"])', text):
+    is_table = suffix in (".csv", ".tsv")
+    if suffix in (".json", ".jsonl", ".ndjson") or (
+        not is_table and re.match(r'\s*(\{\s*"|\[\s*[{"])', text)
+    ):
         return list(_json_records(text))
-    # Spreadsheets save tables as .txt too. One column's name alone could be a word of a prompt.
-    if _find_header(text)[0] >= 2:
-        return _table_records(text)
+    header = _find_header(text)
+    # Spreadsheets save tables as .txt too, but there a header must not be mistakable for a prompt.
+    if header and (is_table or header.separator == "\t" or header.known == len(header.cells) > 1):
+        return _table_records(text, header.skipped, header.separator)
+    if is_table:
+        raise BadLine(1, "No header row names a prompt or image column. Add one, such as: prompt,image")
     return [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
@@ -178,26 +182,30 @@ def _depth(value: Any) -> int:
     return depth
 
 
-def _find_header(text: str) -> tuple[int, int, str]:
-    """The line near the top that names the most fields: how many it names, its index and its separator."""
+class _Header(NamedTuple):
+    known: int
+    """How many of its cells name a field."""
+    cells: list[str]
+    skipped: int
+    separator: str
+
+
+def _find_header(text: str) -> _Header | None:
+    """The first of the lines near the top that name the most fields. Lines above it are titles."""
     lines = [line[:10_000] for line in itertools.islice(io.StringIO(text[:1_000_000]), _HEADER_WITHIN)]
     stated = re.match(r'"?sep=(.)', lines[0], re.IGNORECASE)
-    best, found = (0, 0), (0, 0, ",")
+    found = []
     for index, line in enumerate(lines):
         for separator in stated[1] if stated else ",;\t|":
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             known = [field for cell in cells if (field := field_of(cell))]
-            if CONTENT_FIELDS.intersection(known) and (len(known), len(cells)) > best:
-                best = (len(known), len(cells))
+            if CONTENT_FIELDS.intersection(known):
                 # With one column, a spreadsheet quotes only its own separator, and nothing says which it is.
-                found = (len(known), index, separator if len(cells) > 1 else _ONE_COLUMN)
-    return found
+                found.append(_Header(len(known), cells, index, separator if len(cells) > 1 else _ONE_COLUMN))
+    return max(found, key=lambda header: (header.known, -header.skipped, len(header.cells)), default=None)
 
 
-def _table_records(text: str) -> list[Record]:
-    known, skipped, separator = _find_header(text)
-    if not known:
-        raise BadLine(1, "No header row names a prompt or image column. Add one, such as: prompt,image")
+def _table_records(text: str, skipped: int, separator: str) -> list[Record]:
     (header_line, header), *rows = _table_rows(text, skipped, separator)
     names = [name for name in header if name]
     if twice := [name for name in names if names.count(name) > 1]:
