@@ -50,7 +50,7 @@ def family_for(checkpoint: Checkpoint) -> Family:
 
 
 def family_named(name: str) -> type[Family]:
-    families = [*_families(), Family]
+    families: list[type[Family]] = [*_families(), Family]
     for family in families:
         if family.name == name:
             return family

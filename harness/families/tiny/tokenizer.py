@@ -105,3 +105,12 @@ def write_tokenizer(
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     bos, eos, pad = (ids[config[f"{name}_token"]] for name in ("bos", "eos", "pad"))
     return Vocabulary(ids, [ids[token] for token in specials], bos, eos, pad)
+
+
+def write_qwen_tokenizer(folder: Path, special: Sequence[str], image: str) -> Vocabulary:
+    """As Qwen's: turns in ChatML, and no BOS. The template puts `image` at the place of each image."""
+    start, end = "<|im_start|>", "<|im_end|>"
+    template = chat_template(image=image, start="", opening=start, close=end)
+    return write_tokenizer(
+        folder, special=[start, end, *special], form="$A", template=template, eos_token=end
+    )

@@ -92,10 +92,11 @@ def write_model(
 def _break_echo(model: Any, seed: int) -> None:
     """A head tied to the embeddings repeats its input for ever, unless the last norm flips some signs."""
     head = model.get_output_embeddings().weight
-    head.data *= SHARPNESS / head.shape[1] ** 0.5
+    head.data /= head.shape[1] ** 0.5
     norm = model.get_decoder().norm.weight
     offset = 1 - norm.data.mean().round()
-    norm.data = (norm.data + offset) * normal("signs", norm.shape, seed).sign() - offset
+    # The gain goes on the norm, as large embeddings would drown the context.
+    norm.data = (norm.data + offset) * SHARPNESS * normal("signs", norm.shape, seed).sign() - offset
 
 
 def _as_saved(model: Any) -> dict[str, torch.Tensor]:

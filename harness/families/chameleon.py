@@ -1,0 +1,53 @@
+"""Chameleon, whose VQ-GAN turns an image into ordinary tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from harness.cases.case import IMAGE_MARK, Turn
+from harness.families.base import Family
+from harness.families.recipes import Prepared, edges
+from harness.families.recipes.chameleon import prepare
+from harness.families.recipes.settings import recipe_settings
+
+
+class Chameleon(Family):
+    name = "chameleon"
+    model_types = ("chameleon",)
+    max_images = 1
+    last_vllm = "0.28.0"
+
+    def prompt(self, turns: Sequence[Turn]) -> str | None:
+        """It has no roles. Its processor ends the prompt with the separator that asks for an answer."""
+        return "\n".join(turn.text for turn in turns)
+
+    def placeholder_id(self) -> int | None:
+        return (self.checkpoint.config.get("vocabulary_map") or {}).get(IMAGE_MARK)
+
+    def recipe(self, image: Image.Image, processor_args: Mapping[str, Any]) -> Prepared | None:
+        if recipe_settings(self.checkpoint.image_processor_config, processor_args, ()) is None:
+            return None
+        levels = len(self._vq.get("channel_multiplier", (1, 1, 2, 2, 4)))
+        cells = self._side // 2 ** (levels - 1)
+        return Prepared(prepare(image, self._side), cells**2)
+
+    def edge_sizes(self, processor_args: Mapping[str, Any]) -> list[tuple[int, int]]:
+        return edges.around_crop(self._side)
+
+    @classmethod
+    def write_tiny(cls, folder: Path, seed: int) -> None:
+        from harness.families.tiny.chameleon import write_chameleon
+
+        write_chameleon(folder, seed)
+
+    @property
+    def _vq(self) -> dict[str, Any]:
+        return self.checkpoint.config.get("vq_config") or {}
+
+    @property
+    def _side(self) -> int:
+        return self._vq.get("resolution", 512)
