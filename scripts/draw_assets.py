@@ -121,8 +121,9 @@ def stop_sign() -> Image.Image:
     for x in range(20, 1200, 150):
         canvas.box(x, 714, 85, 7, (238, 205, 70))
     canvas.box(0, 775, 1200, 125, (66, 112, 48))
-    for x, y in canvas.scatter(9000, 0, 785, 1200, 910):
-        canvas.line((x, y), (x + canvas.random.uniform(-5, 5), y - 16), 1, canvas.vary((92, 146, 62), 40))
+    for root in canvas.scatter(9000, 0, 785, 1200, 910):
+        tip = (root[0] + canvas.random.uniform(-5, 5), root[1] - 16)
+        canvas.line(root, tip, 1, canvas.vary((92, 146, 62), 40))
 
     canvas.box(468, 300, 24, 580, (158, 162, 168))
     for y in range(560, 870, 20):

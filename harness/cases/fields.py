@@ -173,8 +173,13 @@ class Row(BaseModel):
 
     @field_validator("max_tokens", mode="before")
     @classmethod
-    def _not_a_flag(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, bool) else value
+    def _as_number(cls, value: Any) -> Any:
+        # Through text, so that a spreadsheet's 1.6E+01 counts and true does not.
+        try:
+            number = float(str(value))
+        except ValueError:
+            return str(value)
+        return int(number) if number.is_integer() else number
 
 
 def parse_row(data: Any) -> Row:

@@ -46,7 +46,7 @@ def read_records(path: Path) -> list[Record]:
     suffix = path.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise InputError(f"{path} is in a format that cannot be read. {_USE_A_FORMAT}")
-    text = _read_text(path)
+    text = _without_fence(_read_text(path))
     if not text.strip():
         return []
     is_table = suffix in (".csv", ".tsv")
@@ -88,6 +88,12 @@ def _read_text(path: Path) -> str:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise BadLine(line, f"The file holds a NUL byte, so it is not text. {_USE_A_FORMAT}")
     return text
+
+
+def _without_fence(text: str) -> str:
+    """Drop the Markdown fence around pasted text, keeping the numbers of its lines."""
+    fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] if fenced else text
 
 
 def _encoding(data: bytearray) -> str:

@@ -122,12 +122,13 @@ SEMICOLONS = ' Prompt ;IMAGE;Max Tokens;\nCafé, “noir”?;img\\c.png;4.0;\n;;
         ("a.txt", json.dumps(ROWS)),
         ("a.csv", TABLE),
         ("a.csv", "Images\nExported on Monday, by me\n\n" + TABLE),
-        ("a.CSV", SEMICOLONS),
+        ("a.csv", f"```csv\n{TABLE}```\n"),
+        ("a.CSV", SEMICOLONS.replace("4.0", "4.0E+00")),
         ("a.csv", "sep=;\n" + SEMICOLONS),
         ("a.tsv", SEMICOLONS.replace(";", "\t")),
         ("a.txt", SEMICOLONS.replace(";", "\t")),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_however_a_file_was_saved_it_gives_the_same_cases(read, tmp_path, name, text, encoding):
     picture = Picture("c", tmp_path / "img/c.png")
