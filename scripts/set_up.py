@@ -63,7 +63,7 @@ def outstanding(*locks: Path) -> list[re.Match[str]]:
 def install_uv() -> None:
     # Debian's Python has no ensurepip unless python3-venv is installed, but may have a pip of its own.
     if succeeds(PYTHON, "-m", "ensurepip"):
-        pip = [PYTHON, "-m", "pip"]
+        pip: list[str | Path] = [PYTHON, "-m", "pip"]
     elif succeeds(sys.executable, "-m", "pip", "--version"):
         pip = [sys.executable, "-m", "pip", "--python", PYTHON]
     else:
@@ -93,7 +93,7 @@ def install(locks: list[Path], other_build: str) -> None:
     entries = outstanding(UV_LOCK, *locks)
     for entry in entries:
         announce(entry["name"], entry["version"])
-    pip = [UV, "pip", "install", "--python", PYTHON, "--no-deps", "--reinstall"]
+    pip: list[str | Path] = [UV, "pip", "install", "--python", PYTHON, "--no-deps", "--reinstall"]
     wanted = "".join(entry[0] for entry in entries)
     # Without bytecode, importing vLLM takes over twice as long wherever Python may not write its own.
     run(*pip, "--compile-bytecode", "--require-hashes", "--requirements", "-", text=wanted)
