@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -69,10 +70,12 @@ class LlavaNext(Llava):
 
     def _float_traps(self, tower: Tower) -> list[Size]:
         """A size whose rows of features come to a whole number, of which floats fall just short."""
-        for width in range(tower.side + 1, 2 * tower.side):
-            columns = 2 * self._patches(tower)
-            for rows in range(1, columns // 2):
-                height, rest = divmod(width * rows, columns)
-                if not rest and rows % 2 and int(height * (columns / width)) < rows:
+        for canvas in self._canvases():
+            columns, rows = (side // tower.side * self._patches(tower) for side in canvas)
+            # Padding goes in pairs of rows, so one row fewer shows only if an odd number are left over.
+            for kept, width in product(range(rows - 1, 0, -2), range(tower.side, edges.LONGEST_SIDE)):
+                height, rest = divmod(width * kept, columns)
+                falls_short = not rest and int(height * (columns / width)) < kept
+                if falls_short and choose_canvas((width, height), self._canvases()) == canvas:
                     return [(width, height), (height, width)]
         return []
