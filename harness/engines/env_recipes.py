@@ -86,9 +86,11 @@ def vllm_recipe(version: str, *, gpu: bool) -> Recipe:
     known = next((key for key, build in LOCKED.items() if version in (key, build.release)), None)
     if known:
         companions: tuple[str, ...] = (f"transformers=={LOCKED[known].transformers}",)
+    elif _series(version) <= (0, 28):
+        # Older releases set no upper bound, yet import names that later Transformers no longer have.
+        companions = ("transformers<5" if _series(version) < (0, 12) else "transformers<5.17",)
     else:
-        # These predate Transformers 5 and set no upper bound on it.
-        companions = ("transformers<5",) if _series(version) < (0, 12) else ()
+        companions = ()
     if gpu:
         summary = (
             f"the makers' vllm {version} for NVIDIA GPUs, roughly 10 GB. Its dependencies are not locked"
