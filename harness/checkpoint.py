@@ -63,6 +63,19 @@ class Checkpoint:
             self.read(name).get("chat_template") for name in configs
         )
 
+    @cached_property
+    def tokenizer(self) -> Any:
+        """For showing tokens and choosing some, never for an engine's input. None if it cannot be read."""
+        from tokenizers import Tokenizer
+
+        with suppress(Exception):
+            return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        return None
+
+    def token_text(self, token: int) -> str:
+        text = self.tokenizer.decode([token], skip_special_tokens=False) if self.tokenizer else ""
+        return text or f"<{token}>"
+
     @property
     def takes_images(self) -> bool:
         keys = ("vision_config", "vq_config", "vision_backbone_id", "visual", "img_processor")
@@ -90,6 +103,14 @@ class Checkpoint:
     @property
     def layers(self) -> int:
         return self._first("num_hidden_layers", "n_layer", "decoder_layers", "num_layers") or 32
+
+    @property
+    def kv_values(self) -> int:
+        """How many numbers the KV cache keeps for a token. Llama's defaults stand in for what is not given."""
+        heads = self._first("num_attention_heads", "n_head", "decoder_attention_heads") or 32
+        width = self._first("hidden_size", "n_embd", "d_model") or 4096
+        kv_heads = self._first("num_key_value_heads") or heads
+        return 2 * self.layers * kv_heads * (self._first("head_dim") or width // heads)
 
     @property
     def end_tokens(self) -> list[int]:

@@ -41,6 +41,10 @@ class Family:
     skip_special_tokens: ClassVar[bool] = True
     last_vllm: ClassVar[str | None] = None
     """The last vLLM that runs it, if later ones have dropped it."""
+    needs_remote_code: ClassVar[bool] = False
+    """Where a checkpoint brings its own code, no engine runs without it."""
+    recipe_takes_several: ClassVar[bool] = True
+    """False if an image is prepared otherwise when it shares its prompt."""
     reference_loader: ClassVar[str | None] = None
     """`module:function` that loads it where Transformers cannot. See `harness.worker.hf_loading`."""
 
@@ -59,6 +63,10 @@ class Family:
     def sanitize(self, text: str) -> str:
         """Remove what the engines print differently by convention. It is applied to both sides' text."""
         return text
+
+    def has_vllm_plugin(self) -> bool:
+        """Whether a plugin is installed that lets a vLLM after `last_vllm` run it."""
+        return False
 
     def decoder_prompt(self) -> list[int] | None:
         """The tokens that an encoder-decoder model's output starts from."""

@@ -14,6 +14,7 @@ class LlavaOnevision(LlavaNext):
     """Its recipe is for an image that is alone in its prompt. Several are each padded to one tile."""
 
     name = "llava-onevision"
+    recipe_takes_several = False
     model_types = ("llava_onevision",)
 
     def prompt(self, turns: Sequence[Turn]) -> str | None:

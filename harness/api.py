@@ -1,0 +1,19 @@
+"""`harness.check`: a check from Python."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from harness.result import Result
+from harness.run.check import run_check
+from harness.run.options import Options
+
+
+def check(model: str | Path, **options: Any) -> Result:
+    """Compare two engines on `model`, a Hub name or a folder.
+
+    The options are the command's, and docs/python.md lists them. A difference or a failed engine is a
+    verdict in the result, which is true only if it is `equivalent`. Bad input raises `InputError`.
+    """
+    return run_check(Options(str(model), **options))

@@ -1,0 +1,193 @@
+"""The `vllm-parity` command."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from harness.errors import EngineError, InputError
+from harness.flags import FLAGS, given_options
+
+if TYPE_CHECKING:
+    from harness.result import Result
+
+BAD_INPUT, COULD_NOT_RUN, INTERRUPTED = 2, 3, 130
+FILE = click.Path(path_type=Path)
+
+
+def check_flags(*, recording: bool = False) -> Callable[[Any], Any]:
+    def decorate(command: Any) -> Any:
+        for flag in reversed([flag for flag in FLAGS if flag.recordable or not recording]):
+            value: dict[str, Any] = {"type": flag.kind, "metavar": flag.metavar, "multiple": flag.repeatable}
+            kind = value if flag.metavar else {"is_flag": True}
+            command = click.option(f"--{flag.name}", flag.field, help=flag.help, **kind)(command)
+        return command
+
+    return decorate
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="vllm-parity")
+def cli() -> None:
+    """Tells whether vLLM computes the same thing as Transformers, and if not, where they part."""
+
+
+@cli.command()
+@click.argument("model", default="")
+@check_flags()
+@click.option("--json", "json_path", type=FILE, metavar="FILE", help="Save the result as JSON.")
+@click.option("--html", "html_path", type=FILE, metavar="FILE", help="Save a report as one HTML file.")
+def check(model: str, json_path: Path | None, html_path: Path | None, **values: Any) -> int:
+    """Compare two engines on MODEL, a Hub name or a folder.
+
+    ENGINE is hf, vllm, hf@VERSION, vllm@VERSION, vllm@path/to/python, the URL of a vLLM server, or a
+    recording. With a recording, MODEL may be left out.
+
+    Exits with 0 if they are equivalent, 1 if they differ, 2 on bad input, and 3 if there is no verdict.
+    """
+    from harness.report.saving import check_writable
+    from harness.run.check import Interrupted, run_check
+    from harness.run.options import Options
+
+    options = Options(model, **given_options(values))
+    inputs = [options.cases, options.reference, options.candidate, *options.images, *options.audio]
+    for path, option in ((json_path, "--json"), (html_path, "--html")):
+        if path:
+            check_writable(path, option, spared=inputs)
+            inputs.append(path)
+    try:
+        result = run_check(options)
+    except Interrupted as interrupted:
+        _publish(interrupted.result, json_path, html_path)
+        return INTERRUPTED
+    _publish(result, json_path, html_path)
+    return result.exit_code
+
+
+@cli.command()
+@click.argument("model")
+@click.option("--out", type=FILE, metavar="FILE", required=True, help="Where to write the recording.")
+@click.option("--engine", metavar="ENGINE", help="What to record. Default: vllm.")
+@click.option("--force", is_flag=True, help="Replace the file if it exists.")
+@check_flags(recording=True)
+def record(model: str, out: Path, engine: str | None, force: bool, **values: Any) -> None:
+    """Save what one engine does with MODEL, to check against after an upgrade."""
+    from harness.report.saving import check_writable
+    from harness.run.options import Options
+    from harness.run.record import record as make_recording
+
+    options = Options(model, candidate=engine, **given_options(values))
+    check_writable(out, "--out", spared=[options.cases, *options.images, *options.audio])
+    if out.exists() and not force:
+        raise InputError(f"{out} exists. Name another file, or pass --force to replace it.")
+    _print("\n".join(make_recording(options, out)))
+
+
+@cli.command()
+@click.argument("result", type=FILE)
+@click.option(
+    "--html", "html_path", type=FILE, metavar="FILE", required=True, help="Where to write the report."
+)
+def report(result: Path, html_path: Path) -> None:
+    """Make an HTML report from a RESULT that was saved as JSON."""
+    from harness.report.saving import check_writable, save_html
+    from harness.report.stored import load_results
+
+    check_writable(html_path, "--html", spared=[result])
+    save_html(load_results(result), html_path)
+    _print(f"Wrote {html_path}")
+
+
+@cli.command()
+@click.argument("family")
+@click.argument("folder", metavar="DIR", type=FILE)
+def tiny(family: str, folder: Path) -> None:
+    """Write a small, seeded, random checkpoint of a real architecture.
+
+    FAMILY is llama, qwen2-vl, llava, llava-next, llava-onevision, openvla, chameleon or florence2.
+    """
+    from harness.families import write_tiny
+
+    _print(f"Wrote {write_tiny(family, folder)}")
+
+
+@cli.command()
+def doctor() -> None:
+    """Show the engines, devices and caches that were found, and what is missing."""
+    from harness.doctor import report as examine
+
+    _print(examine())
+
+
+@cli.group()
+def envs() -> None:
+    """The environments that vllm@VERSION and hf@VERSION have built."""
+
+
+@envs.command("list")
+def list_envs() -> None:
+    """List them."""
+    from harness.engines.environments import list_environments
+
+    rows = [f"{e.name:<20} {e.state:<12} {e.size / 1e9:5.1f} GB  {e.folder}" for e in list_environments()]
+    _print("\n".join(rows) or "There are none. An engine such as vllm@0.28.0 builds one on first use.")
+
+
+@envs.command("remove")
+@click.argument("name")
+def remove_env(name: str) -> None:
+    """Remove the one called NAME."""
+    from harness.engines.environments import remove_environment
+
+    remove_environment(name)
+    _print(f"Removed {name}")
+
+
+def main() -> None:
+    """Exit code 1 means `different`, so nothing else may end with it, as an uncaught exception would."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        code = cli(standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        code = BAD_INPUT
+    except (click.Abort, KeyboardInterrupt):
+        code = INTERRUPTED
+    except (InputError, EngineError, OSError) as error:
+        _print(f"Error: {error}", err=True)
+        code = BAD_INPUT if isinstance(error, InputError) else COULD_NOT_RUN
+    except (Exception, SystemExit):
+        traceback.print_exc()
+        code = COULD_NOT_RUN
+    sys.exit(code)
+
+
+def _publish(result: Result, json_path: Path | None, html_path: Path | None) -> None:
+    from harness.report.saving import save_html, save_json
+
+    try:
+        if json_path:
+            save_json(result, json_path)
+        if html_path:
+            save_html([result.to_json()], html_path)
+    except OSError as error:
+        result.verdict = "error"
+        result.errors.append(
+            f"The result could not be saved: {error}. Free some space, or name another place."
+        )
+    _print(str(result))
+
+
+def _print(text: str, err: bool = False) -> None:
+    from harness.report.terminal import printable
+
+    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
+    click.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding), err=err)

@@ -1,0 +1,59 @@
+"""Lines up two engines' logprobs so that each position has the same context on both sides."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from harness.trace import Logprobs, Trace
+
+
+@dataclass(frozen=True)
+class Pair:
+    reference: Trace
+    candidate: Trace
+    tokens: list[int]
+    """The output along which the rows were computed."""
+    reference_rows: Logprobs
+    candidate_rows: Logprobs
+    shared: int
+    """At this many positions, both sides' own outputs had the context that the rows have."""
+    both_chose: bool = False
+    """The reference generated too, where otherwise it only scored."""
+
+    @property
+    def ran(self) -> bool:
+        return self.reference.ran and self.candidate.ran
+
+
+def scored_pair(reference: Trace, candidate: Trace) -> Pair:
+    """The reference has scored the candidate's tokens."""
+    tokens = candidate.output_ids
+    return Pair(reference, candidate, tokens, reference.logprobs, candidate.logprobs, len(tokens))
+
+
+def parting(reference: Trace, candidate: Trace) -> int | None:
+    """The first position at which two outputs hold different tokens."""
+    both = zip(reference.output_ids, candidate.output_ids, strict=False)
+    return next((position for position, (one, other) in enumerate(both) if one != other), None)
+
+
+def generated_pair(
+    reference: Trace, candidate: Trace, by_reference: Trace | None = None, by_candidate: Trace | None = None
+) -> Pair:
+    """Both sides generated. Past where they part, one side's scores of the other's tokens take over.
+
+    Up to there, each side's rows are those of its real decode steps.
+    """
+    parted = parting(reference, candidate)
+    shared = min(len(reference.output_ids), len(candidate.output_ids)) if parted is None else parted + 1
+    tokens = reference.output_ids[:shared]
+    ours, theirs = reference.logprobs.rows()[:shared], candidate.logprobs.rows()[:shared]
+    if by_candidate and len(by_candidate.logprobs) == len(reference.output_ids):
+        tokens, ours = reference.output_ids, reference.logprobs.rows()
+        theirs += by_candidate.logprobs.rows()[shared:]
+    elif by_reference and len(by_reference.logprobs) == len(candidate.output_ids):
+        tokens, theirs = candidate.output_ids, candidate.logprobs.rows()
+        ours += by_reference.logprobs.rows()[shared:]
+    return Pair(
+        reference, candidate, tokens, Logprobs.from_rows(ours), Logprobs.from_rows(theirs), shared, True
+    )

@@ -1,0 +1,76 @@
+"""The `model` stage's measure: how far apart two sides' logprobs are."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.trace import Logprobs
+
+
+@dataclass(frozen=True, eq=False)
+class Errors:
+    """One value for each position. A position with NaN or infinity on either side has infinite errors."""
+
+    means: np.ndarray
+    """The mean absolute difference over the candidate's top k."""
+    worsts: np.ndarray
+    """The largest over both sides' top k."""
+    worst_tokens: np.ndarray
+    agreements: np.ndarray
+    """Whether both sides rank the same token first."""
+    divergences: np.ndarray
+    """KL from the reference to the candidate, over the candidate's top k, with all other tokens as one."""
+
+    def __len__(self) -> int:
+        return len(self.means)
+
+    @property
+    def mean(self) -> float:
+        return float(self.means.mean()) if len(self) else 0.0
+
+    @property
+    def worst(self) -> float:
+        return float(self.worsts.max(initial=0.0))
+
+
+def measure(reference: Logprobs, candidate: Logprobs, k: int) -> Errors:
+    rows = [
+        _position(ours, theirs, k) for ours, theirs in zip(reference.rows(), candidate.rows(), strict=True)
+    ]
+    return Errors(*np.array(rows, dtype=float).reshape(-1, 5).T)
+
+
+def value_of(row: dict[int, float], token: int, k: int) -> float:
+    """A token's logprob, or the most that it can be if the row, which holds a top k, leaves it out."""
+    values = list(row.values())
+    return row.get(token, values[min(k, len(values)) - 1])
+
+
+def _position(reference: dict[int, float], candidate: dict[int, float], k: int) -> tuple[float, ...]:
+    if not all(map(math.isfinite, [*reference.values(), *candidate.values()])):
+        return math.inf, math.inf, next(iter(candidate)), False, math.inf
+
+    def gap(token: int) -> float:
+        """For a token that one side leaves out, only the least that the gap can be is known."""
+        difference = value_of(candidate, token, k) - value_of(reference, token, k)
+        if token not in reference:
+            return max(0.0, difference)
+        return abs(difference) if token in candidate else max(0.0, -difference)
+
+    top = list(candidate)[:k]
+    gaps = {token: gap(token) for token in [*top, *list(reference)[:k]]}
+    worst = max(gaps, key=gaps.__getitem__)
+    # A tie for first place has no wrong order.
+    agree = candidate.get(next(iter(reference))) == candidate[top[0]]
+    known = [token for token in top if token in reference]
+    divergence = _kl([reference[token] for token in known], [candidate[token] for token in known])
+    return sum(gaps[token] for token in top) / len(top), gaps[worst], worst, agree, divergence
+
+
+def _kl(reference: list[float], candidate: list[float]) -> float:
+    p, q = ([math.exp(min(value, 0.0)) for value in side] for side in (reference, candidate))
+    buckets = zip([*p, 1 - sum(p)], [*q, 1 - sum(q)], strict=True)
+    return max(0.0, sum(a * math.log(max(a, 1e-7) / max(b, 1e-7)) for a, b in buckets))

@@ -1,0 +1,121 @@
+"""Keeps engines between tests, and stops those that are in another's way."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+import psutil
+
+from harness.engines.environments import gpu_memory, has_nvidia_gpu
+from harness.engines.local import LocalEngine
+from harness.engines.plan import Plan
+from harness.engines.process import Launcher, worker_variables
+from harness.engines.scratch import scratch_folder
+
+IDLE_ENGINES = 4
+LAUNCHERS = 5
+SECONDS_TO_FREE_A_GPU = 15
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._idle: list[tuple[str, LocalEngine]] = []
+        self._leased: list[LocalEngine] = []
+        self._launchers: dict[str, Launcher] = {}
+
+    @contextmanager
+    def lease(self, plan: Plan, timeout: float) -> Iterator[LocalEngine]:
+        """An engine that nobody else uses meanwhile. Every call to it begins by resetting its caches."""
+        key = plan.key() + _surroundings(plan)
+        engine = next((idle for idle_key, idle in self._idle if idle_key == key), None)
+        if engine is None:
+            engine = LocalEngine(plan, self, timeout)
+        else:
+            self._idle.remove((key, engine))
+            engine.plan, engine.timeout, engine.incidents = plan, timeout, []
+            if engine.worker and not engine.worker.alive:
+                engine.stop()
+        self._leased.append(engine)
+        try:
+            yield engine
+        finally:
+            self._leased.remove(engine)
+            if engine.patched or engine.worker is None or engine.loading:
+                engine.stop()
+            else:
+                self._idle.append((key, engine))
+            while len(self._idle) > IDLE_ENGINES:
+                self._idle.pop(0)[1].stop()
+
+    def launcher(self, plan: Plan) -> Launcher:
+        key = plan.kind + _surroundings(plan)
+        launcher = self._launchers.pop(key, None)
+        if launcher and not launcher.alive:
+            launcher.close()
+            launcher = None
+        self._launchers[key] = launcher or Launcher(plan.kind, plan.environment)
+        while len(self._launchers) > LAUNCHERS:
+            self._launchers.pop(next(iter(self._launchers))).close()
+        return self._launchers[key]
+
+    def memory(self, devices: int | None = None) -> tuple[int, int]:
+        """Free and total bytes, on the first `devices` GPUs or else in RAM."""
+        if has_nvidia_gpu() and (gpus := gpu_memory()[:devices]):
+            return sum(free for free, _ in gpus), sum(total for _, total in gpus)
+        ram = psutil.virtual_memory()
+        return ram.available, ram.total
+
+    def has_room(self, engine: LocalEngine) -> bool:
+        return self._spare(engine.plan.devices) >= engine.plan.memory(engine.capacity)
+
+    def fit_together(self, engines: Sequence[LocalEngine]) -> bool:
+        total = min((self.memory(engine.plan.devices)[1] for engine in engines), default=1)
+        return sum(engine.plan.memory(engine.capacity) for engine in engines) < 0.8 * total
+
+    def make_room(self, needed: int, devices: int | None = None) -> None:
+        """Stop engines, idle ones first, until `needed` bytes are seen to be free or none is left to stop."""
+        for engine in [*(idle for _, idle in self._idle), *self._leased]:
+            free = self.memory(devices)[0]
+            if self._spare(devices) >= needed:
+                return
+            if engine.worker is None or engine.patched:
+                continue
+            was_loaded = not engine.loading
+            engine.stop()
+            # A GPU's driver takes a moment to give a dead process's memory back.
+            deadline = time.monotonic() + (SECONDS_TO_FREE_A_GPU if was_loaded and has_nvidia_gpu() else 0)
+            expected = min(needed, free + engine.plan.memory(engine.capacity) // 2)
+            while self.memory(devices)[0] < expected and time.monotonic() < deadline:
+                time.sleep(0.1)
+
+    def close(self) -> None:
+        for engine in [*(idle for _, idle in self._idle), *self._leased]:
+            engine.stop()
+        self._idle.clear()
+        while self._launchers:
+            self._launchers.popitem()[1].close()
+
+    def _spare(self, devices: int | None) -> int:
+        promised = sum(engine.plan.memory(engine.capacity) for engine in self._leased if engine.loading)
+        return self.memory(devices)[0] - promised
+
+
+def _surroundings(plan: Plan) -> str:
+    """vLLM reads its environment variables once, so a test that sets one needs a process of its own."""
+    return json.dumps(
+        [str(plan.environment.python), os.getcwd(), worker_variables(plan.environment)], sort_keys=True
+    )
+
+
+@cache
+def shared_pool() -> Pool:
+    scratch_folder()  # First, so that it is removed after the workers that write to it have ended.
+    pool = Pool()
+    atexit.register(pool.close)
+    return pool

@@ -1,0 +1,228 @@
+"""Worker processes, from the side that starts them. `harness.worker.launcher` is the other side."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Generator
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from harness.engines.environments import Environment, has_nvidia_gpu
+from harness.engines.scratch import scratch_folder
+from harness.errors import EngineError
+from harness.files import cache_folder
+
+LOGS_KEPT = 100
+LOG_LINES_SHOWN = 20
+STARTER = """\
+import importlib, sys
+if __name__ == "__main__":
+    importlib.import_module(sys.argv.pop(1)).main()
+"""
+
+
+class WorkerError(EngineError):
+    def __init__(self, cause: str, log: Path, *, needs: int | None = None, hung: bool = False) -> None:
+        super().__init__(f"{cause}\nThe end of its log, {log}:\n{_tail(log)}")
+        self.cause, self.needs, self.hung = cause, needs, hung
+
+
+def worker_variables(environment: Environment) -> dict[str, str]:
+    """The user's environment, with usage reports off and a single machine's traffic kept on loopback."""
+    defaults = {
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": str(usable_cores()),
+        "TOKENIZERS_PARALLELISM": "false",
+    }
+    fixed = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_import_folder()), os.environ.get("PYTHONPATH")])),
+    }
+    variables = {**defaults, **os.environ, **environment.variables, **fixed}
+    variables.pop("PYTEST_CURRENT_TEST", None)
+    return variables
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def worker_command(environment: Environment, module: str) -> list[str]:
+    return [str(environment.python), str(_import_folder() / "start.py"), f"harness.worker.{module}"]
+
+
+def _import_folder() -> Path:
+    """Offers `harness` to any interpreter, and nothing else that is installed beside it."""
+    folder = scratch_folder() / "path"
+    if not (folder / "start.py").exists():
+        folder.mkdir(exist_ok=True)
+        with suppress(FileExistsError):
+            (folder / "harness").symlink_to(Path(__file__).resolve().parent.parent)
+        (folder / "start.py").write_text(STARTER)
+    return folder
+
+
+class Launcher:
+    """A process that has imported one engine, from which workers are forked."""
+
+    def __init__(self, kind: str, environment: Environment) -> None:
+        self.log = _new_log(f"{kind}-launcher")
+        self._control, control = socket.socketpair()
+        self._lifeline, lifeline = socket.socketpair()
+        # An import may touch CUDA, which a forked process cannot then use.
+        preload = "preload" if sys.platform == "linux" and not has_nvidia_gpu() else "plain"
+        descriptors = [control.fileno(), lifeline.fileno()]
+        with control, lifeline, self.log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [*worker_command(environment, "launcher"), kind, *map(str, descriptors), preload],
+                env=worker_variables(environment),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def fork(self, descriptors: list[int]) -> None:
+        socket.send_fds(self._control, [b"f"], descriptors)
+
+    def close(self) -> None:
+        _hang_up(self._lifeline)
+        self._lifeline.close()
+        self._control.close()
+        try:
+            self._process.wait(10)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+
+class Worker:
+    """One engine's process. It ends when this object is closed, or this process ends in any way."""
+
+    def __init__(self, launcher: Launcher, name: str) -> None:
+        self.name, self.log, self._launcher = name, _new_log(name), launcher
+        self._channel, channel = socket.socketpair()
+        self._lifeline, lifeline = socket.socketpair()
+        self._lines = self._channel.makefile("rb")
+        self._reports: list[int] = []
+        """The keeper's process id, the engine's, and then the engine's exit code."""
+        with channel, lifeline, self.log.open("ab") as log, suppress(OSError):
+            # A dead launcher shows as the end of the channel, like any other death.
+            launcher.fork([channel.fileno(), lifeline.fileno(), log.fileno()])
+
+    @property
+    def alive(self) -> bool:
+        return self._listen(0) and len(self._reports) < 3
+
+    def send(self, method: str, timeout: float, **arguments: Any) -> None:
+        message = json.dumps({"method": method, "arguments": arguments}, default=asdict)
+        self._channel.settimeout(timeout)
+        with suppress(OSError):  # `receive` then finds out why.
+            self._channel.sendall(message.encode() + b"\n")
+
+    def receive(self, timeout: float) -> Generator[Any, None, Any]:
+        """Yields the items of the answer, and returns its value."""
+        self._channel.settimeout(timeout)
+        while True:
+            try:
+                line = self._lines.readline()
+            except TimeoutError:
+                cause = (
+                    f"{self.name} made no progress for {timeout:g} s. If it is only slow, raise --timeout."
+                )
+                raise WorkerError(cause, self.log, hung=True) from None
+            except OSError:
+                line = b""
+            if not line.endswith(b"\n"):
+                raise self._death()
+            message = json.loads(line)
+            if "error" in message:
+                raise WorkerError(f"{self.name} failed: {message['error']}", self.log, needs=message["needs"])
+            if "done" in message:
+                return message["done"]
+            yield message["item"]
+
+    def close(self) -> None:
+        """Returns once the process is gone, and so has given its memory back."""
+        self._listen(0)
+        _hang_up(self._lifeline)
+        deadline = time.monotonic() + 30
+        while self._reports and time.monotonic() < deadline and self._listen(1):
+            pass
+        self._lines.close()
+        self._channel.close()
+        self._lifeline.close()
+
+    def _listen(self, seconds: float) -> bool:
+        """Take what the keeper has said. False once the keeper has gone."""
+        try:
+            self._lifeline.settimeout(seconds)
+            data = self._lifeline.recv(256)
+        except (TimeoutError, BlockingIOError):
+            return True
+        except OSError:
+            return False
+        self._reports += [int(word) for word in data.split()]
+        return bool(data) and self._listen(0)
+
+    def _death(self) -> WorkerError:
+        deadline = time.monotonic() + 3
+        while len(self._reports) < 3 and time.monotonic() < deadline and self._listen(0.5):
+            pass
+        if not self._reports:
+            return WorkerError(f"{self.name} ended while it was being imported.", self._launcher.log)
+        code = self._reports[2] if len(self._reports) > 2 else -signal.SIGKILL
+        cause = f"exited with code {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
+        if code == -signal.SIGKILL:
+            cause += ", which is also how the system ends a process when it is out of memory"
+        return WorkerError(f"{self.name} {cause}.", self.log)
+
+
+def _hang_up(lifeline: socket.socket) -> None:
+    with suppress(OSError):
+        lifeline.shutdown(socket.SHUT_WR)
+
+
+def _new_log(name: str) -> Path:
+    filename = f"{time.strftime('%Y%m%d-%H%M%S')}-{name.lower()}-{uuid.uuid4().hex[:6]}.log"
+    folder = cache_folder() / "logs"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / filename).touch()
+    except OSError:
+        return scratch_folder() / filename
+    for old in sorted(folder.glob("*.log"))[:-LOGS_KEPT]:
+        with suppress(OSError):
+            old.unlink()
+    return folder / filename
+
+
+def _tail(log: Path) -> str:
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - 16384))
+            lines = file.read().decode(errors="replace").splitlines()
+    except OSError:
+        lines = []
+    return "\n".join(f"  | {line[:300]}" for line in lines[-LOG_LINES_SHOWN:] or ["(empty)"])

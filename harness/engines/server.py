@@ -1,0 +1,227 @@
+"""A running vLLM server as an engine."""
+
+from __future__ import annotations
+
+import base64
+import math
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.cases.job import Job
+from harness.checkpoint import Checkpoint
+from harness.engines.base import Engine, Traces
+from harness.engines.server_client import Client, Rejected
+from harness.errors import EngineError, InputError
+from harness.result import Setup
+from harness.trace import Logprobs, Request, Target, Trace, pad_prompt
+from harness.worker.text import plain_messages
+
+CONCURRENCY = 8
+NOT_FINITE = -9999.0
+"""What the server sends for minus infinity."""
+NEUTRAL_DEFAULTS = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+
+
+class ServerEngine(Engine):
+    kind = "server"
+
+    def __init__(self, client: Client, checkpoint: Checkpoint, processor_args: dict[str, Any]) -> None:
+        super().__init__()
+        self._client, self._checkpoint, self._processor_args = client, checkpoint, processor_args
+        self.dtype = ""
+
+    def prepare(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            if job.request.audio or (job.request.images and job.request.messages is None):
+                raise InputError(
+                    f"A server cannot run {job.name}: its routes give logprobs only for text, and for images "
+                    "that go through a chat template. Check this model with a local vLLM."
+                )
+
+    def setup(self) -> Setup:
+        version = ""
+        with suppress(Rejected, EngineError, KeyError, TypeError):
+            version = str(self._client.call("/version")["version"])
+        settings = {"served model": self._model["id"], "context": self._model.get("max_model_len")}
+        arguments = {"processor": self._processor_args} if self._processor_args else {}
+        name, url = self._checkpoint.name, self._client.url
+        return Setup("vllm server", version, self.dtype, url, name, arguments=arguments, settings=settings)
+
+    def guess_dtype(self) -> str:
+        """A server does not say. But 16-bit logits lie on a coarse grid, and so do the gaps between them."""
+        job = Job(0, "dtype", Request(prompt="The quick brown fox", max_tokens=8))
+        gaps = np.diff(self._generate(job.request, uuid.uuid4().hex).logprobs.values.astype(float)) * 2**11
+        if not gaps.size or np.mean(np.abs(gaps - gaps.round()) < 0.02) < 0.5:
+            return "float32"
+        return (
+            "float16"
+            if self._checkpoint.dtype == "float16" or np.mean(gaps.round() % 16 == 0) < 0.5
+            else "bfloat16"
+        )
+
+    def generate(self, jobs: Sequence[Job], spool: Path | None) -> Traces:
+        salt = (
+            uuid.uuid4().hex
+        )  # A server's prefix cache cannot be reset, but a new salt finds nothing in it.
+        return self._each(jobs, lambda job: self._generate(job.request, salt))
+
+    def score(
+        self, jobs: Sequence[Job], targets: Sequence[Target], spool: Path | None, shaken: bool = False
+    ) -> Traces:
+        tokens = {job.index: target.output_ids for job, target in zip(jobs, targets, strict=True)}
+        return self._each(jobs, lambda job: self._score(job.request, tokens[job.index]))
+
+    @cached_property
+    def _model(self) -> dict[str, Any]:
+        try:
+            served = {model["id"]: model for model in self._client.call("/v1/models")["data"]}
+        except (Rejected, KeyError, TypeError) as error:
+            raise EngineError(
+                f"{self._client.url} lists no models ({error}). Is it a vLLM server's?"
+            ) from None
+        name = self._checkpoint.name
+        fitting = [
+            model for key, model in served.items() if name in (key, model.get("root")) or len(served) == 1
+        ]
+        if not fitting:
+            raise InputError(f"The server has no model {name}, only {', '.join(served)}. Name one of those.")
+        return served.get(name) or fitting[0]
+
+    def _each(self, jobs: Sequence[Job], run: Callable[[Job], Trace]) -> Traces:
+        _ = self._model
+        threads = ThreadPoolExecutor(1 if jobs and jobs[0].schedule == "warm" else CONCURRENCY)
+        try:
+            futures = {threads.submit(run, job): job for job in jobs}
+            for future in as_completed(futures):
+                yield futures[future], future.result()
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _generate(self, request: Request, salt: str) -> Trace:
+        if request.answer is not None:
+            tokenizer = self._checkpoint.tokenizer
+            tokens = tokenizer.encode(request.answer, add_special_tokens=False).ids if tokenizer else []
+            trace = self._score(request, tokens) if tokens else Trace()
+            unable = Trace(failure="the server cannot score a case's own answer. Use a local vLLM")
+            return replace(trace, stop="answer") if len(trace.logprobs) or trace.refusal else unable
+        if request.length is not None:
+            plain = self._generate(replace(request, length=None, max_tokens=1), uuid.uuid4().hex)
+            if not plain.ran:
+                return plain
+            request = replace(request, messages=None, prompt_ids=pad_prompt(plain.prompt_ids, request.length))
+        route, body = self._body(request)
+        try:
+            return _read_generation(self._client.call(route, {**body, "cache_salt": salt}))
+        except Rejected as error:
+            return self._refusal(error)
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise EngineError(
+                f"The server's answer lacks token ids or logprobs ({error!r}). "
+                "It must be a vLLM that knows return_token_ids."
+            ) from None
+
+    def _score(self, request: Request, tokens: list[int]) -> Trace:
+        """The OpenAI routes take tokens only without images, so images go by vLLM's token routes."""
+        first = self._generate(replace(request, answer=None, max_tokens=1), uuid.uuid4().hex)
+        if not first.ran:
+            return first
+        ids, count = first.prompt_ids + tokens, request.num_logprobs
+        try:
+            if request.images:
+                rendered = self._client.call("/v1/chat/completions/render", self._body(request)[1])
+                sampling = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": count}
+                body = {**rendered, "token_ids": ids, "sampling_params": sampling}
+                rows = self._client.call("/inference/v1/generate", body)["prompt_logprobs"]
+            else:
+                body = {"model": self._model["id"], "prompt": ids, "max_tokens": 1, "prompt_logprobs": count}
+                rows = self._client.call("/v1/completions", body)["choices"][0]["prompt_logprobs"]
+            scored = [{int(k): _finite(v["logprob"]) for k, v in row.items()} for row in rows[-len(tokens) :]]
+        except (Rejected, KeyError, TypeError, AttributeError):
+            return Trace()
+        return Trace(
+            first.prompt_ids, output_ids=tokens, logprobs=Logprobs.from_rows(scored), stop_at=len(tokens)
+        )
+
+    def _body(self, request: Request) -> tuple[str, dict[str, Any]]:
+        body: dict[str, Any] = {
+            "model": self._model["id"],
+            "temperature": 0,
+            "max_tokens": request.max_tokens,
+            "stop": request.stop,
+            "allowed_token_ids": request.allowed_ids or None,
+            "skip_special_tokens": request.skip_special_tokens,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            # Only the checkpoint's own defaults are set aside. A penalty that the server adds must show.
+            **{k: v for k, v in NEUTRAL_DEFAULTS.items() if k in self._checkpoint.generation_config},
+        }
+        if request.messages is None:
+            prompt = request.prompt_ids or request.prompt
+            return "/v1/completions", {**body, "prompt": prompt, "logprobs": request.num_logprobs}
+        images = (_image_part(path) for path in request.images)
+        messages: list[Any] = [
+            {**message, "content": [next(images) if p["type"] == "image" else p for p in message["content"]]}
+            for message in request.messages
+        ]
+        if request.images and self._processor_args:
+            body["mm_processor_kwargs"] = self._processor_args
+        body.update(logprobs=True, top_logprobs=request.num_logprobs)
+        return "/v1/chat/completions", {
+            **body,
+            "messages": messages if request.images else plain_messages(messages),
+        }
+
+    def _refusal(self, error: Rejected) -> Trace:
+        if "logprobs" in str(error):
+            raise InputError(
+                f"The server will not give that many logprobs ({error}). "
+                "Lower --num-logprobs, or start it with a higher --max-logprobs."
+            )
+        if error.status not in (400, 422):
+            raise EngineError(f"The server at {self._client.url} answered {error}")
+        return Trace(refusal=str(error))
+
+
+def _image_part(path: str) -> dict[str, Any]:
+    data = base64.b64encode(Path(path).read_bytes()).decode()
+    return {"type": "image_url", "image_url": {"url": f"data:image/{Path(path).suffix[1:]};base64,{data}"}}
+
+
+def _read_generation(answer: Mapping[str, Any]) -> Trace:
+    choice = answer["choices"][0]
+    if "message" in choice:
+        prompt_ids, text = answer["prompt_token_ids"], choice["message"]["content"] or ""
+        if choice["message"].get("reasoning") or choice["message"].get("tool_calls"):
+            text = None  # A parser has taken the text apart.
+        entries = [[entry, *entry["top_logprobs"]] for entry in choice["logprobs"]["content"]]
+        named = [{entry["token"]: entry["logprob"] for entry in row} for row in entries]
+    else:
+        prompt_ids, text, named = (
+            choice["prompt_token_ids"],
+            choice["text"],
+            choice["logprobs"]["top_logprobs"],
+        )
+    rows = [
+        {int(name.removeprefix("token_id:")): _finite(value) for name, value in row.items()} for row in named
+    ]
+    ids, stop = list(choice["token_ids"]), choice["finish_reason"]
+    if len(rows) != len(ids) or stop not in ("stop", "length", "tool_calls"):
+        return Trace(
+            failure=f"the server gave {len(rows)} logprobs for {len(ids)} tokens, and ended with {stop!r}"
+        )
+    if stop != "length":
+        stop = "stop string" if isinstance(choice.get("stop_reason"), str) else "end token"
+    logprobs = Logprobs.from_rows(rows)
+    return Trace(list(prompt_ids), output_ids=ids, logprobs=logprobs, stop=stop, stop_at=len(ids), text=text)
+
+
+def _finite(value: float | None) -> float:
+    return -math.inf if value is None or value <= NOT_FINITE else float(value)

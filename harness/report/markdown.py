@@ -1,0 +1,26 @@
+"""Results as Markdown, for bug reports and job summaries. Foreign text goes only inside code fences."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from harness.report.terminal import printable, render
+from harness.result import Explanation, Result
+
+
+def fenced(text: str, language: str = "text") -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{language}\n{printable(text)}\n{fence}"
+
+
+def bug_report(result: Result, explanation: Explanation) -> str:
+    found = render(replace(result, explanation=None, command="", notes=[]))
+    setups = [
+        f"{side}: {setup.label} on {setup.device}; {', '.join(f'{k} {v}' for k, v in setup.packages.items())}"
+        for side, setup in (("reference", result.reference), ("candidate", result.candidate))
+        if setup
+    ]
+    body = [found, explanation.summary, *(f"- {line}" for line in explanation.evidence), *setups]
+    title = f"### The engines differ at the `{result.stage}` stage"
+    return "\n\n".join([title, fenced("\n".join(body)), "To reproduce:", fenced(explanation.reproduce, "sh")])

@@ -1,0 +1,40 @@
+"""Writes results to files."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from harness.errors import InputError
+from harness.files import atomic_file, write_atomic
+from harness.result import Result, plain
+
+
+def check_writable(path: Path, option: str, spared: Sequence[object] = ()) -> None:
+    """Find out before a long run that its output would have nowhere to go, or would replace a `spared` file."""
+    if any(isinstance(other, str | Path) and Path(other).resolve() == path.resolve() for other in spared):
+        raise InputError(f"{option} would replace {path}, which this command also uses. Name another file.")
+    existing = next(folder for folder in path.absolute().parents if folder.exists())
+    if (path.exists() and not path.is_file()) or not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"{path} cannot be written. Give {option} a file in a folder that you can write to.")
+
+
+def save_json(result: Result, path: Path) -> None:
+    """Case by case, since all of them at once as Python objects would take many times their arrays' size."""
+    head = replace(result, cases=[]).to_json()
+    del head["cases"]
+    with atomic_file(path) as file:
+        file.write(json.dumps(head, allow_nan=False)[:-1].encode() + b', "cases": [')
+        for number, case in enumerate(result.cases):
+            file.write((b",\n" if number else b"\n") + json.dumps(plain(case), allow_nan=False).encode())
+        file.write(b"\n]}\n")
+
+
+def save_html(results: Sequence[Mapping[str, Any]], path: Path) -> None:
+    from harness.report.html import render_html
+
+    write_atomic(path, render_html(results).encode(errors="replace"))

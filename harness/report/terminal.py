@@ -1,0 +1,98 @@
+"""A result as plain text."""
+
+from __future__ import annotations
+
+import textwrap
+import unicodedata
+from collections.abc import Iterator
+
+from harness.result import STAGES, Explanation, Finding, Result, Stage
+
+FINDINGS_SHOWN = 3
+ERRORS_SHOWN = 6
+WIDTH = 110
+INDENT = " " * 12
+
+
+def render(result: Result) -> str:
+    lines = [headline(result)]
+    if any(summary.checked for summary in result.stages.values()):
+        for stage in STAGES:
+            lines += _stage(result, stage)
+    if result.allowance and result.figures:
+        lines += _labelled(
+            "Allowance",
+            f"{result.allowance.reason}. A mean error above {result.figures.detectable:.2g} nats would be reported.",
+        )
+    if result.changes:
+        lines += [
+            "Changed, from the reference to the candidate:",
+            *(f"  {change}" for change in result.changes),
+        ]
+    for note in result.notes:
+        lines += _labelled("Note", note)
+    lines += [f"Error: {error}" for error in result.errors[:ERRORS_SHOWN]]
+    if len(result.errors) > ERRORS_SHOWN:
+        lines.append(f"... and {len(result.errors) - ERRORS_SHOWN} more errors, which --json keeps.")
+    if result.explanation:
+        lines += _explanation(result.explanation)
+    elif result.verdict == "different" and result.command:
+        lines.append(f"Next: {result.command} --explain")
+    return printable("\n".join(lines))
+
+
+def headline(result: Result) -> str:
+    title = result.verdict.upper()
+    if result.verdict == "different":
+        title += f" at stage {result.stage}"
+    elif result.verdict == "equivalent" and not result.stages["model"].checked:
+        title += " in prompt and pixels only"
+    sides = " against ".join(setup.label for setup in (result.candidate, result.reference) if setup)
+    return f"{title}: {', '.join(filter(None, [result.model, sides, result.dtype]))}"
+
+
+def printable(text: str) -> str:
+    """Models and users write text too. None of it may steer a terminal."""
+    return "".join(
+        ascii(char)[1:-1] if char != "\n" and unicodedata.category(char) in ("Cc", "Cf", "Cs") else char
+        for char in text
+    )
+
+
+def _stage(result: Result, stage: Stage) -> Iterator[str]:
+    summary, figures, allowance = result.stages[stage], result.figures, result.allowance
+    start = f"  {stage:<9} {summary.status:<8} "
+    if stage == "model" and figures and allowance:
+        count = f"{figures.over} of {figures.positions}" if figures.over else figures.positions
+        yield f"{start}{count} positions; mean {figures.mean:.2g} nats ({allowance.mean:.2g} allowed)"
+        yield (
+            f"{INDENT}p99 {figures.p99:.2g}, worst {figures.worst:.2g} ({allowance.worst:.2g} allowed); "
+            f"top-1 agreement {figures.top1_agreement:.1%}; KL {figures.kl:.1g}"
+        )
+    else:
+        yield (
+            f"{start}({summary.detail})" if summary.detail and not summary.checked else start + summary.detail
+        ).rstrip()
+    if stage == result.stage:  # Later stages inherit the difference, so their findings would only distract.
+        findings = sorted((f for f in result.findings if f.stage == stage), key=lambda f: -(f.size or 0))
+        for rank, finding in enumerate(findings[: 1 if stage == "model" else FINDINGS_SHOWN]):
+            yield from _finding(result, finding, "worst: " if rank == 0 and finding.size else "")
+
+
+def _finding(result: Result, finding: Finding, prefix: str) -> Iterator[str]:
+    name = "" if finding.case is None else f"{result.cases[finding.case].name}, "
+    first, *rest = finding.message.splitlines()
+    yield f"{INDENT}{prefix}{name}{first}"
+    for line in [*rest, *finding.causes]:
+        yield f"{INDENT}  {line}"
+
+
+def _explanation(explanation: Explanation) -> list[str]:
+    lines = _labelled("Explanation", explanation.summary) + [f"  - {line}" for line in explanation.evidence]
+    return [*lines, f"Reproduce: {explanation.reproduce}", "For a bug report:", "", explanation.bug_report]
+
+
+def _labelled(label: str, text: str) -> list[str]:
+    return textwrap.wrap(
+        f"{label}: {text}", WIDTH, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
+    )

@@ -1,0 +1,92 @@
+"""The launcher: imports an engine once, then forks a fresh process for each engine that is asked for.
+
+Every process here runs under a keeper, which holds one end of a socket whose other end only the checking
+process has. When that end closes, for whatever reason, the keeper kills the whole process group. The keeper
+runs no engine code, so it acts even when the engine hangs.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+BACKENDS = {"hf": "harness.worker.hf_backend", "vllm": "harness.worker.vllm_backend"}
+
+
+def keep(lifeline: int, work: Callable[[], None], handed_over: int) -> NoReturn:
+    """Run `work` in a child, and send the child's exit code down the lifeline if it ends first."""
+    child = os.fork()
+    if child == 0:
+        os.close(lifeline)
+        _end_with_parent()
+        try:
+            work()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    os.close(handed_over)
+    with suppress(OSError):
+        os.write(lifeline, f"{os.getpid()} {child}\n".encode())
+        while not select.select([lifeline], [], [], 0.05)[0]:
+            ended, status = os.waitpid(child, os.WNOHANG)
+            if ended:
+                os.write(lifeline, f"{os.waitstatus_to_exitcode(status)}\n".encode())
+                break
+        else:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+    os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+def _end_with_parent() -> None:
+    """Covers the one case that the keeper cannot: its own death."""
+    if sys.platform == "linux":
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+
+
+def launch(module: str, control: int, preload: bool) -> None:
+    if preload:
+        try:
+            importlib.import_module(module).preload()
+        except Exception:
+            # Each engine meets the same error when it imports for itself, and can report it.
+            traceback.print_exc()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    requests = socket.socket(fileno=control)
+    while descriptors := socket.recv_fds(requests, 1, 3)[1]:
+        channel, lifeline, log = descriptors
+        if os.fork() == 0:
+            os.setsid()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            requests.close()
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            os.set_inheritable(channel, False)
+            keep(lifeline, partial(run_engine, module, channel), channel)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def run_engine(module: str, channel: int) -> None:
+    from harness.worker.serve import serve
+
+    serve(module, socket.socket(fileno=channel))
+
+
+def main() -> None:
+    kind, control, lifeline, preload = sys.argv[1:]
+    work = partial(launch, BACKENDS.get(kind, kind), int(control), preload == "preload")
+    keep(int(lifeline), work, int(control))
