@@ -106,7 +106,7 @@ class Checkpoint:
 
     @property
     def kv_values(self) -> int:
-        """How many numbers the KV cache keeps for a token. Llama's defaults stand in for what is not given."""
+        """How many numbers the KV cache keeps for a token, with Llama's defaults for what is not given."""
         heads = self._first("num_attention_heads", "n_head", "decoder_attention_heads") or 32
         width = self._first("hidden_size", "n_embd", "d_model") or 4096
         kv_heads = self._first("num_key_value_heads") or heads

@@ -85,7 +85,7 @@ def _clips(spool: Path) -> Iterator[Case]:
 
 def _sizes(family: Family, processor_args: Mapping[str, Any]) -> Iterator[Case]:
     config = {**family.checkpoint.image_processor_config, **processor_args}
-    size = config.get("size") if isinstance(config.get("size"), dict) else {}
+    size = config["size"] if isinstance(config.get("size"), dict) else {}
     limit = config.get("max_pixels") or size.get("longest_edge") or 1500
     side = math.isqrt(limit) if limit > 20_000 else limit  # Some processors count pixels, and some a side.
     sizes = [turned for w, h in (*AWKWARD_SIZES, (side * 5 // 4, side + 9)) for turned in ((w, h), (h, w))]

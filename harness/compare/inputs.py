@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
 import numpy as np
 
+from harness.compare.pairing import common_length
 from harness.result import Finding
 from harness.trace import Trace
 
@@ -35,8 +35,8 @@ def prompt_finding(
 ) -> Finding | None:
     if list(reference) == list(candidate):
         return None
-    start = _common_length(reference, candidate)
-    end = _common_length(reference[start:][::-1], candidate[start:][::-1])
+    start = common_length(reference, candidate)
+    end = common_length(reference[start:][::-1], candidate[start:][::-1])
 
     def excerpt(ids: Sequence[int]) -> str:
         before, inside = _spell(ids[:start], token_text), _spell(ids[start : len(ids) - end], token_text)
@@ -46,7 +46,8 @@ def prompt_finding(
 
     message = (
         f"the {what} part at token {start}, with {len(reference)} tokens in the reference's and "
-        f"{len(candidate)} in the candidate's\nreference: {excerpt(reference)}\ncandidate: {excerpt(candidate)}"
+        f"{len(candidate)} in the candidate's\nreference: {excerpt(reference)}\ncandidate: "
+        f"{excerpt(candidate)}"
     )
     finding = Finding("prompt", message, position=start)
     sides = {"reference": list(reference), "candidate": list(candidate)}
@@ -110,12 +111,7 @@ def code_finding(reference: Sequence[Sequence[int]], candidate: Sequence[Sequenc
 
 
 def count_of(token: int | None, trace: Trace) -> int:
-    return Counter(trace.prompt_ids + (trace.encoder_ids or []))[token] if token is not None else 0
-
-
-def _common_length(one: Sequence[int], other: Sequence[int]) -> int:
-    both = zip(one, other, strict=False)
-    return next((index for index, (a, b) in enumerate(both) if a != b), min(len(one), len(other)))
+    return (trace.prompt_ids + (trace.encoder_ids or [])).count(token) if token is not None else 0
 
 
 def _spell(ids: Sequence[int], token_text: Callable[[int], str]) -> list[str]:

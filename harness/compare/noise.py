@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from harness.compare.values import Errors
 from harness.result import Allowance
 
@@ -14,6 +16,11 @@ FLOAT32_WORST_FACTOR = 30
 MEAN_FACTOR = 1.15
 WORST_FACTOR = 4
 STANDARD_ERRORS = 3.0
+CASE_SPREAD = (0.1, 0.25)
+"""The least and the most that healthy cases of `CASE_POSITIONS` tokens are taken to scatter around the
+noise. Without the upper bound, a fault in a few cases would widen its own allowance."""
+CASE_POSITIONS = 32
+CASES_TO_ESTIMATE = 5
 
 DEFAULTS = {"float16": (0.02, 0.3), "bfloat16": (0.12, 2.0), "quantised": (0.3, 4.0)}
 """The mean and the worst error allowed where no noise can be measured."""
@@ -74,11 +81,26 @@ def measured_allowance(noise: Noise, errors: Mapping[int, Errors], both_noisy: b
     factor = MEAN_FACTOR + STANDARD_ERRORS * _standard_error(noise, errors, scale)
     reason = (
         f"measured: Transformers in {noise.dtype} is {noise.mean:.2g} from itself in float32, on the same "
-        f"tokens of {len(noise.cases)} distinct cases{', and both sides have such noise' if both_noisy else ''}"
+        f"tokens of {len(noise.cases)} distinct "
+        f"cases{', and both sides have such noise' if both_noisy else ''}"
     )
     level = scale * noise.mean
     return Allowance(factor * level, WORST_FACTOR * scale * noise.worst, "measured", reason, level)
 
 
 def _standard_error(noise: Noise, errors: Mapping[int, Errors], scale: float) -> float:
-    return 0.1
+    """Of the ratio of the candidate's error to the noise. Cases are independent, and positions are not."""
+    shared = [index for index in noise.cases if index in errors]
+    positions = np.array([noise.cases[index].positions for index in shared])
+    levels = scale * positions * [noise.cases[index].mean for index in shared]
+    if not levels.sum():
+        return CASE_SPREAD[1]
+    # Short cases scatter more, and a run in which one case carries most of the noise has in effect fewer.
+    unit = math.sqrt(max(1.0, CASE_POSITIONS / positions.mean()) * np.square(levels).sum()) / levels.sum()
+    least, most = (spread * unit for spread in CASE_SPREAD)
+    totals = positions * [errors[index].mean for index in shared]
+    if len(shared) < CASES_TO_ESTIMATE or not np.isfinite(totals).all():
+        return float(most)
+    residuals = totals - totals.sum() / levels.sum() * levels
+    observed = math.sqrt(np.square(residuals).sum() * len(shared) / (len(shared) - 1)) / levels.sum()
+    return float(np.clip(observed, least, most))

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import os.path
 from collections.abc import Callable
 
 import numpy as np
 
-from harness.compare.pairing import Pair, parting
+from harness.compare.pairing import Pair, common_length, parting
 from harness.compare.values import Errors, value_of
 from harness.result import Allowance, Finding
 from harness.trace import Request, Trace
@@ -94,11 +93,11 @@ def has_text(pair: Pair) -> bool:
 
 
 def text_finding(pair: Pair, sanitize: Callable[[str], str]) -> Finding | None:
-    # An output that ends inside a character: a streaming decoder holds the bytes back, a whole one marks them.
+    # If an output ends inside a character, a streaming decoder holds the bytes back and others mark them.
     ours, theirs = (sanitize(trace.text or "").rstrip("\ufffd") for trace in (pair.reference, pair.candidate))
     if ours == theirs:
         return None
-    at = len(os.path.commonprefix([ours, theirs]))
+    at = common_length(ours, theirs)
     window = slice(max(0, at - 20), at + 20)
     message = f"the same ids read {theirs[window]!r} in the candidate and {ours[window]!r} in the reference"
     return Finding("text", message)

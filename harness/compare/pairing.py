@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.trace import Logprobs, Trace
@@ -33,8 +34,13 @@ def scored_pair(reference: Trace, candidate: Trace) -> Pair:
 
 def parting(reference: Trace, candidate: Trace) -> int | None:
     """The first position at which two outputs hold different tokens."""
-    both = zip(reference.output_ids, candidate.output_ids, strict=False)
-    return next((position for position, (one, other) in enumerate(both) if one != other), None)
+    shared = common_length(reference.output_ids, candidate.output_ids)
+    return shared if shared < min(len(reference.output_ids), len(candidate.output_ids)) else None
+
+
+def common_length(one: Sequence[object], other: Sequence[object]) -> int:
+    both = zip(one, other, strict=False)
+    return next((index for index, (a, b) in enumerate(both) if a != b), min(len(one), len(other)))
 
 
 def generated_pair(

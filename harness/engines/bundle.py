@@ -45,9 +45,9 @@ def read_bundle(path: Path, folder: Path | None) -> Any:
         if _member(archive, DIGEST) != digest(data).encode():
             raise Damaged(f"{DOCUMENT} does not match its digest")
         for name in archive.namelist():
-            if folder and (match := re.fullmatch(r"files/([0-9a-f]{32})(\.\w+)", name)):
-                if store(folder, _member(archive, name), match[2]).stem != match[1]:
-                    raise Damaged(f"{name} does not match its digest")
+            match = re.fullmatch(r"files/([0-9a-f]{32})(\.\w+)", name)
+            if folder and match and store(folder, _member(archive, name), match[2]).stem != match[1]:
+                raise Damaged(f"{name} does not match its digest")
     try:
         return json.loads(data)
     except (ValueError, RecursionError):

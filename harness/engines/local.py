@@ -175,7 +175,7 @@ class LocalEngine(Engine):
                 if not self.incidents:
                     self.incidents.append(str(error))
                 singly = True
-                if len(some) == 1 and left.pop(some[0].index, None):
+                if len(some) == 1 and left.pop(some[0].index, None) is not None:
                     yield some[0], Trace(failure=error.cause)
 
     def _grow(self, context: int) -> None:

@@ -21,6 +21,8 @@ from harness.engines.scratch import scratch_folder
 IDLE_ENGINES = 4
 LAUNCHERS = 5
 SECONDS_TO_FREE_A_GPU = 15
+SET_BY_IMPORTS = ("TORCHINDUCTOR_CACHE_DIR", "KMP_", "CUDA_MODULE_LOADING")
+"""Variables that appear when a test's own process imports torch, and are no wish for another engine."""
 
 
 class Pool:
@@ -108,9 +110,9 @@ class Pool:
 
 def _surroundings(plan: Plan) -> str:
     """vLLM reads its environment variables once, so a test that sets one needs a process of its own."""
-    return json.dumps(
-        [str(plan.environment.python), os.getcwd(), worker_variables(plan.environment)], sort_keys=True
-    )
+    variables = worker_variables(plan.environment)
+    telling = {name: value for name, value in variables.items() if not name.startswith(SET_BY_IMPORTS)}
+    return json.dumps([str(plan.environment.python), os.getcwd(), telling], sort_keys=True)
 
 
 @cache

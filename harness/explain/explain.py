@@ -10,14 +10,13 @@ import numpy as np
 
 from harness.cases.job import Job
 from harness.compare.values import measure
-from harness.engines.base import EngineName
 from harness.engines.local import LocalEngine
 from harness.explain.locate import Capture, Placement, locate, rms, row_errors
 from harness.report.markdown import bug_report
 from harness.result import Explanation, Finding
 from harness.run.guards import FEWEST_POSITIONS
 from harness.run.notes import differing_settings
-from harness.run.opener import local_part
+from harness.run.opener import local_part, name_of
 from harness.run.retry import Retrier
 from harness.run.sides import add_noise_engines
 from harness.trace import Target, Trace, load_array
@@ -37,7 +36,8 @@ def explain(retrier: Retrier) -> None:
         placement = inquiry.place()
     else:
         placement = Placement(
-            f"The sides part at the {result.stage} stage, so no module is named. {job.name}: {finding.message}"
+            f"The sides part at the {result.stage} stage, so no module is named. {job.name}: "
+            f"{finding.message}"
         )
     explanation = Explanation(placement.summary, number, placement.points, placement.first)
     explanation.evidence = [*inquiry.settings(), *evidence]
@@ -70,18 +70,26 @@ class Inquiry:
             yield "The candidate was changed with apply_model, which the command below does not repeat."
             return
         if self.alone is False:
-            yield f"With vLLM's caches off, it {'still shows' if self._differs_with(CACHES_OFF)[0] else 'goes away'}."
+            yield (
+                "With vLLM's caches off, it "
+                f"{'still shows' if self._differs_with(CACHES_OFF)[0] else 'goes away'}."
+            )
         if not is_eager:
             differs, self.candidate = self._differs_with({"enforce_eager": True})
             self._hidden_by_eager = not differs
-            yield f"In eager mode, it {'still shows' if differs else 'goes away: compilation or CUDA graphs cause it'}."
+            yield (
+                "In eager mode, it "
+                f"{'still shows' if differs else 'goes away: compilation or CUDA graphs cause it'}."
+            )
 
     def settings(self) -> Iterator[str]:
         found = differing_settings(*self._settings)
         for name, ours, theirs in found:
             yield f"The {name} is {ours} in the reference and {theirs} in the candidate."
         if self.sides.dtype != self.sides.reference_dtype:
-            yield f"The candidate ran in {self.sides.dtype}, and the reference in {self.sides.reference_dtype}."
+            yield (
+                f"The candidate ran in {self.sides.dtype}, and the reference in {self.sides.reference_dtype}."
+            )
         if not found and "activation" in self._settings[0].keys() & self._settings[1].keys():
             yield "Both sides resolved the same rope, norm epsilon, window, activation and soft caps."
 
@@ -97,7 +105,7 @@ class Inquiry:
                 "Unsure: it shows only on a warm cache, where the cached steps are not computed again."
             )
         if sides.truth is None:
-            add_noise_engines(sides, EngineName("hf"))
+            add_noise_engines(sides, name_of(sides.options.reference))
         truth, rounded = local_part(sides.truth), local_part(sides.rounded)
         if truth is None:
             return Placement(

@@ -93,7 +93,10 @@ def locate(
             return Placement(
                 "Unsure: the logprobs differ, but no module's error stands clear of the noise.", points
             )
-        summary = "The first difference is in the head: all agrees up to the final norm's output, and the logprobs differ."
+        summary = (
+            "The first difference is in the head: all agrees up to the final norm's output, and the "
+            "logprobs differ."
+        )
         return Placement(summary, points, None, Location("head"))
     item = measured[first]
     point, before = (
@@ -104,14 +107,16 @@ def locate(
         ),
     )
     size = (
-        f"the relative error is {point.error:.2g}, {item.excess:.3g} times the noise, where before it was at most "
+        f"the relative error is {point.error:.2g}, {item.excess:.3g} times the noise, where before it "
+        "was at most "
         f"{before:.2g} times. The module is {point.reference_module} in the reference and "
         f"{point.candidate_module} in the candidate.{_carriers(item, is_image)}"
     )
     location = _location(item, measured[:first], is_image)
     if location is None:
         return Placement(
-            f"Unsure: it is at or before the {point.label}, but modules before that could not be matched. There {size}",
+            f"Unsure: it is at or before the {point.label}, but modules before that could not be matched. "
+            f"There {size}",
             points,
             first,
         )
@@ -201,7 +206,10 @@ def _carriers(item: _Measured, is_image: np.ndarray) -> str:
     over = item.rows > item.point.threshold
     prompt, steps = over[: len(is_image)], over[len(is_image) :]
     if not prompt.any():
-        return f" It shows only in decode steps: {steps.sum()} of {len(steps)}, and at no position of the prompt."
+        return (
+            f" It shows only in decode steps: {steps.sum()} of {len(steps)}, and at no position "
+            "of the prompt."
+        )
     counts = [f"{prompt[~is_image].sum() + steps.sum()} of {(~is_image).sum() + len(steps)} text positions"]
     if is_image.any():
         counts.append(f"{prompt[is_image].sum()} of {is_image.sum()} image positions")

@@ -15,7 +15,7 @@ from harness.result import Result, plain
 
 
 def check_writable(path: Path, option: str, spared: Sequence[object] = ()) -> None:
-    """Find out before a long run that its output would have nowhere to go, or would replace a `spared` file."""
+    """Find out before a long run that its output has nowhere to go, or would replace a `spared` file."""
     if any(isinstance(other, str | Path) and Path(other).resolve() == path.resolve() for other in spared):
         raise InputError(f"{option} would replace {path}, which this command also uses. Name another file.")
     existing = next(folder for folder in path.absolute().parents if folder.exists())

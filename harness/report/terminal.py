@@ -22,7 +22,8 @@ def render(result: Result) -> str:
     if result.allowance and result.figures:
         lines += _labelled(
             "Allowance",
-            f"{result.allowance.reason}. A mean error above {result.figures.detectable:.2g} nats would be reported.",
+            f"{result.allowance.reason}. A mean error above {result.figures.detectable:.2g} nats would "
+            "be reported.",
         )
     if result.changes:
         lines += [

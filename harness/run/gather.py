@@ -119,16 +119,10 @@ class Gatherer:
         by_reference = _scores(sides.reference, unscored, candidate)
         for job in jobs:
             at = job.index
-            traces = [
-                _scorable(reference[at]),
-                _scorable(candidate[at]),
-                by_reference.get(at),
-                by_candidate.get(at),
-            ]
-            failed = next((t.failure or t.refusal for t in traces[2:] if t and not t.ran), None)
-            self._observe(
-                job, generated_pair(*traces), failed and f"its tokens could not be scored: {failed}"
-            )
+            scores = by_reference.get(at), by_candidate.get(at)
+            pair = generated_pair(_scorable(reference[at]), _scorable(candidate[at]), *scores)
+            failed = next((t.failure or t.refusal for t in scores if t and not t.ran), None)
+            self._observe(job, pair, failed and f"its tokens could not be scored: {failed}")
 
     def _observe(self, job: Job, pair: Pair, failure: str | None = None) -> None:
         request, with_model = job.request, not self.sides.options.inputs_only

@@ -23,6 +23,8 @@ from harness.worker.wav import read_wav
 FEWEST_POSITIONS = {"float32": 4, "float16": 32, "bfloat16": 32}
 FLAT = 1.5
 """Logits are flat if, on average, the best token is within this many nats of a uniform guess."""
+WIDEST_ALLOWANCE = 1.0
+"""A mean error, in nats. A run that could not see this much proves nothing."""
 RESPONSE = 1e-3
 """Another image must move some logprob by this many nats."""
 
@@ -31,7 +33,10 @@ def vacuity(result: Result, observations: Sequence[Observation], sides: Sides, s
     ran = [seen for seen in observations if seen.pair.ran]
     if not ran:
         refusal = next((seen.pair.candidate.refusal for seen in observations), None)
-        return f"Nothing was compared: both sides refuse every case ({refusal}). Give inputs that the model takes."
+        return (
+            f"Nothing was compared: both sides refuse every case ({refusal}). Give inputs that the "
+            "model takes."
+        )
     media_ran = [(seen.job, seen.pair.reference) for seen in ran if _has_media(seen.job)]
     if not media_ran and any(_has_media(seen.job) for seen in observations):
         refusal = next(seen.pair.candidate.refusal for seen in observations if _has_media(seen.job))
@@ -45,6 +50,13 @@ def vacuity(result: Result, observations: Sequence[Observation], sides: Sides, s
             f"Too few positions to judge: {positions}, where {sides.noisy_dtype} needs {fewest}. "
             "Add cases, raise --max-tokens, or use prompts that the model answers at length."
         )
+    allowance = result.allowance
+    if allowance and allowance.source == "measured" and allowance.mean > WIDEST_ALLOWANCE:
+        return (
+            f"Rounding alone moves this model's logprobs by {allowance.noise:.2g} nats in "
+            f"{sides.noisy_dtype}, "
+            "which would hide even a lost layer. Use a finer --dtype, or state a --tolerance."
+        )
     setups = [setup for setup in (result.reference, result.candidate) if setup]
     sizes = [setup.settings.get("vocabulary") for setup in setups] + [
         sides.family.checkpoint.text_config.get("vocab_size")
@@ -53,7 +65,8 @@ def vacuity(result: Result, observations: Sequence[Observation], sides: Sides, s
     if (vocabulary := next(filter(None, sizes), None)) and best + math.log(vocabulary) < FLAT:
         return (
             f"The reference's logits are flat: its best token averages {best:.2f} nats, and a uniform guess "
-            f"{-math.log(vocabulary):.2f}. Faults hide in such a model. Use trained weights, or `vllm-parity tiny`."
+            f"{-math.log(vocabulary):.2f}. Faults hide in such a model. Use trained weights, or "
+            "`vllm-parity tiny`."
         )
     return blindness(sides.reference, media_ran, spool)
 

@@ -31,7 +31,8 @@ RAW_CAUSES = {
     "16-bit depth": "16-bit depth: Pillow clips such values where it converts them to RGB.",
 }
 RESIZE_CAUSE = (
-    "The resize back end, perhaps: Transformers 5 resizes with torchvision and earlier ones with Pillow, which "
+    "The resize back end, perhaps: Transformers 5 resizes with torchvision and earlier ones with "
+    "Pillow, which "
     "round a level or two apart. --processor-arg backend=pil shows whether that is it."
 )
 FEW_LEVELS = 0.1

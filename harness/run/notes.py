@@ -41,7 +41,10 @@ def run_notes(result: Result, sides: Sides) -> Iterator[str]:
     if refused := sum((case.note or "").startswith("Both") for case in result.cases):
         yield f"Both sides refuse {refused} of the cases, which counts as agreement."
     if cut := sum((case.note or "").startswith("Neither") for case in result.cases):
-        yield f"In {cut} cases the outputs part and neither side can score the other's, so the rest was not compared."
+        yield (
+            f"In {cut} cases the outputs part and neither side can score the other's, so the rest was "
+            "not compared."
+        )
     setups = [setup for setup in (result.reference, result.candidate) if setup]
     has_media = any(job.request.images or job.request.audio for job in sides.jobs)
     if not result.stages["pixels"].checked:
@@ -54,18 +57,28 @@ def run_notes(result: Result, sides: Sides) -> Iterator[str]:
     if sides.options.suite in ("edge", "full"):
         for name, length in length_thresholds(checkpoint).items():
             if length > LONGEST_THRESHOLD:
-                yield f"The {name} of {length} tokens is beyond the suite's {LONGEST_THRESHOLD}, and was not reached."
+                yield (
+                    f"The {name} of {length} tokens is beyond the suite's {LONGEST_THRESHOLD}, and was "
+                    "not reached."
+                )
         if result.candidate and not result.candidate.settings.get("splits prefills"):
-            yield "The candidate's prefill budget cannot be lowered, so the cases that split a prompt ran whole."
+            yield (
+                "The candidate's prefill budget cannot be lowered, so the cases that split a "
+                "prompt ran whole."
+            )
     if len(setups) == 2 and setups[0] == setups[1]:
-        yield "Both sides are the same engine with the same settings, so this shows only that it repeats itself."
+        yield (
+            "Both sides are the same engine with the same settings, so this shows only that it "
+            "repeats itself."
+        )
 
 
 def generation_notes(checkpoint: Checkpoint) -> Iterator[str]:
     config = checkpoint.generation_config
     if only := _active(config, ONLY_TRANSFORMERS):
         yield (
-            f"By default Transformers applies the checkpoint's {', '.join(only)} and vLLM does not, so users' "
+            f"By default Transformers applies the checkpoint's {', '.join(only)} and vLLM does "
+            "not, so users' "
             "outputs can differ. This check sets them aside on both sides."
         )
     if (sampling := _active(config, SAMPLING)) and not config.get("do_sample"):
@@ -79,7 +92,10 @@ def generation_notes(checkpoint: Checkpoint) -> Iterator[str]:
     end = tokenizer_config.get("eos_token")
     end_id = checkpoint.tokenizer.token_to_id(end) if checkpoint.tokenizer and isinstance(end, str) else None
     if end_id is not None and checkpoint.end_tokens and end_id not in checkpoint.end_tokens:
-        yield f"vLLM also stops at the tokenizer's {end!r}, which the generation config does not list for Transformers."
+        yield (
+            f"vLLM also stops at the tokenizer's {end!r}, which the generation config does not list for "
+            "Transformers."
+        )
 
 
 def changes(reference: Setup, candidate: Setup) -> list[str]:

@@ -131,7 +131,8 @@ class Opener:
         ):
             return None
         self.notes.append(
-            f"The installed vLLM {installed} no longer runs {family.name}, so {family.last_vllm}, the last that "
+            f"The installed vLLM {installed} no longer runs {family.name}, so {family.last_vllm}, "
+            "the last that "
             "does, was used. Name an engine to choose another."
         )
         return family.last_vllm

@@ -66,7 +66,9 @@ class Options:
             raise InputError(f"There is no suite {self.suite!r}. Choose quick, edge or full.")
         if self.size_factors is not None:
             self.size_factors = tuple(self.size_factors)
-        numbers = [("a size factor", factor, float) for factor in self.size_factors or ()]
+        numbers: list[tuple[str, Any, type]] = [
+            ("a size factor", factor, float) for factor in self.size_factors or ()
+        ]
         numbers += [("--max-tokens", self.max_tokens, int), ("--num-logprobs", self.num_logprobs, int)]
         numbers += [("--tolerance", self.tolerance, float), ("--timeout", self.timeout, float)]
         for name, value, kind in numbers:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from harness.cases.job import Job, rounds
 from harness.compare.noise import Noise
-from harness.engines.base import EngineName
 from harness.engines.recording import Recording
 from harness.engines.scratch import spool as open_spool
 from harness.errors import EngineError
@@ -25,7 +24,7 @@ FLOAT32_NOISE_CASES = 6
 
 
 def record(options: Options, path: Path) -> list[str]:
-    """Record the options' candidate, and give what the user should be told. Nothing is written on a failure."""
+    """Record the options' candidate, and give what the user should be told. A failure writes nothing."""
     with ExitStack() as stack:
         spool = stack.enter_context(open_spool())
         is_server = options.candidate is not None and name_of(options.candidate).kind == "server"
@@ -67,8 +66,7 @@ def _unfit(traced: list[tuple[Job, Trace]]) -> str | None:
 
 
 def _noise(sides: Sides, traced: list[tuple[Job, Trace]], progress: Progress) -> Noise | None:
-    name = sides.opener.candidate_name
-    add_noise_engines(sides, name if isinstance(name, EngineName) and name.kind == "hf" else EngineName("hf"))
+    add_noise_engines(sides, sides.opener.candidate_name)
     distinct = {j.request.key(): (j, t) for j, t in traced if t.output_ids and not j.request.allowed_ids}
     chosen = sorted(distinct.values(), key=lambda item: -len(item[1].prompt_ids))
     if sides.dtype == "float32":

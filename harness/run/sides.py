@@ -85,10 +85,10 @@ def open_sides(options: Options, stack: ExitStack, spool: Path) -> Sides:
         jobs = select(recorded.jobs, options.only)
     else:
         jobs = make_jobs(options, own, opener.family, opener.processor_args, spool)
-    for name, recording in zip(names, recordings, strict=True):
+    for path, recording in zip((options.reference, options.candidate), recordings, strict=True):
         if recording and not recording.holds(jobs):
             raise InputError(
-                f"{name.where} holds other cases than those asked for. Leave out the options that choose "
+                f"{path} holds other cases than those asked for. Leave out the options that choose "
                 "cases, to replay its own, or record it again (under pytest: --parity-record)."
             )
 
@@ -104,13 +104,16 @@ def open_sides(options: Options, stack: ExitStack, spool: Path) -> Sides:
         reference, reference_dtype = open_side(opener, recordings[0] or names[0], opener.family, dtype, jobs)
     sides = Sides(opener, jobs, reference, candidate, reference_dtype, dtype)
     if options.tolerance is None and not options.inputs_only and not sides.quantised:
-        add_noise_engines(sides, names[0] if reference.kind == "hf" else EngineName("hf"))
+        add_noise_engines(sides, names[0])
     return sides
 
 
-def add_noise_engines(sides: Sides, transformers: EngineName) -> None:
+def add_noise_engines(sides: Sides, reference: EngineName | LocalEngine) -> None:
     """Nothing is loaded until it is used, which it is not if a recording brings the noise."""
     opener, family = sides.opener, sides.family
+    transformers = (
+        reference if isinstance(reference, EngineName) and reference.kind == "hf" else EngineName("hf")
+    )
     if not family.checkpoint.weight_bytes:
         sides.unmeasured = "the checkpoint's weights are not on this machine"
     elif not opener.float32_fits():
@@ -128,8 +131,9 @@ def add_noise_engines(sides: Sides, transformers: EngineName) -> None:
 
 
 def _recording(name: EngineName | LocalEngine | None, spool: Path) -> Recording | None:
-    is_recording = isinstance(name, EngineName) and name.kind == "recording"
-    return Recording.read(Path(str(name.where)), spool) if is_recording else None
+    if isinstance(name, EngineName) and name.kind == "recording":
+        return Recording.read(Path(str(name.where)), spool)
+    return None
 
 
 def open_side(

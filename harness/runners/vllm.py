@@ -90,7 +90,7 @@ class VllmRunner(Runner):
         stop: str | Sequence[str] | None = None,
         skip_special_tokens: bool = True,
     ) -> list[Any]:
-        """`(token_ids, text, logprobs)` for each prompt, and the prompt's logprobs as a fourth if asked for."""
+        """`(token_ids, text, logprobs)` for each prompt, and the prompt's logprobs too if asked for."""
         traces = self._run(
             prompts,
             {"image": images, "video": videos, "audio": audios},

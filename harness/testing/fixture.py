@@ -64,10 +64,14 @@ class Parity:
     def _keep(self, result: Result) -> None:
         config, suffix = self._item.config, "" if self._checks == 1 else f"_{self._checks}"
         in_full = config.getoption("parity_json") or config.getoption("parity_html")
-        entry = {"test": plain_id(self._item.nodeid), "headline": headline(result), "text": str(result)}
+        entry: dict[str, Any] = {
+            "test": plain_id(self._item.nodeid),
+            "headline": headline(result),
+            "text": str(result),
+        }
         entry |= {"verdict": result.verdict, "stage": result.stage}
         self._results.append(json.dumps({**entry, "result": result.to_json() if in_full else None}))
-        figures = {"model": result.model, "verdict": result.verdict, "stage": result.stage}
+        figures: dict[str, Any] = {"model": result.model, "verdict": result.verdict, "stage": result.stage}
         if result.figures and result.allowance:
             figures |= {
                 **vars(result.figures),

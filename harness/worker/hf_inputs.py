@@ -17,7 +17,8 @@ def prepare(
 ) -> dict[str, Any]:
     if request.prompt_ids is not None:
         return _from_ids(request.prompt_ids)
-    text, options = request.prompt, {}
+    text = request.prompt
+    options: dict[str, Any] = {}
     if request.messages is not None:
         text, options = _template(processor, tokenizer, request.messages)
     if request.images:

@@ -167,14 +167,6 @@ def test_qwen2_vl_labels_only_the_answers():
     assert shown == "...........yes;......no;......"
 
 
-def test_differing_image_tokens_are_named_by_row_and_column():
-    ours = np.arange(16)
-    theirs = np.where(np.isin(ours, [1, 14]), 0, ours)
-    assert chameleon.differing_cells(ours, theirs) == [(0, 1), (3, 2)]
-    with pytest.raises(ValueError, match="16 and 9"):
-        chameleon.differing_cells(ours, ours[:9])
-
-
 def test_edges_lie_on_either_side_of_a_change():
     found = edges.changes(lambda size: size[0] // 10, edges.widening(5, 7), most=2)
     assert found == [(9, 7), (10, 7), (19, 7), (20, 7)]

@@ -15,15 +15,6 @@ def prepare(image: Image.Image, side: int = 512) -> np.ndarray:
     return normalise(centre_crop(resized, (side, side)), [0.5] * 3, [0.5] * 3)
 
 
-def differing_cells(ours: np.ndarray, theirs: np.ndarray) -> list[tuple[int, int]]:
-    """The (row, column) of each cell in which two square grids of codebook indices differ."""
-    side = round(ours.size**0.5)
-    if ours.size != theirs.size or side * side != ours.size:
-        raise ValueError(f"{ours.size} and {theirs.size} image tokens do not make two equal square grids.")
-    unequal = ours.reshape(side, side) != theirs.reshape(side, side)
-    return [(int(row), int(column)) for row, column in np.argwhere(unequal)]
-
-
 def _on_white(image: Image.Image) -> Image.Image:
     values = np.asarray(image.convert("RGBA"))
     opacity = values[..., 3:] / 255

@@ -1,0 +1,1 @@
+"""Measurements of the product. Nothing in `harness` knows of them."""

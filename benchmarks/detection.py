@@ -1,0 +1,147 @@
+"""How many faults the verdict catches and places, and how often it raises a false alarm.
+
+python -m benchmarks.detection [--part faults|healthy] [--dtype DTYPE] [--match TEXT] [--seed N]
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import harness
+from benchmarks.faults import FAULTS, Fault, where_found
+from benchmarks.healthy import healthy_results
+
+OTHER_RULES = ("top 5", "worst 0.06", "mean 0.1")
+CLEAR_OF_NOISE = 1.5
+
+
+def other_rules(result: Any) -> dict[str, bool]:
+    """Whether each rule would report a difference, on the very logprobs that our verdict saw."""
+    figures = result.figures
+    found = [
+        top_5_fails(result),
+        bool(figures and figures.worst > 0.06),
+        bool(figures and figures.mean > 0.1),
+    ]
+    return dict(zip(OTHER_RULES, found, strict=True))
+
+
+def top_5_fails(result: Any) -> bool:
+    """Until the outputs part, the reference's best tokens are those that it would have generated."""
+    sides: list[list[Any]] = [[], []]
+    for case in (case for case in result.cases if case.token_ids):
+        ours, theirs = (
+            [dict(list(row.items())[:5]) for row in top.rows()]
+            for top in (case.reference_top, case.candidate_top)
+        )
+        sides[0].append(([next(iter(row)) for row in ours], "", ours))
+        sides[1].append((case.token_ids, "", theirs))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            harness.check_logprobs_close(
+                outputs_0_lst=sides[0], outputs_1_lst=sides[1], name_0="hf", name_1="vllm"
+            )
+    except AssertionError:
+        return True
+    return False
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def run_faults(faults: list[Fault], dtype: str, models: Path) -> Iterator[str]:
+    """Prints a table, and yields what falls short of the project's claims."""
+    print(f"\n## Faults in {dtype}\n")
+    row("fault", "model", "expected", "found", "placed at", "mean error", "over noise", *OTHER_RULES)
+    row(*["---"] * 10)
+    counts: Counter[str] = Counter()
+    for fault in faults:
+        result = fault.check(models, dtype, explain=dtype == "float32" and fault.stage == "model")
+        if result.verdict == "error" or result.figures is None:
+            yield f"{fault.name} in {dtype}: {result}"
+            continue
+        ratio = result.figures.mean / (result.allowance.noise or float("nan"))
+        others, place = other_rules(result), where_found(result)
+        caught = result.stage == fault.stage
+        required = dtype == "float32" or fault.stage != "model" or ratio >= CLEAR_OF_NOISE
+        counts.update([name for name, failed in others.items() if failed])
+        counts.update(
+            {
+                "caught at the right stage": caught,
+                "required": required,
+                "required and caught": required and caught,
+            }
+        )
+        if required and not caught:
+            yield f"{fault.name} in {dtype} was not caught at stage {fault.stage}: {result}"
+        if dtype == "float32" and fault.stage == "model":
+            counts["placed" if place == fault.where else "placed wrongly" if place else "unsure"] += 1
+            if place not in (fault.where, None):
+                yield f"{fault.name} was placed at {place}: {result.explanation.summary}"
+        found = result.stage or ("missed" if required else "below the noise")
+        marks = ("caught" if failed else "-" for failed in others.values())
+        row(
+            fault.name,
+            fault.model,
+            fault.where,
+            found,
+            place or "-",
+            f"{result.figures.mean:.2g}",
+            f"{ratio:.3g}",
+            *marks,
+        )
+    print(f"\nOf {len(faults)}: {dict(counts)}")
+
+
+def run_healthy(dtypes: list[str], match: str, seed: int, models: Path) -> Iterator[str]:
+    print(f"\n## Healthy comparisons, seed {seed}\n")
+    row(
+        "model",
+        "dtype",
+        "runs",
+        "false alarms",
+        "most of mean allowed",
+        "most of worst allowed",
+        *OTHER_RULES,
+    )
+    row(*["---"] * 9)
+    for name, dtype, results in healthy_results(dtypes, match, seed, models):
+        alarms = [result for result in results if result.verdict != "equivalent"]
+        yield from (f"A false alarm on {name}: {result}" for result in alarms)
+        judged = [result for result in results if result.figures]
+        mean = max(result.figures.mean / result.allowance.mean for result in judged)
+        worst = max(result.figures.worst / result.allowance.worst for result in judged)
+        others = (sum(other_rules(result)[rule] for result in results) for rule in OTHER_RULES)
+        row(name, dtype, len(results), len(alarms), f"{mean:.0%}", f"{worst:.0%}", *others)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=["faults", "healthy"])
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--match", default="", help="only faults and models whose name holds this")
+    parser.add_argument("--seed", type=int, default=1, help="for the healthy runs' prompts and images")
+    arguments = parser.parse_args()
+    shortfalls: list[str] = []
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.part != "healthy":
+            faults = [fault for fault in FAULTS if arguments.match in f"{fault.name} {fault.model}"]
+            for dtype in [arguments.dtype] if arguments.dtype else ["float32", "bfloat16"]:
+                shortfalls += run_faults(faults, dtype, Path(folder))
+        if arguments.part != "faults":
+            dtypes = [arguments.dtype] if arguments.dtype else ["float32", "bfloat16", "float16"]
+            shortfalls += run_healthy(dtypes, arguments.match, arguments.seed, Path(folder))
+    print("", *shortfalls, sep="\n")
+    return int(bool(shortfalls))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,67 @@
+"""Checks of engines with no fault in them, each on prompts and images that no other run has had."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import harness
+from benchmarks.faults import ONE_TILE
+from benchmarks.models import model_path
+from harness.cases.assets import IMAGE_ASSETS, PAGE, PHOTOS
+
+RUNS = {
+    "SmolLM2": 5,
+    "GPT-2": 4,
+    "SmolVLM": 2,
+    "tiny qwen2": 6,
+    "tiny mistral": 6,
+    "tiny gemma2": 6,
+    "tiny llava": 6,
+    "tiny qwen2-vl": 6,
+}
+"""For each dtype."""
+VISION = ("SmolVLM", "tiny llava", "tiny qwen2-vl")
+FORMS = (
+    "Explain {} to {}.", "Write a story about {} for {}.", "List five facts on {} that would surprise {}.",
+    "Draft a long letter about {} to {}.", "Give the history of {}, as told to {}.",
+    "What are the risks of {}, and what would you advise {}?", "Write a song about {} for {}.",
+)  # fmt: skip
+TOPICS = (
+    "volcanoes", "beekeeping", "compound interest", "chess openings", "glaciers", "sourdough", "jazz",
+    "binary search", "vaccines", "the Silk Road", "submarines", "knitting", "black holes", "inflation",
+    "bridges", "octopuses", "radio", "marathons", "tea", "wind farms", "origami", "earthquakes", "maps",
+)  # fmt: skip
+READERS = ("a child", "a judge", "a sailor", "my aunt", "a nurse", "a poet", "an engineer", "a tourist")
+
+
+def fresh_cases(name: str, choose: random.Random) -> dict[str, Any]:
+    """The number of cases varies, since small runs are where a rule is most likely to slip."""
+
+    def prompt() -> str:
+        return choose.choice(FORMS).format(choose.choice(TOPICS), choose.choice(READERS))
+
+    if name not in VISION:
+        return {"prompts": [prompt() for _ in range(choose.choice([2, 4, 8, 12]))]}
+    images = []
+    for _ in range(choose.choice([2, 3] if name == "SmolVLM" else [2, 4, 6])):
+        image = choose.choice([*IMAGE_ASSETS, PAGE, *PHOTOS]).pil_image
+        left, top, right, bottom = (choose.randrange(side // 3) for side in image.size * 2)
+        images.append(image.crop((left, top, image.width - right, image.height - bottom)))
+    text = f"Describe this image in detail for {choose.choice(READERS)}."
+    return {"prompts": [text], "images": images, "processor_args": ONE_TILE if name == "SmolVLM" else {}}
+
+
+def healthy_results(
+    dtypes: list[str], match: str, seed: int, models: Path
+) -> Iterator[tuple[str, str, list[Any]]]:
+    for name, runs in RUNS.items():
+        for dtype in dtypes if match in name else ():
+            choose, model = random.Random(f"{seed} {name} {dtype}"), model_path(name, models)
+            yield (
+                name,
+                dtype,
+                [harness.check(model, dtype=dtype, **fresh_cases(name, choose)) for _ in range(runs)],
+            )

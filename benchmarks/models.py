@@ -1,0 +1,39 @@
+"""The models that the benchmarks and the tests run: real ones by name, and tiny ones written on demand."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from harness.families import write_tiny
+
+REAL = {
+    "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "SmolVLM": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "GPT-2": "openai-community/gpt2",
+    "Whisper": "openai/whisper-tiny",
+}
+TINY_TEXT: dict[str, tuple[str, dict[str, Any]]] = {
+    "tiny llama": ("llama", {"num_hidden_layers": 4}),
+    "tiny llama, 64 layers": ("llama", {"num_hidden_layers": 64}),
+    "tiny llama, scaled rope": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    "tiny mistral": ("mistral", {"sliding_window": 48}),
+    "tiny qwen2": ("qwen2", {"num_hidden_layers": 3}),
+    "tiny qwen3": ("qwen3", {}),
+    "tiny gemma2": ("gemma2", {}),
+}
+
+
+def model_path(name: str, folder: Path) -> str:
+    """`name` is a key above, or `tiny` and a family. Tiny checkpoints are kept in `folder`."""
+    if name in REAL:
+        return REAL[name]
+    path = folder / name.replace(",", "").replace(" ", "-")
+    if not path.exists():
+        if name in TINY_TEXT:
+            from harness.families.tiny.text import write_text_model
+
+            write_text_model(path, TINY_TEXT[name][0], **TINY_TEXT[name][1])
+        else:
+            write_tiny(name.removeprefix("tiny "), path)
+    return str(path)

@@ -1,0 +1,202 @@
+"""Ways to break a running vLLM. Each is given to `apply_model`, and so runs in the engine's process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+Patch = Callable[[Any], None]
+
+
+def modules(model: Any, ending: str, *, vision: bool = False) -> list[Any]:
+    named = model.named_modules()
+    found = [m for n, m in named if f".{n}".endswith(f".{ending}") and ("vis" in n) == vision]
+    assert found, f"no module's name ends in {ending}"
+    return found
+
+
+def set_on(ending: str, name: str, value: Any, *, vision: bool = False) -> Patch:
+    def patch(model: Any) -> None:
+        for module in modules(model, ending, vision=vision):
+            assert hasattr(module, name)
+            setattr(module, name, value)
+
+    return patch
+
+
+def change_output(ending: str, change: Callable[[Any], Any], *, vision: bool = False) -> Patch:
+    def hook(_module: Any, _inputs: Any, output: Any) -> Any:
+        return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
+
+    def patch(model: Any) -> None:
+        for module in modules(model, ending, vision=vision):
+            module.register_forward_hook(hook)
+
+    return patch
+
+
+def change_inputs(ending: str, change: Callable[..., Any], *, vision: bool = False) -> Patch:
+    def patch(model: Any) -> None:
+        for module in modules(model, ending, vision=vision):
+            module.register_forward_pre_hook(lambda _module, inputs: change(*inputs))
+
+    return patch
+
+
+def scale_output(
+    ending: str, factor: float, when: Callable[[], bool] = lambda: True, *, vision: bool = False
+) -> Patch:
+    return change_output(ending, lambda values: values * factor if when() else values, vision=vision)
+
+
+def _step() -> Any:
+    from vllm.forward_context import get_forward_context
+
+    return next(iter(get_forward_context().attn_metadata.values()))
+
+
+def decoding() -> bool:
+    return _step().max_query_len == 1
+
+
+def batched() -> bool:
+    return len(_step().seq_lens) > 1
+
+
+def scale_past(layer: int, length: int, factor: float) -> Patch:
+    def hook(_module: Any, _args: Any, kwargs: Any, output: Any) -> Any:
+        output[kwargs["positions"] >= length] *= factor
+
+    def patch(model: Any) -> None:
+        modules(model, f"layers.{layer}.self_attn")[0].register_forward_hook(hook, with_kwargs=True)
+
+    return patch
+
+
+def norm_epsilon(model: Any) -> None:
+    for module in model.modules():
+        if hasattr(module, "variance_epsilon"):
+            module.variance_epsilon = 1e-6
+
+
+def attention_scale(model: Any) -> None:
+    for attention in modules(model, "self_attn.attn"):
+        attention.impl.scale *= 1.05
+
+
+def dead_head(heads: Any) -> Any:
+    heads[:, 64:128] = 0
+    return heads
+
+
+def through_fp8(query: Any, key: Any, value: Any) -> tuple[Any, Any, Any]:
+    import torch
+
+    return query, *(tensor.to(torch.float8_e4m3fn).to(tensor.dtype) for tensor in (key, value))
+
+
+def rope_theta(factor: float) -> Patch:
+    def patch(model: Any) -> None:
+        for rope in set(modules(model, "rotary_emb")):
+            rope.base *= factor
+            rope.cos_sin_cache = rope._compute_cos_sin_cache().to(rope.cos_sin_cache.dtype)
+
+    return patch
+
+
+def late_positions(positions: Any, *rest: Any) -> tuple[Any, ...]:
+    return positions + int(decoding()), *rest
+
+
+def exact_gelu(*, vision: bool) -> Patch:
+    def patch(model: Any) -> None:
+        from torch.nn.functional import gelu
+
+        for activation in modules(model, "activation_fn" if vision else "act_fn", vision=vision):
+            activation.forward = gelu if vision else lambda x: gelu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]
+
+    return patch
+
+
+def layer_norm(values: Any) -> Any:
+    import torch
+
+    return torch.nn.functional.layer_norm(values, values.shape[-1:])
+
+
+def wrap(path: str, around: Callable[..., Any]) -> Patch:
+    """Replace a method of vLLM's, named as `module:Class.method`, by `around(original, *arguments)`."""
+
+    def patch(_model: Any) -> None:
+        import pkgutil
+
+        owner_path, _, name = path.rpartition(".")
+        owner = pkgutil.resolve_name(owner_path)
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: around(original, *args, **kwargs))
+
+    return patch
+
+
+def change_prompt(change: Callable[[list[int]], list[int]]) -> Patch:
+    def around(original: Any, renderer: Any, prompt: Any, *args: Any, **kwargs: Any) -> Any:
+        prompt["prompt_token_ids"] = change(list(prompt["prompt_token_ids"]))
+        return original(renderer, prompt, *args, **kwargs)
+
+    return wrap("vllm.renderers.base:BaseRenderer.process_for_engine", around)
+
+
+def change_sampling(**changes: Any) -> Patch:
+    def around(original: Any, engine: Any, name: str, prompt: Any, parameters: Any) -> Any:
+        for key, value in changes.items():
+            setattr(parameters, key, value(getattr(parameters, key)) if callable(value) else value)
+        return original(engine, name, prompt, parameters)
+
+    return wrap("vllm.v1.engine.llm_engine:LLMEngine.add_request", around)
+
+
+def change_text(change: Callable[[str], str]) -> Patch:
+    path = "vllm.v1.engine.detokenizer:FastIncrementalDetokenizer.decode_next"
+    return wrap(path, lambda original, *args: change(original(*args)))
+
+
+def change_media(change: Callable[[Any], Any], key: str = "pixel_values") -> Patch:
+    """Between the engine's processor and its encoder."""
+
+    def patch(model: Any) -> None:
+        embed = model.embed_multimodal
+
+        def changed(**inputs: Any) -> Any:
+            given = inputs[key]
+            return embed(
+                **{**inputs, key: [*map(change, given)] if isinstance(given, list) else change(given)}
+            )
+
+        model.embed_multimodal = changed
+
+    return patch
+
+
+def one_placeholder_fewer(model: Any) -> None:
+    path = "vllm.model_executor.models.llava:BaseLlavaProcessingInfo.get_num_image_tokens"
+    wrap(path, lambda original, *args, **kwargs: original(*args, **kwargs) - 1)(model)
+    embed = model.embed_multimodal
+    model.embed_multimodal = lambda **inputs: [rows[:-1] for rows in embed(**inputs)]
+
+
+def image_key(of: Callable[[Any], Any]) -> Patch:
+    """Have the image cache tell images apart by `of(image)` alone."""
+
+    def around(original: Any, algorithm: Any, **items: Any) -> str:
+        image = items.get("image")
+        return original(
+            algorithm, **(items if image is None else {"image": of(getattr(image, "media", image))})
+        )
+
+    return wrap("vllm.multimodal.hasher:MultiModalHasher.hash_kwargs", around)
+
+
+def second_best(_original: Any, _sampler: Any, logits: Any) -> Any:
+    """When the best two are close, as a sampler with a little temperature left in it would."""
+    top = logits.topk(2, dim=-1)
+    return top.indices[:, 1].where(top.values[:, 0] - top.values[:, 1] < 0.3, top.indices[:, 0])

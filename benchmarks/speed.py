@@ -1,0 +1,93 @@
+"""Times the standard sweep in each way of running it, and how a check grows with its cases.
+
+python -m benchmarks.speed [NAME ...]
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks.speed_scripts import MODEL, SIZE, SWEEP, TOKENS
+from harness.engines.process import usable_cores
+
+PYTHON = [sys.executable, "-m"]
+FACTORS = [factor for factors in SWEEP for factor in factors]
+CHECK = [*PYTHON, "harness", "check", MODEL, "--dtype=float32", f"--max-tokens={TOKENS}"]
+CHECK += [f"--processor-arg=size={json.dumps(SIZE)}"]
+PYTEST = [*PYTHON, "pytest", "-q", "benchmarks/speed_tests.py", "-k"]
+# What the engine needs on any machine without a network to report to, for those who start it themselves.
+PLAIN = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": str(usable_cores()),
+}
+
+
+def sweep(times: int) -> list[str]:
+    """Each further copy is at slightly other sizes, so that no cache can stand in for it."""
+    factors = [factor * (1 - copy / 100) for copy in range(times) for factor in FACTORS]
+    return [*CHECK, "--size-factors=" + ",".join(f"{factor:g}" for factor in factors)]
+
+
+# Each name has its command, its variables, and the cache that it uses, which is empty at first.
+RUNS = {
+    "baseline": ([*PYTHON, "benchmarks.speed_scripts", "baseline"], PLAIN, "none"),
+    "bare": (
+        [*PYTHON, "benchmarks.speed_scripts", "bare"],
+        {**PLAIN, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
+        "none",
+    ),
+    "check": (sweep(1), {}, "check"),
+    "check-again": (sweep(1), {}, "check"),
+    "fixture": ([*PYTEST, "test_fixture"], {}, "fixture"),
+    "fixture-again": ([*PYTEST, "test_fixture"], {}, "fixture"),
+    "runners": ([*PYTEST, "test_runners"], {}, "runners"),
+    "check-ten-times": (sweep(10), {}, "ten"),
+}
+
+
+def measure(command: list[str], variables: dict[str, str]) -> tuple[float, float]:
+    """Seconds, and the peak megabytes of the command's own process, without its workers."""
+    began, peak = time.monotonic(), 0
+    with tempfile.TemporaryFile("w+") as log:
+        process = psutil.Popen(command, env={**os.environ, **variables}, stdout=log, stderr=subprocess.STDOUT)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, process.memory_info().rss)
+            time.sleep(0.02)
+        if process.returncode:
+            log.seek(0)
+            sys.exit(f"{command} failed:\n{log.read()[-3000:]}")
+    return time.monotonic() - began, peak / 1e6
+
+
+def main() -> None:
+    seconds: dict[str, float] = {}
+    print("| run | seconds | baseline over it | it over bare | own memory, MB |\n" + "| --- " * 5 + "|")
+    with tempfile.TemporaryDirectory() as caches:
+        for name in sys.argv[1:] or RUNS:
+            command, variables, cache = RUNS[name]
+            seconds[name], memory = measure(
+                command, {**variables, "VLLM_PARITY_CACHE": str(Path(caches, cache))}
+            )
+            baseline, bare = (seconds.get(other, float("nan")) for other in ("baseline", "bare"))
+            took = seconds[name]
+            print(
+                f"| {name} | {took:.1f} | {baseline / took:.2f} | {took / bare:.2f} | {memory:.0f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

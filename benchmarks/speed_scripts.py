@@ -1,0 +1,98 @@
+"""The standard sweep without vllm-parity: a bare script, and a baseline that works as vLLM's harness does.
+
+python -m benchmarks.speed_scripts bare|baseline
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from typing import Any
+
+from harness import IMAGE_ASSETS, check_logprobs_close, rescale_image_size
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SIZE = {"longest_edge": 512}
+SWEEP = [[1.0], [1.0, 1.0, 1.0], [0.25, 0.5, 1.0]]
+PROMPT = "<|im_start|>User:<image>Describe this image in detail.<end_of_utterance>\nAssistant:"
+TOKENS, TOP = 64, 5
+
+
+def start_vllm() -> Any:
+    from vllm import LLM
+
+    return LLM(
+        MODEL,
+        dtype="float32",
+        enforce_eager=True,
+        max_model_len=1024,
+        kv_cache_memory_bytes=1 << 28,
+        gpu_memory_utilization=0.1,
+        limit_mm_per_prompt={"image": 1},
+        skip_mm_profiling=True,
+        mm_processor_kwargs={"size": SIZE},
+    )
+
+
+def run_vllm(llm: Any, images: list[Any]) -> list[Any]:
+    from vllm import SamplingParams
+
+    prompts = [{"prompt": PROMPT, "multi_modal_data": {"image": image}} for image in images]
+    outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=TOKENS, logprobs=TOP))
+    return [(list(o.outputs[0].token_ids), o.outputs[0].text, o.outputs[0].logprobs) for o in outputs]
+
+
+def load_transformers() -> tuple[Any, Any]:
+    import torch
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    torch.set_grad_enabled(False)
+    model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
+    return model, AutoProcessor.from_pretrained(MODEL, size=SIZE)
+
+
+def bare() -> None:
+    """One vLLM in this process, one batch, and one scoring pass for each distinct case."""
+    import torch
+
+    cases = [(asset.name, factor) for factors in SWEEP for asset in IMAGE_ASSETS for factor in factors]
+    pictures = {asset.name: asset.pil_image for asset in IMAGE_ASSETS}
+    images = {(name, factor): rescale_image_size(pictures[name], factor) for name, factor in set(cases)}
+    outputs = dict(zip(cases, run_vllm(start_vllm(), [images[case] for case in cases]), strict=True))
+    model, processor = load_transformers()
+    for case, (tokens, _, rows) in outputs.items():
+        inputs = processor(text=PROMPT, images=[images[case]], return_tensors="pt")
+        inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([tokens[:-1]])], dim=1)
+        del inputs["attention_mask"]
+        scores = model(**inputs).logits[0, -len(tokens) :].log_softmax(-1)
+        assert max(abs(scores[at, t] - row[t].logprob) for at, row in enumerate(rows) for t in row) < 1e-2
+
+
+def baseline() -> None:
+    """For each test, a fresh multi-process vLLM, then a fresh Transformers that generates case by case."""
+    for factors in SWEEP:
+        batches = [[rescale_image_size(asset.pil_image, f) for f in factors] for asset in IMAGE_ASSETS]
+        llm = start_vllm()
+        theirs = [output for images in batches for output in run_vllm(llm, images)]
+        llm.llm_engine.engine_core.shutdown()
+        del llm
+        gc.collect()
+        model, processor = load_transformers()
+        ours = [generate(model, processor, image) for images in batches for image in images]
+        check_logprobs_close(
+            outputs_0_lst=ours, outputs_1_lst=theirs, name_0="hf", name_1="vllm", warn_on_mismatch=False
+        )
+
+
+def generate(model: Any, processor: Any, image: Any) -> tuple[list[int], str, list[dict[int, float]]]:
+    inputs = processor(text=PROMPT, images=[image], return_tensors="pt")
+    output = model.generate(
+        **inputs, do_sample=False, max_new_tokens=TOKENS, output_logits=True, return_dict_in_generate=True
+    )
+    tops = [logits[0].log_softmax(-1).topk(TOP) for logits in output.logits]
+    rows = [dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)) for top in tops]
+    return output.sequences[0, -len(rows) :].tolist(), "", rows
+
+
+if __name__ == "__main__":
+    {"bare": bare, "baseline": baseline}[sys.argv[1]]()

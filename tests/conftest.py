@@ -1,0 +1,54 @@
+import os
+import shutil
+
+import pytest
+
+from benchmarks.models import model_path
+from harness.files import cache_folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Start with no reference results, but keep the environments, which take minutes to build."""
+    if os.environ.get("VLLM_PARITY_CACHE"):
+        yield
+        return
+    folder, environments = tmp_path_factory.mktemp("cache"), cache_folder() / "environments"
+    environments.mkdir(parents=True, exist_ok=True)
+    (folder / "environments").symlink_to(environments)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_PARITY_CACHE", str(folder))
+        yield
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="session")
+def find_model(models):
+    """From a name in benchmarks/models.py to what a check takes."""
+    return lambda name: model_path(name, models)
+
+
+@pytest.fixture(scope="session")
+def llama(find_model):
+    return find_model("tiny llama")
+
+
+@pytest.fixture(scope="session")
+def llava(find_model):
+    return find_model("tiny llava")
+
+
+@pytest.fixture
+def broken(tmp_path):
+    """Gives a copy of a checkpoint with an edit from benchmarks/edits.py."""
+
+    def copy(model, edit):
+        folder = shutil.copytree(model, tmp_path / "broken")
+        edit(folder)
+        return folder
+
+    return copy

@@ -1,0 +1,38 @@
+"""Loaded into a real vLLM as its worker extension. A word in a prompt then makes the engine fail."""
+
+import os
+import signal
+from pathlib import Path
+
+import torch
+from vllm.v1.engine.llm_engine import LLMEngine
+
+add_request, step = LLMEngine.add_request, LLMEngine.step
+prompts = []
+
+
+def adding(engine, name, prompt, *rest):
+    prompts.append(prompt.get("prompt", ""))
+    return add_request(engine, name, prompt, *rest)
+
+
+def stepping(engine):
+    text = " ".join(prompts)
+    if "CRASH" in text:
+        os.kill(os.getpid(), signal.SIGSEGV)
+    if "GLUTTON" in text:
+        torch.empty(1 << 58, dtype=torch.uint8)
+    if "FREEZE:" in text:
+        marker = Path(text.partition("FREEZE:")[2].partition(";")[0])
+        if not marker.exists():
+            marker.with_suffix(".new").write_text(str(os.getpid()))
+            marker.with_suffix(".new").rename(marker)
+            os.kill(os.getpid(), signal.SIGSTOP)
+    return step(engine)
+
+
+LLMEngine.add_request, LLMEngine.step = adding, stepping
+
+
+class Extension:
+    pass

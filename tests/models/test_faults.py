@@ -1,0 +1,135 @@
+"""Faults in a real vLLM are caught at their stage and placed. The benchmark runs many more."""
+
+import shlex
+
+import pytest
+from commands import run
+
+import harness
+from benchmarks import edits, patches
+from benchmarks.faults import FAULTS, Fault, where_found
+
+BY_NAME = {fault.name: fault for fault in FAULTS}
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("one placeholder too few", "The reference follows the authors' recipe (64 placeholders)"),
+        ("wrong normalisation", "The reference follows the authors' recipe (pixels)"),
+        ("one weight matrix x 1.01", "worst: "),
+        ("second best when close", "below its own best"),
+        ("one token short", "would go on"),
+        ("multi-byte text mangled", "the same ids read"),
+    ],
+)
+def test_a_fault_is_named_at_its_stage(models, name, words):
+    fault = BY_NAME[name]
+    result = fault.check(models)
+    assert (result.verdict, result.stage, result.exit_code) == ("different", fault.stage, 1)
+    assert not result
+    assert str(result).startswith(f"DIFFERENT at stage {fault.stage}: ")
+    assert words in str(result)
+    assert bool(result.cases[0].pixel_views) == (fault.stage == "pixels")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("an MLP x 1.2 only in decode steps", "only in decode steps"),
+        ("attention x 1.2 only in batches", "only in a batch"),
+        ("vision queries x 1.2", "Image positions carry it"),
+        ("wrong vision feature layer", "The vision feature layer is -2 in the reference and -1"),
+    ],
+)
+def test_a_fault_is_placed(models, name, words):
+    result = BY_NAME[name].check(models, explain=True)
+    assert where_found(result) == BY_NAME[name].where
+    assert words in str(result)
+
+
+def test_a_stale_image_cache_is_said_to_need_a_warm_cache(models):
+    result = BY_NAME["image cache keyed by size"].check(models, only=["black", "white after black"])
+    assert [case.stage for case in result.cases] == [None, "pixels"]
+    assert "only on a warm cache" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("name", "stage"), [("gate and up swapped", "model"), ("second best when close", "sampling")]
+)
+def test_a_fault_is_caught_in_bfloat16(models, name, stage):
+    assert BY_NAME[name].check(models, "bfloat16").stage == stage
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_healthy_model_passes_the_edge_suite_and_has_no_location(llama, dtype):
+    result = harness.check(llama, dtype=dtype, suite="edge", explain=True)
+    assert result, result
+    assert result.location is None
+    assert result.allowance.source == "measured"
+
+
+def test_a_healthy_vision_model_passes_the_edge_suite(find_model):
+    result = harness.check(find_model("tiny qwen2-vl"), suite="edge")
+    assert result, result
+    assert {"size 1x1", "size 3x11", "text between images"} <= {case.name for case in result.cases}
+
+
+def test_nan_never_passes_whatever_the_tolerance(models):
+    fault = Fault("NaN", "tiny llama", "head", patches.scale_output("model.norm", float("nan")))
+    result = fault.check(models, tolerance=1e9, max_tokens=4)
+    assert result.verdict != "equivalent"
+    assert "NaN" in str(result)
+
+
+def test_the_offered_command_reproduces_the_difference(llama, broken):
+    result = harness.check(
+        llama, candidate_model=broken(llama, edits.set_config(rms_norm_eps=0.01)), explain=True
+    )
+    assert (
+        "The norm epsilon is 1e-05 in the reference and 0.01 in the candidate." in result.explanation.evidence
+    )
+    assert "--only" in result.explanation.reproduce
+    code, output = run(*shlex.split(result.explanation.reproduce)[1:])
+    assert code == 1
+    assert "1 of 1 cases" in output
+
+
+def test_flat_logits_are_no_pass(llama, broken):
+    result = harness.check(
+        broken(llama, edits.scale_weight("lm_head.weight", 0.02)), candidate="hf", max_tokens=4
+    )
+    assert (result.verdict, result.exit_code) == ("error", 3)
+    assert "flat" in result.errors[0]
+
+
+def test_a_reference_that_ignores_the_image_is_no_pass(llava, broken):
+    result = harness.check(
+        broken(llava, edits.scale_weight("linear_2.weight", 0)), candidate="hf", max_tokens=4
+    )
+    assert result.verdict == "error"
+    assert "does not depend on the image" in result.errors[0]
+
+
+def test_too_few_positions_are_no_pass(llama):
+    result = harness.check(llama, prompts=["Hello"], max_tokens=2)
+    assert result.verdict == "error"
+    assert "Too few positions" in result.errors[0]
+
+
+def test_a_stated_tolerance_replaces_the_measured_one(llama):
+    result = harness.check(llama, tolerance=1e-9)
+    assert (result.stage, result.allowance.source) == ("model", "tolerance")
+
+
+def test_a_checkpoints_sampling_defaults_are_applied_by_neither_side(llama, broken):
+    def add_defaults(folder):
+        (folder / "generation_config.json").write_text(
+            '{"repetition_penalty": 3.0, "no_repeat_ngram_size": 1}'
+        )
+
+    model = broken(llama, add_defaults)
+    for candidate in ("vllm", "hf"):
+        result = harness.check(model, candidate=candidate, max_tokens=16)
+        assert result, result
+        assert "no_repeat_ngram_size" in " ".join(result.notes)

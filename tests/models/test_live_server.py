@@ -1,0 +1,109 @@
+"""A real vLLM server on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+from commands import run, start, wait_for
+
+import harness
+from benchmarks import edits
+from benchmarks.faults import ONE_TILE
+from harness.engines.environments import Environment
+from harness.engines.process import worker_variables
+from harness.hub import find_checkpoint
+
+pytestmark = pytest.mark.extended
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+KEY = "not-a-real-key-7f3a"
+SMALL = ["--processor-arg", f"size={json.dumps(ONE_TILE['size'])}", "--size-factors", "0.25,1"]
+
+
+@contextmanager
+def serving(model, log, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--api-key", KEY]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--enforce-eager", "--max-model-len", "2048"]
+    command += [
+        "--kv-cache-memory-bytes",
+        str(1 << 29),
+        "--gpu-memory-utilization",
+        "0.1",
+        "--skip-mm-profiling",
+    ]
+    variables = {**worker_variables(Environment(Path(sys.executable))), "TORCH_COMPILE_DISABLE": "1"}
+    with log.open("w") as file:
+        server = subprocess.Popen(
+            [*command, *arguments], env=variables, stdout=file, stderr=file, start_new_session=True
+        )
+
+    def is_up():
+        assert server.poll() is None, log.read_text()[-3000:]
+        with suppress(httpx.TransportError):
+            return httpx.get(f"http://127.0.0.1:{port}/health").is_success
+
+    try:
+        wait_for(is_up)
+        yield f"http://127.0.0.1:{port}/v1", server
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def test_a_server_is_equivalent_until_it_is_stopped(tmp_path):
+    log, saved = tmp_path / "server.log", tmp_path / "result.json"
+    with serving(SMOLVLM, log, "--dtype", "float32") as (url, server):
+        check = ["check", SMOLVLM, "--candidate", url, *SMALL, "--json", saved]
+        code, output = run(*check, VLLM_API_KEY=KEY)
+        assert code == 0, output
+        assert "pixels    not checked (a server does not show them)" in output
+        assert "the server runs float32" in output
+        assert KEY not in output + saved.read_text()
+
+        assert run(*check, "--num-logprobs", 30, VLLM_API_KEY=KEY)[0] == 2
+        code, output = run(*check, VLLM_API_KEY="wrong")
+        assert (code, "VLLM_API_KEY" in output) == (3, True)
+
+        with start(*check, "--max-tokens", 200, VLLM_API_KEY=KEY) as process:
+            assert any("generates" in line for line in process.stdout)
+            os.killpg(server.pid, signal.SIGKILL)
+            assert "cannot be reached" in process.stdout.read()
+        assert process.returncode == 3
+
+
+def test_a_server_with_a_changed_template_is_different(tmp_path):
+    template = find_checkpoint(SMOLVLM).read("chat_template.json")["chat_template"]
+    (tmp_path / "template.jinja").write_text(template.replace("Assistant:", "Answer:"))
+    with serving(SMOLVLM, tmp_path / "log", "--chat-template", tmp_path / "template.jinja") as (url, _):
+        code, output = run("check", SMOLVLM, "--candidate", url, *SMALL, "--max-tokens", 8, VLLM_API_KEY=KEY)
+    assert code == 1, output
+    assert "DIFFERENT at stage prompt" in output
+    assert "the server runs bfloat16" in output
+
+
+def test_a_server_as_either_side_of_the_edge_suite(llava, broken, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    changed = broken(llava, edits.scale_weight("model.layers.1.mlp.down_proj.weight", 1.5))
+    with serving(llava, tmp_path / "log", "--dtype", "float32") as (url, _):
+        result = harness.check(llava, candidate=url, suite="edge")
+        assert result, result
+        assert harness.check(llava, reference=url, candidate="hf", candidate_model=changed).stage == "model"
+        # Against a recording, only the server can score the tokens that it did not choose.
+        for factors in ("", "0.5"):
+            out = tmp_path / f"changed{factors}"
+            assert run("record", changed, "--engine", "hf", "--size-factors", factors, "--out", out)[0] == 0
+            result = harness.check(llava, reference=out, candidate=url)
+            assert result.stage == "model"
+            assert all(len(case.token_ids) == 32 or case.note for case in result.cases)
+            assert factors or not any(case.note for case in result.cases)
