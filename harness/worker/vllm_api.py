@@ -51,11 +51,32 @@ def on_cpu() -> bool:
 
 
 def start(arguments: dict[str, Any]) -> Any:
+    if IS_VERSION_0_8:
+        _prepare_for_florence2(arguments["model"])
     if not HAS_RENDERER or not hasattr(_renderer_class(), "warmup_mm"):
         return vllm.LLM(**arguments)
     # This warm-up prepares the largest possible image and throws it away, which takes seconds.
-    with mock.patch.object(_renderer_class(), "warmup_mm", lambda _renderer: None):
+    with mock.patch.object(_renderer_class(), "warmup_mm", return_value=None):
         return vllm.LLM(**arguments)
+
+
+def _prepare_for_florence2(folder: str) -> None:
+    from harness.families.florence2 import has_microsoft_layout
+    from harness.families.references.loading import read_json
+
+    config = read_json(folder, "config.json")
+    if config.get("model_type") != "florence2" or config.get("auto_map"):
+        return
+    if not has_microsoft_layout(config):
+        raise ValueError(
+            f"vLLM {vllm.__version__} reads Florence-2 only in Microsoft's layout, and this checkpoint has "
+            "that of Transformers. Check the one that it was converted from"
+        )
+    from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+    from harness.families.references import florence2_stand_ins
+
+    florence2_stand_ins.install(_CONFIG_REGISTRY)
 
 
 def start_front_end(arguments: dict[str, Any]) -> Any:
@@ -139,7 +160,10 @@ def render(llm: Any, prompt: Any = None, messages: list[dict[str, Any]] | None =
     if messages is not None:
         with mock.patch.object(llm, "generate", lambda prompts, *_, **__: prompts):
             [prompt] = llm.chat(messages)
-    return Rendered(prompt, _preprocessor(llm).preprocess(prompt))
+    # 0.8.5's newer engine, which it uses on GPUs, asks for each image's hash.
+    wants_hashes = getattr(getattr(llm.llm_engine, "processor", None), "use_hash", False)
+    options = {"return_mm_hashes": True} if wants_hashes else {}
+    return Rendered(prompt, _preprocessor(llm).preprocess(prompt, **options))
 
 
 def _preprocessor(llm: Any) -> Any:
@@ -148,21 +172,54 @@ def _preprocessor(llm: Any) -> Any:
     return getattr(engine, "input_preprocessor", None) or owner.input_preprocessor
 
 
+class UnmaskedLogprobs:
+    """vLLM's first engine takes logprobs after it masks the tokens that are not allowed. These are before."""
+
+    def __init__(self, count: int, allowed: list[int]) -> None:
+        self.count, self.allowed = count, allowed
+        self.rows: dict[int, dict[int, float]] = {}
+
+    def see(self, output_ids: Any, logits: Any) -> Any:
+        logprobs = logits.float().log_softmax(-1)
+        ids = [*logprobs.topk(self.count).indices.tolist(), *self.allowed]
+        self.rows[len(output_ids)] = dict(zip(ids, logprobs[ids].tolist(), strict=True))
+        return logits
+
+    def restore(self, completion: Any) -> None:
+        from vllm.sequence import Logprob
+
+        completion.logprobs = [
+            {token: Logprob(value) for token, value in self.rows[position].items()}
+            for position in range(len(completion.token_ids))
+        ]
+
+
+_unmasked: dict[str, UnmaskedLogprobs] = {}
+"""By the name of a request that is under way."""
+
+
 def add_request(llm: Any, name: str, rendered: Rendered, **sampling: Any) -> None:
     from vllm.sampling_params import RequestOutputKind
 
+    if sampling.get("allowed_token_ids") and not hasattr(llm.llm_engine, "engine_core"):
+        _unmasked[name] = UnmaskedLogprobs(sampling["logprobs"], sampling["allowed_token_ids"])
+        sampling["logits_processors"] = [_unmasked[name].see]
     parameters = vllm.SamplingParams(temperature=0.0, output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
     if HAS_RENDERER:
         llm.llm_engine.add_request(name, rendered.inputs, parameters)
         return
-    with mock.patch.object(_preprocessor(llm), "preprocess", lambda *_, **__: rendered.inputs):
+    with mock.patch.object(_preprocessor(llm), "preprocess", return_value=rendered.inputs):
         llm.llm_engine.add_request(name, rendered.prompt, parameters)
 
 
 def steps(llm: Any) -> Iterator[list[Any]]:
     """Run the engine until it is idle, giving the requests that each step finishes."""
     while llm.llm_engine.has_unfinished_requests():
-        yield [output for output in llm.llm_engine.step() if output.finished]
+        finished = [output for output in llm.llm_engine.step() if output.finished]
+        for output in finished:
+            if unmasked := _unmasked.pop(output.request_id, None):
+                unmasked.restore(output.outputs[0])
+        yield finished
 
 
 def reset_caches(llm: Any) -> None:
@@ -172,6 +229,11 @@ def reset_caches(llm: Any) -> None:
     for name in ("reset_mm_cache", "reset_encoder_cache"):
         if hasattr(engine, name):
             getattr(engine, name)()
+    if IS_VERSION_0_8 and not hasattr(engine, "engine_core"):
+        from vllm.multimodal import MULTIMODAL_REGISTRY
+
+        # It has no call for this cache, which takes two images of the same bytes for one.
+        MULTIMODAL_REGISTRY._processing_cache._cache.clear()
 
 
 def engine_settings(llm: Any) -> dict[str, Any]:
