@@ -42,6 +42,12 @@ class Backend:
         self.config, self.processor, self.model = load(folder, self.dtype, **options)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.processor_args = processor_args or {}
+        backend = self.processor_args.get("backend")
+        if backend and hasattr(getattr(self.processor, "image_processor", None), "backend"):
+            # It is chosen when the image processor loads. In a call it is ignored.
+            self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
+                folder, backend=backend, trust_remote_code=options["trust_remote_code"]
+            )
         self.context = context
         self.has_encoder = bool(getattr(self.config, "is_encoder_decoder", False))
 
