@@ -11,7 +11,7 @@ Edit = Callable[[Path], None]
 
 
 def set_config(filename: str = "config.json", /, **changes: Any) -> Edit:
-    """Wherever in the file a key stands."""
+    """Wherever in the file a key stands, or else at its top."""
 
     def change(data: Any) -> int:
         if not isinstance(data, dict):
@@ -22,7 +22,8 @@ def set_config(filename: str = "config.json", /, **changes: Any) -> Edit:
 
     def edit(folder: Path) -> None:
         data = json.loads((folder / filename).read_text())
-        assert change(data) >= len(changes), f"{filename} lacks one of {list(changes)}"
+        if not change(data):
+            data.update(changes)
         (folder / filename).write_text(json.dumps(data))
 
     return edit

@@ -12,17 +12,18 @@ from benchmarks.faults import ONE_TILE
 from benchmarks.models import model_path
 from harness.cases.assets import IMAGE_ASSETS, PAGE, PHOTOS
 
+DTYPES = ("float32", "bfloat16", "float16")
 RUNS = {
-    "SmolLM2": 5,
-    "GPT-2": 4,
-    "SmolVLM": 2,
-    "tiny qwen2": 6,
-    "tiny mistral": 6,
-    "tiny gemma2": 6,
-    "tiny llava": 6,
-    "tiny qwen2-vl": 6,
+    "SmolLM2": (4, 6, 3),
+    "GPT-2": (3, 4, 0),
+    "SmolVLM": (2, 3, 0),
+    "tiny qwen2": (6, 6, 6),
+    "tiny mistral": (6, 6, 6),
+    "tiny gemma2": (6, 6, 6),
+    "tiny llava": (6, 6, 6),
+    "tiny qwen2-vl": (6, 6, 6),
 }
-"""For each dtype."""
+"""In each dtype. Those that are left out take minutes on a CPU, which has no float16 arithmetic."""
 VISION = ("SmolVLM", "tiny llava", "tiny qwen2-vl")
 FORMS = (
     "Explain {} to {}.", "Write a story about {} for {}.", "List five facts on {} that would surprise {}.",
@@ -57,11 +58,12 @@ def fresh_cases(name: str, choose: random.Random) -> dict[str, Any]:
 def healthy_results(
     dtypes: list[str], match: str, seed: int, models: Path
 ) -> Iterator[tuple[str, str, list[Any]]]:
-    for name, runs in RUNS.items():
-        for dtype in dtypes if match in name else ():
-            choose, model = random.Random(f"{seed} {name} {dtype}"), model_path(name, models)
-            yield (
-                name,
-                dtype,
-                [harness.check(model, dtype=dtype, **fresh_cases(name, choose)) for _ in range(runs)],
-            )
+    for name, counts in RUNS.items():
+        for dtype, runs in zip(DTYPES, counts, strict=True):
+            if runs and dtype in dtypes and match in name:
+                choose, model = random.Random(f"{seed} {name} {dtype}"), model_path(name, models)
+                yield (
+                    name,
+                    dtype,
+                    [harness.check(model, dtype=dtype, **fresh_cases(name, choose)) for _ in range(runs)],
+                )

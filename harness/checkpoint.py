@@ -132,7 +132,7 @@ class Checkpoint:
         listing = [
             (str(path.relative_to(self.folder)), _file_digest(path))
             for path in sorted(files)
-            if path.is_file() and not path.name.startswith(".")
+            if path.is_file() and not path.name.startswith(".") and path.suffix != ".md"
         ]
         return digest(json.dumps(listing).encode())
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from harness.checkpoint import WEIGHT_SUFFIXES, Checkpoint
 from harness.errors import EngineError, InputError
 
-SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken")
+SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm", ".bpe", ".vocab", ".codes")
 LOOKUP_SECONDS = 10
 
 

@@ -60,8 +60,6 @@ class LocalEngine(Engine):
     def start(self) -> Worker:
         """Wait until it is loaded."""
         if self.worker is None:
-            if self.patched:
-                raise EngineError(f"{self.name} has ended, and a fresh one would lack what apply_model did.")
             self._pool.make_room(self.plan.memory(self.capacity), self.plan.devices)
         worker = self.worker or self._begin()
         if self.loading:
@@ -125,6 +123,8 @@ class LocalEngine(Engine):
         return cloudpickle.loads(base64.b64decode(results))
 
     def _begin(self) -> Worker:
+        if self.patched:
+            raise EngineError(f"{self.name} has ended, and a fresh one would lack what apply_model did.")
         self.worker, self.loading = Worker(self._pool.launcher(self.plan), self.name), True
         total = self._pool.memory(self.plan.devices)[1]
         self.worker.send("load", self.timeout, **self.plan.load_arguments(self.capacity, total))

@@ -107,7 +107,7 @@ def locate(
         ),
     )
     size = (
-        f"the relative error is {point.error:.2g}, {item.excess:.3g} times the noise, where before it "
+        f"the relative error is {point.error:.2g}, {item.excess:,.1f} times the noise, where before it "
         "was at most "
         f"{before:.2g} times. The module is {point.reference_module} in the reference and "
         f"{point.candidate_module} in the candidate.{_carriers(item, is_image)}"

@@ -47,7 +47,7 @@ def headline(result: Result) -> str:
     if result.verdict == "different":
         title += f" at stage {result.stage}"
     elif result.verdict == "equivalent" and not result.stages["model"].checked:
-        title += " in prompt and pixels only"
+        title += f" in {' and '.join(stage for stage in STAGES if result.stages[stage].checked)} only"
     sides = " against ".join(setup.label for setup in (result.candidate, result.reference) if setup)
     return f"{title}: {', '.join(filter(None, [result.model, sides, result.dtype]))}"
 

@@ -47,6 +47,7 @@ class Gatherer:
     progress: Progress
     observations: list[Observation] = field(default_factory=list)
     noise: dict[int, CaseNoise] = field(default_factory=dict)
+    views_left: int = VIEWS
 
     def run(self, jobs: Sequence[Job]) -> None:
         """Engines that fit in memory together take turns round by round. Others each run everything once."""
@@ -136,8 +137,8 @@ class Gatherer:
         # Steered tokens lie far from the model's own choice, and old vLLMs report them after the steering.
         judged = pair.ran and not failure and with_model and not request.allowed_ids
         errors = measure(pair.reference_rows, pair.candidate_rows, request.num_logprobs) if judged else None
-        with_views = sum(bool(seen.inputs.views) for seen in self.observations[:200]) < VIEWS
-        inputs = compare_inputs(job, pair, self.sides, with_views)
+        inputs = compare_inputs(job, pair, self.sides, with_views=self.views_left > 0)
+        self.views_left -= bool(inputs.views)
         self.observations.append(Observation(job, pair, inputs, failure, errors))
 
 

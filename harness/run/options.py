@@ -60,8 +60,10 @@ class Options:
         self.candidate_model = self.candidate_model and str(self.candidate_model)
         self.dtype = parse_dtype(self.dtype)
         for name in ("prompts", "images", "audio", "only"):
-            given = getattr(self, name)
+            given = () if getattr(self, name) is None else getattr(self, name)
             setattr(self, name, tuple(given) if isinstance(given, list | tuple) else (given,))
+        if not all(isinstance(prompt, str) for prompt in self.prompts):
+            raise InputError("A prompt is not text. Give conversations in a file, as `cases`.")
         if self.suite not in (None, "quick", "edge", "full"):
             raise InputError(f"There is no suite {self.suite!r}. Choose quick, edge or full.")
         if self.size_factors is not None:

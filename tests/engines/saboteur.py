@@ -23,7 +23,7 @@ def stepping(engine):
     if "GLUTTON" in text:
         torch.empty(1 << 58, dtype=torch.uint8)
     if "FREEZE:" in text:
-        marker = Path(text.partition("FREEZE:")[2].partition(";")[0])
+        marker = Path(text.rpartition("FREEZE:")[2].partition(";")[0])
         if not marker.exists():
             marker.with_suffix(".new").write_text(str(os.getpid()))
             marker.with_suffix(".new").rename(marker)

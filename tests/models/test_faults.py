@@ -133,3 +133,31 @@ def test_a_checkpoints_sampling_defaults_are_applied_by_neither_side(llama, brok
         result = harness.check(model, candidate=candidate, max_tokens=16)
         assert result, result
         assert "no_repeat_ngram_size" in " ".join(result.notes)
+
+
+@pytest.mark.parametrize(
+    ("target", "value", "words"),
+    [
+        ("harness.run.opener.Opener.float32_fits", lambda _: False, "does not fit in memory"),
+        ("harness.run.sides.Sides.quantised", True, "quantised"),
+    ],
+)
+def test_where_noise_cannot_be_measured_the_result_says_so(llama, monkeypatch, target, value, words):
+    monkeypatch.setattr(target, value)
+    result = harness.check(llama, dtype="float16")
+    assert result.allowance.source == "default"
+    assert words in result.allowance.reason
+
+
+def test_the_reference_computes_with_tf32_off():
+    import torch
+
+    from harness.worker.precision import full_float32
+
+    def precisions():
+        return {torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision}
+
+    before = precisions()
+    with full_float32():
+        assert precisions() == {"ieee"}
+    assert precisions() == before

@@ -99,7 +99,7 @@ def test_a_recording_of_format_1_opens_whole(llava, tmp_path):
 def test_a_result_of_format_1_opens_whole(tmp_path):
     sample = SAMPLES / "result-format-1.json"
     stored = json.loads(sample.read_text())
-    assert load_results(sample) == [{**stored, "test": None}]
+    assert json.loads(json.dumps(load_results(sample))) == [{**stored, "test": None}]
     assert run("report", sample, "--html", tmp_path / "report.html")[0] == 0
     assert "decoder layer 1" in (tmp_path / "report.html").read_text()
 

@@ -1,0 +1,78 @@
+"""Run under a vLLM's own interpreter: prints each name or argument that the worker uses and it lacks."""
+
+import inspect
+import pkgutil
+import re
+
+from harness.worker import vllm_api
+
+ENGINE_ARGUMENTS = """
+    model tokenizer dtype trust_remote_code max_model_len max_logprobs max_num_seqs limit_mm_per_prompt
+    mm_processor_kwargs mm_processor_cache_gb generation_config skip_mm_profiling enforce_eager
+    kv_cache_memory_bytes gpu_memory_utilization enable_prefix_caching tensor_parallel_size
+    pipeline_parallel_size distributed_executor_backend quantization chat_template
+"""
+# For each class, its attributes, and in brackets the arguments that a method is given by name.
+USED = {
+    "vllm:LLM": "_preprocess_chat _preprocess_cmpl collective_rpc(args) llm_engine model_config renderer "
+    "chat_template",
+    "vllm:SamplingParams": "temperature output_kind max_tokens logprobs prompt_logprobs stop stop_token_ids "
+    "allowed_token_ids skip_special_tokens spaces_between_special_tokens",
+    "vllm.sampling_params:RequestOutputKind": "FINAL_ONLY",
+    "vllm.engine.arg_utils:EngineArgs": "create_model_config",
+    "vllm.platforms.interface:Platform": "is_cpu",
+    "vllm.config:VllmConfig": "model_config cache_config scheduler_config device_config",
+    "vllm.config:ModelConfig": "dtype hf_config max_model_len max_logprobs enforce_eager quantization",
+    "vllm.config:CacheConfig": "block_size enable_prefix_caching cache_dtype",
+    "vllm.config:SchedulerConfig": "enable_chunked_prefill",
+    "vllm.config:DeviceConfig": "device",
+    "vllm.renderers:registry": "renderer_from_config",
+    "vllm.renderers.base:BaseRenderer": "tokenizer warmup_mm",
+    "vllm.v1.engine.llm_engine:LLMEngine": "add_request step has_unfinished_requests reset_prefix_cache "
+    "reset_mm_cache reset_encoder_cache vllm_config engine_core",
+    "vllm.v1.engine.core_client:InprocClient": "engine_core shutdown",
+    "vllm.v1.engine.core:EngineCore": "scheduler",
+    "vllm.v1.core.sched.scheduler:Scheduler": "max_num_scheduled_tokens",
+    "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens",
+    "vllm.v1.worker.gpu_worker:Worker": "get_model model_runner",
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner": "_batch_mm_inputs_from_scheduler execute_model input_batch",
+    "vllm.v1.worker.gpu_input_batch:InputBatch": "req_ids",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "model_state",
+    "vllm.v1.worker.gpu.model_states.default:DefaultModelState": "encoder_runner",
+    "vllm.v1.worker.gpu.mm.encoder_runner:EncoderRunner": "prepare_mm_inputs",
+    "vllm.model_executor.models.interfaces:SupportsMultiModal": "embed_multimodal",
+    "vllm.multimodal.inputs:MultiModalKwargsItem": "get_data",
+    "vllm.inputs.engine:MultiModalInput": "prompt_token_ids mm_kwargs mm_hashes",
+    "vllm.inputs.engine:EncoderDecoderInput": "encoder_prompt decoder_prompt",
+    "vllm.outputs:RequestOutput": "request_id finished outputs prompt_token_ids prompt_logprobs",
+    "vllm.outputs:CompletionOutput": "token_ids text logprobs finish_reason stop_reason",
+    "vllm.logprobs:Logprob": "logprob",
+    "vllm:envs": "VLLM_NO_USAGE_STATS VLLM_HOST_IP VLLM_ENABLE_V1_MULTIPROCESSING VLLM_CPU_OMP_THREADS_BIND",
+    "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": "return_token_ids cache_salt "
+    "return_tokens_as_token_ids allowed_token_ids skip_special_tokens mm_processor_kwargs top_logprobs",
+    "vllm.entrypoints.openai.completion.protocol:CompletionRequest": "return_token_ids cache_salt "
+    "return_tokens_as_token_ids allowed_token_ids skip_special_tokens prompt_logprobs",
+}
+
+
+def has(owner, name):
+    """An instance's own attributes are found where its class assigns them."""
+    if hasattr(owner, name):
+        return True
+    classes = [base for base in getattr(owner, "__mro__", ()) if base.__module__.startswith("vllm")]
+    pattern = re.compile(rf"self\.{name}\s*[:=]|^    {name}:", re.MULTILINE)
+    return any(pattern.search(inspect.getsource(base)) for base in classes)
+
+
+def missing():
+    yield from sorted(set(ENGINE_ARGUMENTS.split()) - vllm_api.known_arguments())
+    for path, names in USED.items():
+        owner = pkgutil.resolve_name(path.replace(":", "."))
+        for name, argument in re.findall(r"(\w+)(?:\((\w+)\))?", names):
+            if not has(owner, name) or (
+                argument and argument not in inspect.signature(getattr(owner, name)).parameters
+            ):
+                yield f"{path}.{name}"
+
+
+print("MISSING:", list(missing()))
