@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ from harness.trace import Target, Trace
 if TYPE_CHECKING:
     from harness.engines.pool import Pool
 
+SECONDS_TO_SHUT_DOWN = 20
 CRASHES_IN_A_ROW = 4
 """After this many, the engine is at fault and not an input. One image at three sizes is fewer."""
 
@@ -74,9 +76,17 @@ class LocalEngine(Engine):
             self.loading = False
         return worker
 
-    def stop(self) -> None:
-        worker, self.worker, self.loading = self.worker, None, False
-        if worker:
+    def stop(self, *, gently: bool = True) -> None:
+        worker, has_ranks = self.worker, (self.plan.devices or 1) > 1 and not self.loading
+        self.worker, self.loading = None, False
+        if worker is None:
+            return
+        try:
+            if gently and has_ranks:  # Ranks that are killed leave their shared memory behind.
+                worker.send("shut_down", SECONDS_TO_SHUT_DOWN)
+                with suppress(WorkerError):
+                    _value(worker.receive(SECONDS_TO_SHUT_DOWN))
+        finally:
             worker.close()
 
     def call(self, method: str, **arguments: Any) -> Any:
@@ -140,7 +150,7 @@ class LocalEngine(Engine):
         try:
             return (yield from worker.receive(self.timeout))
         except BaseException:
-            self.stop()  # An engine that was cut off in the middle of a call is in no known state.
+            self.stop(gently=False)  # Cut off in the middle of a call, it is in no known state.
             raise
 
     def _stream(self, method: str, **arguments: Any) -> Generator[Any, None, Any]:

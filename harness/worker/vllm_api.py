@@ -236,6 +236,11 @@ def reset_caches(llm: Any) -> None:
         MULTIMODAL_REGISTRY._processing_cache._cache.clear()
 
 
+def shut_down(llm: Any) -> None:
+    if core := getattr(llm.llm_engine, "engine_core", None):
+        core.shutdown()
+
+
 def engine_settings(llm: Any) -> dict[str, Any]:
     config = llm.llm_engine.vllm_config
     return {
@@ -286,7 +291,7 @@ def encoder_queue(worker: Any) -> tuple[Any, str] | None:
 def watch_rows(worker: Any, name: str, tell: Callable[[slice], None]) -> Iterator[None]:
     """After each step, `tell` which of the step's rows belonged to the request `name`."""
     runner = worker.model_runner
-    if not hasattr(runner, "input_batch"):
+    if not hasattr(runner, "execute_model_state"):
         yield
         return
     execute = runner.execute_model
@@ -294,7 +299,11 @@ def watch_rows(worker: Any, name: str, tell: Callable[[slice], None]) -> Iterato
     def watched(scheduled: Any, *args: Any, **kwargs: Any) -> Any:
         output = execute(scheduled, *args, **kwargs)
         start, rows = 0, slice(0, 0)
-        for request in runner.input_batch.req_ids:
+        # The older runner keeps one batch, and the newer makes one for each step.
+        batch = getattr(runner, "input_batch", None) or getattr(
+            runner.execute_model_state, "input_batch", None
+        )
+        for request in batch.req_ids if batch else ():
             count = scheduled.num_scheduled_tokens.get(request, 0)
             if request.split("-")[0] == name:  # vLLM adds a random suffix.
                 rows = slice(start, start + count)

@@ -120,6 +120,9 @@ class Backend:
         )
         return base64.b64encode(cloudpickle.dumps(results)).decode()
 
+    def shut_down(self) -> None:
+        vllm_api.shut_down(self.llm)
+
     def _reset(self) -> None:
         self.media.clear()
         if self.weights:

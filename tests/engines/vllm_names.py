@@ -1,4 +1,7 @@
-"""Run under a vLLM's own interpreter: prints each name or argument that the worker uses and it lacks."""
+"""Run under a vLLM's own interpreter: prints each name or argument that the worker uses and it lacks.
+
+Names that the worker uses only with older releases, and looks for before it does, are left out.
+"""
 
 import inspect
 import pkgutil
@@ -35,9 +38,9 @@ USED = {
     "vllm.v1.core.sched.scheduler:Scheduler": "max_num_scheduled_tokens",
     "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens",
     "vllm.v1.worker.gpu_worker:Worker": "get_model model_runner",
-    "vllm.v1.worker.gpu_model_runner:GPUModelRunner": "_batch_mm_inputs_from_scheduler execute_model input_batch",
-    "vllm.v1.worker.gpu_input_batch:InputBatch": "req_ids",
-    "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "model_state",
+    "vllm.v1.worker.gpu.input_batch:InputBatch": "req_ids",
+    "vllm.v1.worker.gpu.model_runner:ExecuteModelState": "input_batch",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "model_state execute_model execute_model_state",
     "vllm.v1.worker.gpu.model_states.default:DefaultModelState": "encoder_runner",
     "vllm.v1.worker.gpu.mm.encoder_runner:EncoderRunner": "prepare_mm_inputs",
     "vllm.model_executor.models.interfaces:SupportsMultiModal": "embed_multimodal",

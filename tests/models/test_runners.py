@@ -1,9 +1,12 @@
 """The runners' sharing of engines, and the patches that tests make through them."""
 
+import os
+
 import pytest
 
 from harness import EngineError, InputError, TextPrompt, check_logprobs_close
 from harness.engines.local import LocalEngine
+from harness.engines.pool import shared_pool
 
 NAMES = {"name_0": "hf", "name_1": "vllm", "warn_on_mismatch": False}
 
@@ -88,7 +91,10 @@ def test_audio_through_the_runners(hf_runner, vllm_runner):
 
 @pytest.mark.extended
 def test_two_ranks_of_tensor_parallelism(parity, llava):
+    shared_memory = set(os.listdir("/dev/shm"))
     result = parity.check(
         llava, engine_args={"tensor_parallel_size": 2, "distributed_executor_backend": "mp"}
     )
     assert result.stages["pixels"].status == "same"
+    shared_pool().close()
+    assert not [name for name in set(os.listdir("/dev/shm")) - shared_memory if name.startswith("psm_")]
