@@ -168,7 +168,7 @@ def render(llm: Any, prompt: Any = None, messages: list[dict[str, Any]] | None =
 
 def _preprocessor(llm: Any) -> Any:
     engine = llm.llm_engine
-    owner = getattr(engine, "input_processor", None) or getattr(engine, "processor", None)
+    owner: Any = getattr(engine, "input_processor", None) or getattr(engine, "processor", None)
     return getattr(engine, "input_preprocessor", None) or owner.input_preprocessor
 
 
