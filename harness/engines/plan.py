@@ -95,6 +95,7 @@ class Plan:
                 **common,
                 "context": self.checkpoint.context,
                 "processor_args": self.processor_args,
+                "text_only_args": dict(self.family.text_only_args),
                 "loader": self.family.reference_loader,
                 "trust_remote_code": self.trust_remote_code,
             }

@@ -45,6 +45,10 @@ class Family:
     """Where a checkpoint brings its own code, no engine runs without it."""
     recipe_takes_several: ClassVar[bool] = True
     """False if an image is prepared otherwise when it shares its prompt."""
+    text_only_args: ClassVar[Mapping[str, Any]] = {}
+    """For Transformers' processor on a prompt with no image, which vLLM gives to the tokenizer alone."""
+    text_only_note: ClassVar[str | None] = None
+    """What a result says when it has such prompts."""
     reference_loader: ClassVar[str | None] = None
     """`module:function` that loads it where Transformers cannot. See `harness.worker.hf_loading`."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from PIL import Image
 
@@ -20,10 +20,19 @@ class Chameleon(Family):
     model_types = ("chameleon",)
     max_images = 1
     last_vllm = "0.28.0"
+    text_only_args: ClassVar[Mapping[str, Any]] = {"return_for_text_completion": True}
+    text_only_note = (
+        "Given text alone, Transformers' processor appends the separator that asks for an answer, and vLLM "
+        "does not. This check has neither append it, and writes it into the prompt."
+    )
 
     def prompt(self, turns: Sequence[Turn]) -> str | None:
         """It has no roles. Its processor ends the prompt with the separator that asks for an answer."""
-        return "\n".join(turn.text for turn in turns)
+        text = "\n".join(turn.text for turn in turns)
+        if IMAGE_MARK in text:
+            return text
+        separator = self.checkpoint.read("tokenizer_config.json").get("sep_token") or ""
+        return text + (separator if isinstance(separator, str) else separator["content"])
 
     def placeholder_id(self) -> int | None:
         return (self.checkpoint.config.get("vocabulary_map") or {}).get(IMAGE_MARK)

@@ -46,8 +46,21 @@ def make_jobs(
         if options.inputs_only and options.suite == "full" and family.checkpoint.takes_images:
             built_in += _size_sweep()
         cases += [(case, False) for case in built_in]
+    if needs_blank_image(options, family):
+        cases = [(case if case.images else _with_blank_image(case), is_own) for case, is_own in cases]
     jobs = [job for case, is_own in cases for job in _jobs(case, is_own, options, family, spool)]
     return select([replace(job, index=index) for index, job in enumerate(jobs)], options.only)
+
+
+def needs_blank_image(options: Options, family: Family) -> bool:
+    """No size factors ask for no image. For a model that cannot run without one, a blank is the nearest."""
+    return options.size_factors == () and family.needs_media and family.checkpoint.takes_images
+
+
+def _with_blank_image(case: Case) -> Case:
+    first, *rest = case.turns
+    blank = Picture("blank", lambda: Image.new("RGB", (64, 64), "white"))
+    return replace(case, turns=(replace(first, text=IMAGE_MARK + first.text), *rest), images=(blank,))
 
 
 def select(jobs: list[Job], names: Sequence[str]) -> list[Job]:
@@ -120,7 +133,7 @@ def _check_fit(case: Case, family: Family) -> None:
             f"{case.name} has {len(case.images)} images. Give {model} at most {family.max_images}."
         )
     if family.needs_media and not (case.images or case.audio):
-        remedy = "--audio" if family.takes_audio else "--image, or a size factor"
+        remedy = "--audio" if family.takes_audio else "--image"
         raise InputError(f"{case.name} is text alone, which {model} cannot run. Give {remedy}.")
 
 

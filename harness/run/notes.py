@@ -8,6 +8,7 @@ from typing import Any
 from harness.cases.edge import LONGEST_THRESHOLD, length_thresholds
 from harness.checkpoint import Checkpoint
 from harness.result import Result, Setup
+from harness.run.jobs import needs_blank_image
 from harness.run.sides import Sides
 
 # Each key of generation_config.json with the value at which it does nothing.
@@ -33,6 +34,10 @@ def run_notes(result: Result, sides: Sides) -> Iterator[str]:
         yield "No weights were loaded, so the model, sampling and text stages were left out."
     else:
         yield from generation_notes(checkpoint)
+    if needs_blank_image(sides.options, sides.family):
+        yield "This model cannot run without an image, so with no size factors its prompts got a blank one."
+    if sides.family.text_only_note and not all(job.request.images for job in sides.jobs):
+        yield sides.family.text_only_note
     if quirks := sorted({quirk for job in sides.jobs if not job.raw for quirk in job.quirks}):
         yield (
             f"Some images have {' and '.join(quirks)}, which the engines would treat differently. Both were "

@@ -7,6 +7,7 @@ import math
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -68,13 +69,13 @@ class Options:
             raise InputError(f"There is no suite {self.suite!r}. Choose quick, edge or full.")
         if self.size_factors is not None:
             self.size_factors = tuple(self.size_factors)
-        numbers: list[tuple[str, Any, type]] = [
-            ("a size factor", factor, float) for factor in self.size_factors or ()
+        numbers: list[tuple[str, Any, Any]] = [
+            ("a size factor", factor, Real) for factor in self.size_factors or ()
         ]
         numbers += [("--max-tokens", self.max_tokens, int), ("--num-logprobs", self.num_logprobs, int)]
-        numbers += [("--tolerance", self.tolerance, float), ("--timeout", self.timeout, float)]
+        numbers += [("--tolerance", self.tolerance, Real), ("--timeout", self.timeout, Real)]
         for name, value, kind in numbers:
-            if value is not None and not (isinstance(value, int | kind) and 0 < value < math.inf):
+            if value is not None and not (isinstance(value, kind) and 0 < value < math.inf):
                 wanted = "a whole number" if kind is int else "a number"
                 raise InputError(f"{value!r} cannot be {name}. Give {wanted} above 0.")
         for name, remedy in (("dtype", "--dtype"), ("model", "--candidate-model")):

@@ -33,6 +33,7 @@ class Backend:
         *,
         context: int | None = None,
         processor_args: dict[str, Any] | None = None,
+        text_only_args: dict[str, Any] | None = None,
         loader: str | None = None,
         **options: Any,
     ) -> None:
@@ -48,6 +49,7 @@ class Backend:
             self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
                 folder, backend=backend, trust_remote_code=options["trust_remote_code"]
             )
+        self.text_only_args = text_only_args or {}
         self.context = context
         self.has_encoder = bool(getattr(self.config, "is_encoder_decoder", False))
 
@@ -111,8 +113,9 @@ class Backend:
         return next((value for owner in owners if (value := getattr(owner, name, None)) is not None), None)
 
     def _prepare(self, request: Request, spool: str | None) -> tuple[Trace, dict[str, Any]]:
+        arguments = self.processor_args if request.images or request.audio else self.text_only_args
         try:
-            inputs = hf_inputs.prepare(self.processor, self.tokenizer, request, self.processor_args)
+            inputs = hf_inputs.prepare(self.processor, self.tokenizer, request, arguments)
         except Exception as error:
             if not is_refusal(error):
                 raise

@@ -172,38 +172,9 @@ def _preprocessor(llm: Any) -> Any:
     return getattr(engine, "input_preprocessor", None) or owner.input_preprocessor
 
 
-class UnmaskedLogprobs:
-    """vLLM's first engine takes logprobs after it masks the tokens that are not allowed. These are before."""
-
-    def __init__(self, count: int, allowed: list[int]) -> None:
-        self.count, self.allowed = count, allowed
-        self.rows: dict[int, dict[int, float]] = {}
-
-    def see(self, output_ids: Any, logits: Any) -> Any:
-        logprobs = logits.float().log_softmax(-1)
-        ids = [*logprobs.topk(self.count).indices.tolist(), *self.allowed]
-        self.rows[len(output_ids)] = dict(zip(ids, logprobs[ids].tolist(), strict=True))
-        return logits
-
-    def restore(self, completion: Any) -> None:
-        from vllm.sequence import Logprob
-
-        completion.logprobs = [
-            {token: Logprob(value) for token, value in self.rows[position].items()}
-            for position in range(len(completion.token_ids))
-        ]
-
-
-_unmasked: dict[str, UnmaskedLogprobs] = {}
-"""By the name of a request that is under way."""
-
-
 def add_request(llm: Any, name: str, rendered: Rendered, **sampling: Any) -> None:
     from vllm.sampling_params import RequestOutputKind
 
-    if sampling.get("allowed_token_ids") and not hasattr(llm.llm_engine, "engine_core"):
-        _unmasked[name] = UnmaskedLogprobs(sampling["logprobs"], sampling["allowed_token_ids"])
-        sampling["logits_processors"] = [_unmasked[name].see]
     parameters = vllm.SamplingParams(temperature=0.0, output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
     if HAS_RENDERER:
         llm.llm_engine.add_request(name, rendered.inputs, parameters)
@@ -215,11 +186,7 @@ def add_request(llm: Any, name: str, rendered: Rendered, **sampling: Any) -> Non
 def steps(llm: Any) -> Iterator[list[Any]]:
     """Run the engine until it is idle, giving the requests that each step finishes."""
     while llm.llm_engine.has_unfinished_requests():
-        finished = [output for output in llm.llm_engine.step() if output.finished]
-        for output in finished:
-            if unmasked := _unmasked.pop(output.request_id, None):
-                unmasked.restore(output.outputs[0])
-        yield finished
+        yield [output for output in llm.llm_engine.step() if output.finished]
 
 
 def reset_caches(llm: Any) -> None:

@@ -23,7 +23,6 @@ from harness.errors import InputError
 from harness.families import family_for, florence2, write_tiny
 
 TASKS = IMAGE_ASSETS.prompts({"stop_sign": "<OD>", "cherry_blossom": "Say what grows in this picture."})
-WITH_IMAGES = [factors for factors in SIZE_FACTORS if factors]
 SIGN, _ = IMAGE_ASSETS
 
 
@@ -78,8 +77,8 @@ def test_the_plugin_is_known_by_its_entry_point(model, monkeypatch, module, foun
 
 
 def test_text_alone_is_refused_with_the_remedy(model):
-    with pytest.raises(InputError, match=r"text alone.*size factor"):
-        harness.check(model, candidate="hf", size_factors=[])
+    with pytest.raises(InputError, match=r"text alone.*--image"):
+        harness.check(model, candidate="hf", prompts=["<OD>"])
 
 
 def test_a_checkpoints_own_code_is_not_run_unasked(copy):
@@ -161,10 +160,11 @@ def test_transformers_own_layout_gives_the_same_output(hf_runner, model, tmp_pat
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("size_factors", WITH_IMAGES)
+@pytest.mark.parametrize("size_factors", SIZE_FACTORS)
 def test_equivalent_on_vllm(parity, model, size_factors):
     result = parity.check(model, prompts=TASKS, size_factors=size_factors)
-    assert len(result.cases) == len(TASKS) * len(IMAGE_ASSETS) * len(size_factors)
+    assert len(result.cases) == len(TASKS) * (len(IMAGE_ASSETS) * len(size_factors) or 1)
+    assert ("a blank one" in " ".join(result.notes)) == (not size_factors)
     assert result.candidate.version.startswith("0.8.5")
 
 
@@ -253,7 +253,7 @@ def test_in_the_style_of_vllms_own(hf_runner, vllm_runner, image_assets, model, 
 
 
 @pytest.mark.hub_model
-@pytest.mark.parametrize("size_factors", WITH_IMAGES)
+@pytest.mark.parametrize("size_factors", SIZE_FACTORS)
 def test_the_hub_checkpoint(parity, size_factors):
     from huggingface_hub import list_repo_commits
 

@@ -20,11 +20,19 @@ def test_a_family_is_equivalent(parity, find_model, model, size_factors):
 
 
 @extended
-@pytest.mark.parametrize(
-    "model", ["tiny llava", "tiny llava-next", "tiny llava-onevision", "tiny chameleon", "Whisper"]
-)
+@pytest.mark.parametrize("model", ["tiny llava", "tiny llava-next", "tiny llava-onevision", "tiny chameleon"])
 def test_a_family_passes_the_edge_suite(parity, find_model, model):
     assert parity.check(find_model(model), suite="edge").stages["pixels"].status == "same"
+
+
+@extended
+def test_whisper_differs_in_the_edge_suite_only_in_printing_timestamps(find_model):
+    """Its tokenizer leaves them out of decoded text, and vLLM's decoder does not."""
+    result = harness.check(find_model("Whisper"), suite="edge")
+    assert [(case.name, case.stage) for case in result.cases if case.stage] == [
+        ("output of added tokens", "text")
+    ]
+    assert (result.verdict, "<|0.0" in result.findings[0].message) == ("different", True)
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ def write_qwen2_vl(folder: Path, seed: int) -> None:
         **text_config("qwen2", vocabulary),
         "model_type": "qwen2_vl",
         "architectures": ["Qwen2VLForConditionalGeneration"],
+        "hidden_act": "silu",
         "rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]},
         "vision_config": {**tower, **patches, "hidden_size": HIDDEN_SIZE},
         **{key: vocabulary.ids[token] for key, token in _TOKENS.items()},

@@ -86,7 +86,9 @@ def write_tokenizer(
     ids = tokenizer.get_vocab()
     around = [(token, ids[token]) for token in specials if token in form.split()]
     tokenizer.post_processor = processors.TemplateProcessing(single=form, special_tokens=around)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    saved = json.loads(tokenizer.to_str())
+    saved["model"]["merges"] = _MERGES.split(",")  # As text, which older releases of tokenizers read too.
+    write_json(folder / "tokenizer.json", saved)
 
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -112,5 +114,10 @@ def write_qwen_tokenizer(folder: Path, special: Sequence[str], image: str) -> Vo
     start, end = "<|im_start|>", "<|im_end|>"
     template = chat_template(image=image, start="", opening=start, close=end)
     return write_tokenizer(
-        folder, special=[start, end, *special], form="$A", template=template, eos_token=end
+        folder,
+        special=[start, end, *special],
+        form="$A",
+        template=template,
+        eos_token=end,
+        tokenizer_class="Qwen2Tokenizer",
     )
