@@ -36,6 +36,7 @@ class ServerEngine(Engine):
     def __init__(self, client: Client, checkpoint: Checkpoint, processor_args: dict[str, Any]) -> None:
         super().__init__()
         self._client, self._checkpoint, self._processor_args = client, checkpoint, processor_args
+        self._sends_processor_args = bool(processor_args)
         self.dtype = ""
 
     def prepare(self, jobs: Sequence[Job]) -> None:
@@ -121,6 +122,10 @@ class ServerEngine(Engine):
         try:
             return _read_generation(self._client.call(route, {**body, "cache_salt": salt}))
         except Rejected as error:
+            if "mm_processor_kwargs" in body and "mm_processor_kwargs" in str(error):
+                # Newer servers take these only at their start, so its own are checked against the user's.
+                self._sends_processor_args = False
+                return self._generate(request, salt)
             return self._refusal(error)
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise EngineError(
@@ -171,7 +176,7 @@ class ServerEngine(Engine):
             {**message, "content": [next(images) if p["type"] == "image" else p for p in message["content"]]}
             for message in request.messages
         ]
-        if request.images and self._processor_args:
+        if request.images and self._sends_processor_args:
             body["mm_processor_kwargs"] = self._processor_args
         body.update(logprobs=True, top_logprobs=request.num_logprobs)
         return "/v1/chat/completions", {

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.extended
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 KEY = "not-a-real-key-7f3a"
 SMALL = ["--processor-arg", f"size={json.dumps(ONE_TILE['size'])}", "--size-factors", "0.25,1"]
+AS_SMALL = ["--mm-processor-kwargs", json.dumps(ONE_TILE)]
 
 
 @contextmanager
@@ -63,7 +64,7 @@ def serving(model, log, *arguments):
 
 def test_a_server_is_equivalent_until_it_is_stopped(tmp_path):
     log, saved = tmp_path / "server.log", tmp_path / "result.json"
-    with serving(SMOLVLM, log, "--dtype", "float32") as (url, server):
+    with serving(SMOLVLM, log, "--dtype", "float32", *AS_SMALL) as (url, server):
         check = ["check", SMOLVLM, "--candidate", url, *SMALL, "--json", saved]
         code, output = run(*check, VLLM_API_KEY=KEY)
         assert code == 0, output
@@ -85,10 +86,14 @@ def test_a_server_is_equivalent_until_it_is_stopped(tmp_path):
 def test_a_server_with_a_changed_template_is_different(tmp_path):
     template = find_checkpoint(SMOLVLM).read("chat_template.json")["chat_template"]
     (tmp_path / "template.jinja").write_text(template.replace("Assistant:", "Answer:"))
-    with serving(SMOLVLM, tmp_path / "log", "--chat-template", tmp_path / "template.jinja") as (url, _):
+    with serving(SMOLVLM, tmp_path / "log", "--chat-template", tmp_path / "template.jinja", *AS_SMALL) as (
+        url,
+        _,
+    ):
         code, output = run("check", SMOLVLM, "--candidate", url, *SMALL, "--max-tokens", 8, VLLM_API_KEY=KEY)
     assert code == 1, output
     assert "DIFFERENT at stage prompt" in output
+    assert "['Answer']" in output
     assert "the server runs bfloat16" in output
 
 
