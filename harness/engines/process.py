@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -32,6 +33,8 @@ if __name__ == "__main__":
 
 class WorkerError(EngineError):
     def __init__(self, cause: str, log: Path, *, needs: int | None = None, hung: bool = False) -> None:
+        if _is_full(log.parent):
+            cause += f" The disk that holds {log.parent} is full: free some space."
         super().__init__(f"{cause}\nThe end of its log, {log}:\n{_tail(log)}")
         self.cause, self.needs, self.hung = cause, needs, hung
 
@@ -207,15 +210,20 @@ def _hang_up(lifeline: socket.socket) -> None:
 def _new_log(name: str) -> Path:
     filename = f"{time.strftime('%Y%m%d-%H%M%S')}-{name.lower()}-{uuid.uuid4().hex[:6]}.log"
     folder = cache_folder() / "logs"
-    try:
+    with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / filename).touch()
-    except OSError:
+    if not os.access(folder, os.W_OK) or _is_full(folder):
         return scratch_folder() / filename
+    (folder / filename).touch()
     for old in sorted(folder.glob("*.log"))[:-LOGS_KEPT]:
         with suppress(OSError):
             old.unlink()
     return folder / filename
+
+
+def _is_full(folder: Path) -> bool:
+    """An engine that cannot write its log ends with no word of why."""
+    return folder.is_dir() and shutil.disk_usage(folder).free < 1 << 20
 
 
 def _tail(log: Path) -> str:

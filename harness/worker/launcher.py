@@ -31,10 +31,11 @@ def keep(lifeline: int, work: Callable[[], None], handed_over: int) -> NoReturn:
         _end_with_parent()
         try:
             work()
+            os._exit(0)
         except BaseException:
             traceback.print_exc()
+        finally:
             os._exit(1)
-        os._exit(0)
     os.close(handed_over)
     with suppress(OSError):
         os.write(lifeline, f"{os.getpid()} {child}\n".encode())

@@ -105,14 +105,22 @@ def test_a_result_of_format_1_opens_whole(tmp_path):
 
 
 @pytest.mark.extended
-def test_an_upgrade_from_0_28(llava, broken, tmp_path):
-    out = tmp_path / "before.parity"
-    assert run("record", llava, "--engine", "vllm@0.28.0", "--out", out)[0] == 0
+def test_an_upgrade_from_0_28(find_model, broken, tmp_path):
+    model, out = find_model("tiny qwen2-vl"), tmp_path / "before.parity"
+    assert run("record", model, "--engine", "vllm@0.28.0", "--out", out)[0] == 0
     code, output = run("check", "--reference", out, "--candidate", "vllm@0.32.0")
     assert code == 0, output
     assert "version: 0.28.0" in output
-    result = harness.check(llava, reference=out, candidate_model=broken(llava, ONE_PERCENT))
+    result = harness.check(model, reference=out, candidate_model=broken(model, ONE_PERCENT))
     assert result.stage == "model"
+
+
+@pytest.mark.extended
+def test_a_real_change_between_versions_is_found(llava):
+    """For a vision model, 0.28.0 adds a BOS to a chat template's own."""
+    result = harness.check(llava, reference="vllm@0.28.0", size_factors=[0.25])
+    assert result.stage == "prompt"
+    assert "A doubled BOS: the reference's" in str(result)
 
 
 @pytest.mark.extended
