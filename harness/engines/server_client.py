@@ -65,8 +65,8 @@ class Client:
         raise self._error(problem)
 
     def _read(self, response: httpx.Response) -> Any:
-        if response.status_code in (401, 403):
-            raise self._error(f"refused access (HTTP {response.status_code}). Set {KEY_VARIABLE} to its key.")
+        if response.status_code == 401:
+            raise self._error(f"refused access (HTTP 401). Set {KEY_VARIABLE} to its key.")
         if not response.is_success:
             raise Rejected(response.status_code, self._message(response))
         try:

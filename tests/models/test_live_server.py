@@ -100,7 +100,7 @@ def test_a_server_with_a_changed_template_is_different(tmp_path):
 def test_a_server_as_either_side_of_the_edge_suite(llava, broken, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     changed = broken(llava, edits.scale_weight("model.layers.1.mlp.down_proj.weight", 1.5))
-    with serving(llava, tmp_path / "log", "--dtype", "float32") as (url, _):
+    with serving(llava, tmp_path / "log", "--dtype", "float32", "--enable-scale-out") as (url, _):
         result = harness.check(llava, candidate=url, suite="edge")
         assert result, result
         assert harness.check(llava, reference=url, candidate="hf", candidate_model=changed).stage == "model"
@@ -110,5 +110,5 @@ def test_a_server_as_either_side_of_the_edge_suite(llava, broken, tmp_path, monk
             assert run("record", changed, "--engine", "hf", "--size-factors", factors, "--out", out)[0] == 0
             result = harness.check(llava, reference=out, candidate=url)
             assert result.stage == "model"
-            assert all(len(case.token_ids) == 32 or case.note for case in result.cases)
-            assert factors or not any(case.note for case in result.cases)
+            assert any(case.reference_text != case.candidate_text for case in result.cases)
+            assert all(len(case.token_ids) == 32 for case in result.cases)
