@@ -95,7 +95,7 @@ class Plan:
                 **common,
                 "context": self.checkpoint.context,
                 "processor_args": self.processor_args,
-                "text_only_args": dict(self.family.text_only_args),
+                "text_skips_processor": self.family.text_skips_processor,
                 "loader": self.family.reference_loader,
                 "trust_remote_code": self.trust_remote_code,
             }

@@ -45,8 +45,8 @@ class Family:
     """Where a checkpoint brings its own code, no engine runs without it."""
     recipe_takes_several: ClassVar[bool] = True
     """False if an image is prepared otherwise when it shares its prompt."""
-    text_only_args: ClassVar[Mapping[str, Any]] = {}
-    """For Transformers' processor on a prompt with no image, which vLLM gives to the tokenizer alone."""
+    text_skips_processor: ClassVar[bool] = False
+    """A prompt with no image goes to Transformers' tokenizer alone, as it goes to vLLM's."""
     text_only_note: ClassVar[str | None] = None
     """What a result says when it has such prompts."""
     reference_loader: ClassVar[str | None] = None

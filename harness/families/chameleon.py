@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from PIL import Image
 
@@ -20,10 +20,10 @@ class Chameleon(Family):
     model_types = ("chameleon",)
     max_images = 1
     last_vllm = "0.28.0"
-    text_only_args: ClassVar[Mapping[str, Any]] = {"return_for_text_completion": True}
+    text_skips_processor = True
     text_only_note = (
         "Given text alone, Transformers' processor appends the separator that asks for an answer, and vLLM "
-        "does not. This check has neither append it, and writes it into the prompt."
+        "does not. This check writes it into the prompt, and gives that to each tokenizer."
     )
 
     def prompt(self, turns: Sequence[Turn]) -> str | None:

@@ -33,7 +33,7 @@ class Backend:
         *,
         context: int | None = None,
         processor_args: dict[str, Any] | None = None,
-        text_only_args: dict[str, Any] | None = None,
+        text_skips_processor: bool = False,
         loader: str | None = None,
         **options: Any,
     ) -> None:
@@ -49,7 +49,7 @@ class Backend:
             self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
                 folder, backend=backend, trust_remote_code=options["trust_remote_code"]
             )
-        self.text_only_args = text_only_args or {}
+        self.text_skips_processor = text_skips_processor
         self.context = context
         self.has_encoder = bool(getattr(self.config, "is_encoder_decoder", False))
 
@@ -113,9 +113,9 @@ class Backend:
         return next((value for owner in owners if (value := getattr(owner, name, None)) is not None), None)
 
     def _prepare(self, request: Request, spool: str | None) -> tuple[Trace, dict[str, Any]]:
-        arguments = self.processor_args if request.images or request.audio else self.text_only_args
+        processor = self.tokenizer if self.text_skips_processor and not request.images else self.processor
         try:
-            inputs = hf_inputs.prepare(self.processor, self.tokenizer, request, arguments)
+            inputs = hf_inputs.prepare(processor, self.tokenizer, request, self.processor_args)
         except Exception as error:
             if not is_refusal(error):
                 raise

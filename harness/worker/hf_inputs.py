@@ -22,16 +22,14 @@ def prepare(
     if request.messages is not None:
         text, options = _template(processor, tokenizer, request.messages)
     if request.images:
-        options.update(images=[open_image(path) for path in request.images])
+        options.update(processor_args, images=[open_image(path) for path in request.images])
     if request.audio:
         clips = [read_wav(path) for path in request.audio]
-        options.update(audio=[samples for samples, _ in clips], sampling_rate=clips[0][1])
+        options.update(processor_args, audio=[samples for samples, _ in clips], sampling_rate=clips[0][1])
     if text or not request.audio:
         options["text"] = text
     inputs = {
-        key: value
-        for key, value in processor(**{**options, **processor_args}, return_tensors="pt").items()
-        if value is not None
+        key: value for key, value in processor(**options, return_tensors="pt").items() if value is not None
     }
     if request.length is not None:
         return _from_ids(pad_prompt(inputs["input_ids"][0].tolist(), request.length))
