@@ -117,8 +117,8 @@ def run_healthy(dtypes: list[str], match: str, seed: int, models: Path) -> Itera
         alarms = [result for result in results if result.verdict != "equivalent"]
         yield from (f"A false alarm on {name}: {result}" for result in alarms)
         judged = [result for result in results if result.figures]
-        mean = max(result.figures.mean / result.allowance.mean for result in judged)
-        worst = max(result.figures.worst / result.allowance.worst for result in judged)
+        mean = max((result.figures.mean / result.allowance.mean for result in judged), default=0)
+        worst = max((result.figures.worst / result.allowance.worst for result in judged), default=0)
         others = (sum(other_rules(result)[rule] for result in results) for rule in OTHER_RULES)
         row(name, dtype, len(results), len(alarms), f"{mean:.0%}", f"{worst:.0%}", *others)
 

@@ -19,11 +19,11 @@ RUNS = {
     "SmolVLM": (2, 3, 0),
     "tiny qwen2": (6, 6, 6),
     "tiny mistral": (6, 6, 6),
-    "tiny gemma2": (6, 6, 6),
+    "tiny gemma2": (6, 6, 0),
     "tiny llava": (6, 6, 6),
     "tiny qwen2-vl": (6, 6, 6),
 }
-"""In each dtype. Those that are left out take minutes on a CPU, which has no float16 arithmetic."""
+"""In each dtype. vLLM refuses Gemma 2 in float16, and the other two take minutes in it on a CPU."""
 VISION = ("SmolVLM", "tiny llava", "tiny qwen2-vl")
 FORMS = (
     "Explain {} to {}.", "Write a story about {} for {}.", "List five facts on {} that would surprise {}.",
