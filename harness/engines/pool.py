@@ -21,7 +21,7 @@ from harness.engines.scratch import scratch_folder
 IDLE_ENGINES = 4
 LAUNCHERS = 5
 SECONDS_TO_FREE_A_GPU = 15
-SET_BY_IMPORTS = ("TORCHINDUCTOR_CACHE_DIR", "KMP_", "CUDA_MODULE_LOADING")
+SET_BY_IMPORTS = ("TORCHINDUCTOR_CACHE_DIR", "KMP_", "CUDA_MODULE_LOADING", "QT_QPA_")
 """Variables that appear when a test's own process imports torch, and are no wish for another engine."""
 
 
@@ -112,6 +112,9 @@ def _surroundings(plan: Plan) -> str:
     """vLLM reads its environment variables once, so a test that sets one needs a process of its own."""
     variables = worker_variables(plan.environment)
     telling = {name: value for name, value in variables.items() if not name.startswith(SET_BY_IMPORTS)}
+    # OpenCV, which Transformers imports, adds a folder of its own.
+    libraries = telling.get("LD_LIBRARY_PATH", "").split(":")
+    telling["LD_LIBRARY_PATH"] = ":".join(path for path in libraries if path and "/cv2/" not in path)
     return json.dumps([str(plan.environment.python), os.getcwd(), telling], sort_keys=True)
 
 

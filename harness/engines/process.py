@@ -24,6 +24,10 @@ from harness.files import cache_folder
 
 LOGS_KEPT = 100
 LOG_LINES_SHOWN = 20
+# Left to itself, glibc maps each large tensor afresh, in small pages: a tenth of an engine's time on a CPU.
+ALLOCATOR = (
+    f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={1 << 25}:glibc.malloc.trim_threshold={1 << 28}"
+)
 STARTER = """\
 import importlib, sys
 if __name__ == "__main__":
@@ -47,6 +51,7 @@ def worker_variables(environment: Environment) -> dict[str, str]:
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": str(usable_cores()),
         "TOKENIZERS_PARALLELISM": "false",
+        "GLIBC_TUNABLES": ALLOCATOR,
     }
     fixed = {
         "VLLM_NO_USAGE_STATS": "1",

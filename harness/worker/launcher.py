@@ -8,7 +8,6 @@ runs no engine code, so it acts even when the engine hangs.
 from __future__ import annotations
 
 import ctypes
-import importlib
 import os
 import select
 import signal
@@ -19,6 +18,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import NoReturn
+
+from harness.worker.serve import import_engine, serve
 
 BACKENDS = {"hf": "harness.worker.hf_backend", "vllm": "harness.worker.vllm_backend"}
 
@@ -61,7 +62,7 @@ def _end_with_parent() -> None:
 def launch(module: str, control: int, preload: bool) -> None:
     if preload:
         try:
-            importlib.import_module(module).preload()
+            import_engine(module)
         except Exception:
             # Each engine meets the same error when it imports for itself, and can report it.
             traceback.print_exc()
@@ -82,8 +83,6 @@ def launch(module: str, control: int, preload: bool) -> None:
 
 
 def run_engine(module: str, channel: int) -> None:
-    from harness.worker.serve import serve
-
     serve(module, socket.socket(fileno=channel))
 
 

@@ -6,6 +6,7 @@ item of None only shows that the engine is still at work.
 
 from __future__ import annotations
 
+import gc
 import importlib
 import inspect
 import json
@@ -14,6 +15,19 @@ import traceback
 from typing import Any
 
 from harness.trace import Request, Target
+
+
+def import_engine(module: str) -> Any:
+    """An import makes a million objects that never die. The collector would take seconds to go over them."""
+    gc.disable()
+    try:
+        backend = importlib.import_module(module)
+        backend.preload()
+        return backend
+    finally:
+        gc.freeze()
+        gc.set_threshold(50_000)
+        gc.enable()
 
 
 def serve(module: str, channel: socket.socket) -> None:
@@ -29,7 +43,7 @@ def serve(module: str, channel: socket.socket) -> None:
                 arguments[name] = [kind(**item) for item in arguments[name]]
         try:
             if call["method"] == "load":
-                backend = importlib.import_module(module).Backend(**arguments)
+                backend = import_engine(module).Backend(**arguments)
                 value = backend.describe()
             else:
                 value = getattr(backend, call["method"])(**arguments)
