@@ -1,6 +1,6 @@
 """Times the standard sweep in each way of running it, and how a check grows with its cases.
 
-python -m benchmarks.speed [NAME ...]
+python -m benchmarks.speed [--rounds N] [NAME ...]
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import click
 import psutil
 
 from benchmarks.speed_scripts import MODEL, SIZE, SWEEP, TOKENS
@@ -72,21 +73,22 @@ def measure(command: list[str], variables: dict[str, str]) -> tuple[float, float
     return time.monotonic() - began, peak / 1e6
 
 
-def main() -> None:
-    seconds: dict[str, float] = {}
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(RUNS)))
+@click.option("--rounds", default=1, type=click.IntRange(1), help="Each run's best time over these counts.")
+def main(names: tuple[str, ...], rounds: int) -> None:
+    found: dict[str, list[tuple[float, float]]] = {name: [] for name in names or RUNS}
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as caches:
+            for name, runs in found.items():
+                command, variables, cache = RUNS[name]
+                runs.append(measure(command, {**variables, "VLLM_PARITY_CACHE": str(Path(caches, cache))}))
+                print(f"{name}: {runs[-1][0]:.1f} s, {runs[-1][1]:.0f} MB", file=sys.stderr, flush=True)
+    best = {name: min(runs) for name, runs in found.items()}
+    baseline, bare = (best.get(name, [float("nan")])[0] for name in ("baseline", "bare"))
     print("| run | seconds | baseline over it | it over bare | own memory, MB |\n" + "| --- " * 5 + "|")
-    with tempfile.TemporaryDirectory() as caches:
-        for name in sys.argv[1:] or RUNS:
-            command, variables, cache = RUNS[name]
-            seconds[name], memory = measure(
-                command, {**variables, "VLLM_PARITY_CACHE": str(Path(caches, cache))}
-            )
-            baseline, bare = (seconds.get(other, float("nan")) for other in ("baseline", "bare"))
-            took = seconds[name]
-            print(
-                f"| {name} | {took:.1f} | {baseline / took:.2f} | {took / bare:.2f} | {memory:.0f} |",
-                flush=True,
-            )
+    for name, (took, memory) in best.items():
+        print(f"| {name} | {took:.1f} | {baseline / took:.2f} | {took / bare:.2f} | {memory:.0f} |")
 
 
 if __name__ == "__main__":

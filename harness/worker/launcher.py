@@ -19,7 +19,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-from harness.worker.serve import import_engine, serve
+from harness.worker.serve import serve
+from harness.worker.starting import import_engine
 
 BACKENDS = {"hf": "harness.worker.hf_backend", "vllm": "harness.worker.vllm_backend"}
 

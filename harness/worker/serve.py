@@ -6,8 +6,6 @@ item of None only shows that the engine is still at work.
 
 from __future__ import annotations
 
-import gc
-import importlib
 import inspect
 import json
 import socket
@@ -15,25 +13,14 @@ import traceback
 from typing import Any
 
 from harness.trace import Request, Target
-
-
-def import_engine(module: str) -> Any:
-    """An import makes a million objects that never die. The collector would take seconds to go over them."""
-    gc.disable()
-    try:
-        backend = importlib.import_module(module)
-        backend.preload()
-        return backend
-    finally:
-        gc.freeze()
-        gc.set_threshold(50_000)
-        gc.enable()
+from harness.worker.starting import copy_tables_quickly, import_engine
 
 
 def serve(module: str, channel: socket.socket) -> None:
     def send(**message: Any) -> None:
         channel.sendall(json.dumps(message, default=_encode).encode() + b"\n")
 
+    copy_tables_quickly()
     backend = None
     for line in channel.makefile("rb"):
         call = json.loads(line)
