@@ -51,6 +51,8 @@ RUNS = {
     ),
     "check": (sweep(1), {}, "check"),
     "check-again": (sweep(1), {}, "check"),
+    "one-test": ([*PYTEST, "test_in_one_call"], {}, "one"),
+    "one-test-again": ([*PYTEST, "test_in_one_call"], {}, "one"),
     "fixture": ([*PYTEST, "test_fixture"], {}, "fixture"),
     "fixture-again": ([*PYTEST, "test_fixture"], {}, "fixture"),
     "runners": ([*PYTEST, "test_runners"], {}, "runners"),

@@ -5,15 +5,21 @@ import pytest
 from benchmarks.speed_scripts import MODEL, PROMPT, SIZE, SWEEP, TOKENS, TOP
 from harness import check_logprobs_close, rescale_image_size
 
-pytestmark = pytest.mark.parametrize("size_factors", SWEEP)
+three_tests = pytest.mark.parametrize("size_factors", SWEEP)
 
 
+@three_tests
 def test_fixture(parity, size_factors):
     parity.check(
         MODEL, size_factors=size_factors, max_tokens=TOKENS, processor_args={"size": SIZE}, dtype="float32"
     )
 
 
+def test_in_one_call(parity):
+    test_fixture(parity, [factor for factors in SWEEP for factor in factors])
+
+
+@three_tests
 def test_runners(hf_runner, vllm_runner, image_assets, size_factors):
     batches = [[rescale_image_size(asset.pil_image, f) for f in size_factors] for asset in image_assets]
     prompts = [PROMPT] * len(size_factors)

@@ -99,6 +99,7 @@ def install(locks: list[Path], other_build: str) -> None:
     run(*pip, "--compile-bytecode", "--require-hashes", "--requirements", "-", text=wanted)
     UNFINISHED.unlink()
     run(*pip, "--no-build-isolation", "--editable", ROOT)
+    run(PYTHON, "-m", "compileall", "-q", ROOT / "harness")
 
 
 def main() -> None:

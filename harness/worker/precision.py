@@ -43,7 +43,7 @@ def rounded_otherwise(model: Any) -> Iterator[None]:
         noise = steps[start:].to(values.device)
         shaken = values.flatten().clone()
         for part in shaken.split(len(noise)):
-            part += part * noise[: len(part)]
+            part.addcmul_(part, noise[: len(part)])
         return shaken.view(values.shape)
 
     def hook(_module: Any, _inputs: Any, output: Any) -> Any:
