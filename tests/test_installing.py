@@ -31,6 +31,8 @@ def test_an_installed_copy_checks_the_vllm_that_is_there(tmp_path, source):
     """The new environment sees this one's engines through a path file, which spares it 6 GB."""
     python, site = tmp_path / "env/bin/python", Path(pytest.__file__).parent.parent
     call(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    # Python 3.11 brings one that is too old for torch, and would hide the one beside the engines.
+    call(python, "-m", "pip", "uninstall", "--yes", "setuptools", cwd=tmp_path)
     [own_site] = tmp_path.glob("env/lib/*/site-packages")
     (own_site / "engines.pth").write_text(str(site))
     if source == "wheel":

@@ -106,10 +106,11 @@ def locate(
             default=1.0,
         ),
     )
+    times = f"{item.excess:,.0f}" if item.excess >= 10 else f"{item.excess:.1f}"
     size = (
-        f"the relative error is {point.error:.2g}, {item.excess:,.1f} times the noise, where before it "
-        "was at most "
-        f"{before:.2g} times. The module is {point.reference_module} in the reference and "
+        f"the relative error is {point.error:.2g}, which is {times} times the noise, "
+        f"where before it was at most {before:.2g} times. "
+        f"The module is {point.reference_module} in the reference and "
         f"{point.candidate_module} in the candidate.{_carriers(item, is_image)}"
     )
     location = _location(item, measured[:first], is_image)

@@ -29,6 +29,8 @@ SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
 
 def run_notes(result: Result, sides: Sides) -> Iterator[str]:
     checkpoint = sides.family.checkpoint
+    if sides.options.candidate_model:
+        yield f"The candidate ran another checkpoint: {sides.options.candidate_model}."
     yield from sides.opener.notes
     if sides.options.inputs_only:
         yield "No weights were loaded, so the model, sampling and text stages were left out."
