@@ -41,10 +41,8 @@ def rounded_otherwise(model: Any) -> Iterator[None]:
     def shake(values: Any) -> Any:
         start = int(torch.randint(1 << 19, (), generator=generator))
         noise = steps[start:].to(values.device)
-        shaken = values.flatten().clone()
-        for part in shaken.split(len(noise)):
-            part.addcmul_(part, noise[: len(part)])
-        return shaken.view(values.shape)
+        noise = noise.repeat(values.numel() // len(noise) + 1)[: values.numel()]
+        return values + values * noise.view(values.shape)
 
     def hook(_module: Any, _inputs: Any, output: Any) -> Any:
         return shake(output) if getattr(output, "dtype", None) == torch.float32 else output
