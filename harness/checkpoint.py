@@ -6,7 +6,7 @@ import hashlib
 import json
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +66,8 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Any:
         """For showing tokens and choosing some, never for an engine's input. None if it cannot be read."""
-        from tokenizers import Tokenizer
-
         with suppress(Exception):
-            return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+            return _parse_tokenizer((self.folder / "tokenizer.json").read_bytes())
         return None
 
     def token_text(self, token: int) -> str:
@@ -156,3 +154,11 @@ def _file_digest(path: Path) -> str:
     with suppress(OSError):
         write_atomic(memo, found.encode())
     return found
+
+
+@lru_cache(maxsize=1)
+def _parse_tokenizer(text: bytes) -> Any:
+    """A model's tests come one after another, and each would spend a good part of a second on this."""
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_buffer(text)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from harness.engines.pool import Pool
 
 SECONDS_TO_SHUT_DOWN = 20
+CASES_AHEAD = 16
 CRASHES_IN_A_ROW = 4
 """After this many, the engine is at fault and not an input. One image at three sizes is fewer."""
 
@@ -46,6 +47,13 @@ class LocalEngine(Engine):
             self._resize(self.capacity.covering(job.request for job in jobs))
         if self.worker is None and self._pool.has_room(self):
             self._begin()
+
+    def look_ahead(self, jobs: Sequence[Job], while_exists: str) -> None:
+        """Have a Transformers that is loading go on to these jobs' images, until a file is removed."""
+        distinct = {job.request.key(): job.request for job in jobs if job.request.images or job.request.audio}
+        if self.kind == "hf" and self.worker and self.loading and distinct:
+            requests = list(distinct.values())[:CASES_AHEAD]
+            self.worker.send("look_ahead", self.timeout, requests=requests, while_exists=while_exists)
 
     def setup(self) -> Setup:
         if self._described is None:
@@ -135,7 +143,8 @@ class LocalEngine(Engine):
     def _begin(self) -> Worker:
         if self.patched:
             raise EngineError(f"{self.name} has ended, and a fresh one would lack what apply_model did.")
-        self.worker, self.loading = Worker(self._pool.launcher(self.plan), self.name), True
+        launcher = self._pool.launcher(self.kind, self.plan.environment)
+        self.worker, self.loading = Worker(launcher, self.name), True
         total = self._pool.memory(self.plan.devices)[1]
         self.worker.send("load", self.timeout, **self.plan.load_arguments(self.capacity, total))
         return self.worker

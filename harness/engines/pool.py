@@ -12,7 +12,7 @@ from functools import cache
 
 import psutil
 
-from harness.engines.environments import gpu_memory, has_nvidia_gpu
+from harness.engines.environments import Environment, gpu_memory, has_nvidia_gpu
 from harness.engines.local import LocalEngine
 from harness.engines.plan import Plan
 from harness.engines.process import Launcher, worker_variables
@@ -34,7 +34,7 @@ class Pool:
     @contextmanager
     def lease(self, plan: Plan, timeout: float) -> Iterator[LocalEngine]:
         """An engine that nobody else uses meanwhile. Every call to it begins by resetting its caches."""
-        key = plan.key() + _surroundings(plan)
+        key = plan.key() + _surroundings(plan.environment)
         engine = next((idle for idle_key, idle in self._idle if idle_key == key), None)
         if engine is None:
             engine = LocalEngine(plan, self, timeout)
@@ -55,13 +55,13 @@ class Pool:
             while len(self._idle) > IDLE_ENGINES:
                 self._idle.pop(0)[1].stop()
 
-    def launcher(self, plan: Plan) -> Launcher:
-        key = plan.kind + _surroundings(plan)
+    def launcher(self, kind: str, environment: Environment) -> Launcher:
+        key = kind + _surroundings(environment)
         launcher = self._launchers.pop(key, None)
         if launcher and not launcher.alive:
             launcher.close()
             launcher = None
-        self._launchers[key] = launcher or Launcher(plan.kind, plan.environment)
+        self._launchers[key] = launcher or Launcher(kind, environment)
         while len(self._launchers) > LAUNCHERS:
             self._launchers.pop(next(iter(self._launchers))).close()
         return self._launchers[key]
@@ -108,14 +108,14 @@ class Pool:
         return self.memory(devices)[0] - promised
 
 
-def _surroundings(plan: Plan) -> str:
+def _surroundings(environment: Environment) -> str:
     """vLLM reads its environment variables once, so a test that sets one needs a process of its own."""
-    variables = worker_variables(plan.environment)
+    variables = worker_variables(environment)
     telling = {name: value for name, value in variables.items() if not name.startswith(SET_BY_IMPORTS)}
     # OpenCV, which Transformers imports, adds a folder of its own.
     libraries = telling.get("LD_LIBRARY_PATH", "").split(":")
     telling["LD_LIBRARY_PATH"] = ":".join(path for path in libraries if path and "/cv2/" not in path)
-    return json.dumps([str(plan.environment.python), os.getcwd(), telling], sort_keys=True)
+    return json.dumps([str(environment.python), os.getcwd(), telling], sort_keys=True)
 
 
 @cache

@@ -26,7 +26,7 @@ LOGS_KEPT = 100
 LOG_LINES_SHOWN = 20
 # Left to itself, glibc maps each large tensor afresh, in small pages: a tenth of an engine's time on a CPU.
 ALLOCATOR = (
-    f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={1 << 25}:glibc.malloc.trim_threshold={1 << 28}"
+    f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={1 << 28}:glibc.malloc.trim_threshold={1 << 30}"
 )
 STARTER = """\
 import importlib, sys

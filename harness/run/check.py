@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from harness.cases.job import rounds
 from harness.compare.noise import Noise
 from harness.engines.recording import Recording
 from harness.engines.scratch import spool as open_spool
@@ -18,6 +20,7 @@ from harness.run.gather import Gatherer
 from harness.run.guards import vacuity
 from harness.run.judge import choose_allowance, judge
 from harness.run.notes import changes, run_notes
+from harness.run.opener import local_part
 from harness.run.options import Options
 from harness.run.retry import Retrier
 from harness.run.sides import Sides, open_sides
@@ -56,7 +59,7 @@ def run_check(options: Options) -> Result:
 def _run(result: Result, sides: Sides, spool: Path, progress: Progress) -> None:
     gatherer, noise = Gatherer(sides, spool, progress), None
     try:
-        _start(result, sides, progress)
+        _start(result, sides, spool, progress)
         gatherer.run(sides.jobs)
         result.reference = sides.reference.setup()
         noise = _noise(gatherer)
@@ -76,7 +79,7 @@ def _run(result: Result, sides: Sides, spool: Path, progress: Progress) -> None:
         result.notes.append("Nothing differs, so there is no location to name.")
 
 
-def _start(result: Result, sides: Sides, progress: Progress) -> None:
+def _start(result: Result, sides: Sides, spool: Path, progress: Progress) -> None:
     progress.show("Starting the engines")
     # The reference loads while the candidate does. What measures noise for another reference waits.
     for engine in (
@@ -86,7 +89,11 @@ def _start(result: Result, sides: Sides, progress: Progress) -> None:
     ):
         if engine:
             engine.prepare(sides.jobs)
-    result.candidate = sides.candidate.setup()
+    reference, candidate = local_part(sides.reference), local_part(sides.candidate)
+    with tempfile.NamedTemporaryFile(dir=spool) as starting:
+        if reference and candidate and candidate.loading:
+            reference.look_ahead(rounds(sides.jobs)[0], starting.name)
+        result.candidate = sides.candidate.setup()
 
 
 def _noise(gatherer: Gatherer) -> Noise | None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,8 @@ def make_jobs(
         cases += [(case, False) for case in built_in]
     if needs_blank_image(options, family):
         cases = [(case if case.images else _with_blank_image(case), is_own) for case, is_own in cases]
-    jobs = [job for case, is_own in cases for job in _jobs(case, is_own, options, family, spool)]
+    prepare = cache(partial(prepare_picture, raw=options.raw_images, folder=spool))
+    jobs = [job for case, is_own in cases for job in _jobs(case, is_own, options, family, spool, prepare)]
     return select([replace(job, index=index) for index, job in enumerate(jobs)], options.only)
 
 
@@ -137,7 +139,14 @@ def _check_fit(case: Case, family: Family) -> None:
         raise InputError(f"{case.name} is text alone, which {model} cannot run. Give {remedy}.")
 
 
-def _jobs(case: Case, score_answers: bool, options: Options, family: Family, spool: Path) -> Iterator[Job]:
+def _jobs(
+    case: Case,
+    score_answers: bool,
+    options: Options,
+    family: Family,
+    spool: Path,
+    prepare: Callable[[Picture, float], tuple[Path, list[str]]],
+) -> Iterator[Job]:
     """One job for each answer that the case brings, and one that generates if it ends with a question."""
     _check_fit(case, family)
     turns = [
@@ -146,9 +155,7 @@ def _jobs(case: Case, score_answers: bool, options: Options, family: Family, spo
         else turn
         for turn in case.turns
     ]
-    prepared = [
-        prepare_picture(picture, case.size_factor, options.raw_images, spool) for picture in case.images
-    ]
+    prepared = [prepare(picture, case.size_factor) for picture in case.images]
     budgets = [budget for budget in (case.max_tokens, options.max_tokens) if budget]
     asks: list[tuple[str, list[Turn], str | None]] = [
         (f"{case.name}, answer in turn {at + 1}", turns[:at], turn.text)

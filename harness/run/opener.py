@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
+import os
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -40,6 +42,13 @@ def name_of(engine: Any) -> EngineName | LocalEngine:
     raise InputError(
         f"A {type(engine).__name__} is not an engine. Give a name, a path or an open VllmRunner."
     )
+
+
+def begin_importing_vllm(options: Options) -> None:
+    """The installed vLLM is imported while the Hub is asked for the model, and nothing loads yet."""
+    from_hub = not os.path.exists(os.path.expanduser(options.model))
+    if from_hub and options.candidate in (None, "vllm") and importlib.util.find_spec("vllm"):
+        shared_pool().launcher("vllm", Environment(Path(sys.executable)))
 
 
 class Opener:

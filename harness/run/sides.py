@@ -13,7 +13,7 @@ from harness.engines.recording import Recording
 from harness.errors import EngineError, InputError
 from harness.families import Family
 from harness.run.jobs import make_jobs, read_own_cases, select
-from harness.run.opener import Opener, local_part, name_of
+from harness.run.opener import Opener, begin_importing_vllm, local_part, name_of
 from harness.run.options import Options
 
 COARSEST_FIRST = ("bfloat16", "float16", "float32")
@@ -70,6 +70,7 @@ def open_sides(options: Options, stack: ExitStack, spool: Path) -> Sides:
         options.model = recorded.setup().model
     kinds = [name.kind if name else "vllm" for name in names]
     loading = [kind in ("hf", "vllm") for kind in kinds]
+    begin_importing_vllm(options)
     opener = Opener(options, stack, needs_weights=loading[0] or (loading[1] and not options.candidate_model))
     if options.inputs_only and "server" in kinds:
         raise InputError("--inputs-only needs local engines, since a server shows no pixels. Leave it out.")

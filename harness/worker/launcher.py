@@ -41,16 +41,28 @@ def keep(lifeline: int, work: Callable[[], None], handed_over: int) -> NoReturn:
     os.close(handed_over)
     with suppress(OSError):
         os.write(lifeline, f"{os.getpid()} {child}\n".encode())
-        while not select.select([lifeline], [], [], 0.05)[0]:
-            ended, status = os.waitpid(child, os.WNOHANG)
-            if ended:
-                os.write(lifeline, f"{os.waitstatus_to_exitcode(status)}\n".encode())
-                break
-        else:
+        if (code := _wait(child, lifeline)) is None:
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
+        else:
+            os.write(lifeline, f"{code}\n".encode())
     os.killpg(0, signal.SIGKILL)
     os._exit(1)
+
+
+def _wait(child: int, lifeline: int) -> int | None:
+    """The child's exit code, or None if the lifeline closes first. Polling would slow a busy engine."""
+    signalled, signals = os.pipe()
+    os.set_blocking(signals, False)
+    signal.set_wakeup_fd(signals)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while True:
+        ended, status = os.waitpid(child, os.WNOHANG)
+        if ended:
+            return os.waitstatus_to_exitcode(status)
+        if lifeline in select.select([lifeline, signalled], [], [])[0]:
+            return None
+        os.read(signalled, 64)
 
 
 def _end_with_parent() -> None:

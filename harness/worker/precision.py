@@ -41,8 +41,8 @@ def rounded_otherwise(model: Any) -> Iterator[None]:
     def shake(values: Any) -> Any:
         start = int(torch.randint(1 << 19, (), generator=generator))
         noise = steps[start:].to(values.device)
-        noise = noise.repeat(values.numel() // len(noise) + 1)[: values.numel()]
-        return values + values * noise.view(values.shape)
+        noise = noise[: values.numel()].repeat(values.numel() // len(noise) + 1)[: values.numel()]
+        return values + noise.view(values.shape).mul_(values)
 
     def hook(_module: Any, _inputs: Any, output: Any) -> Any:
         return shake(output) if getattr(output, "dtype", None) == torch.float32 else output

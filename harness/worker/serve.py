@@ -1,7 +1,7 @@
 """Answers calls from the checking process, one line of JSON each way.
 
 A call names a method of the backend. A method that is a generator sends each `item` as it comes, and an
-item of None only shows that the engine is still at work.
+item of None only shows that the engine is still at work. A call in `UNANSWERED` gets nothing back.
 """
 
 from __future__ import annotations
@@ -13,12 +13,16 @@ import traceback
 from typing import Any
 
 from harness.trace import Request, Target
-from harness.worker.starting import copy_tables_quickly, import_engine
+from harness.worker.copying import copy_tables_quickly
+from harness.worker.starting import import_engine
+
+UNANSWERED = {"look_ahead"}
 
 
 def serve(module: str, channel: socket.socket) -> None:
     def send(**message: Any) -> None:
-        channel.sendall(json.dumps(message, default=_encode).encode() + b"\n")
+        if call["method"] not in UNANSWERED:
+            channel.sendall(json.dumps(message, default=_encode).encode() + b"\n")
 
     copy_tables_quickly()
     backend = None

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-import copy
 import gc
 import importlib
-from collections.abc import Callable
-from itertools import chain
+import importlib.metadata
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-LONG = 1000
-IMMUTABLE = {str, bytes, int, float}
+LIST_PACKAGES = """\
+import importlib.metadata, json, sys
+sys.path[:] = sys.argv[1:]
+print(json.dumps(importlib.metadata.packages_distributions()))
+"""
 
 
 def import_engine(module: str) -> Any:
     """An import makes a million objects that never die. The collector would take seconds to go over them."""
     gc.disable()
     try:
-        backend = importlib.import_module(module)
-        backend.preload()
+        with nullcontext() if module in sys.modules else packages_listed_aside():
+            backend = importlib.import_module(module)
+            backend.preload()
         return backend
     finally:
         gc.freeze()
@@ -26,21 +33,25 @@ def import_engine(module: str) -> Any:
         gc.enable()
 
 
-def copy_tables_quickly() -> None:
-    """vLLM deep-copies a tokenizer a dozen times, and spends seconds on its vocabulary, string by string."""
-    copiers = getattr(copy, "_deepcopy_dispatch", {})
-    for kind in {list, dict} & copiers.keys():
-        copiers[kind] = _shallow_where_equal(copiers[kind])
+@contextmanager
+def packages_listed_aside() -> Iterator[None]:
+    """Transformers lists all installed packages as it is imported. Another core does that while torch is."""
+    here = getattr(importlib.metadata, "packages_distributions", None)
+    if here is None:
+        yield
+        return
+    path = list(sys.path)
+    command = [sys.executable, "-I", "-S", "-c", LIST_PACKAGES, *path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as aside:
 
+        def listed() -> Any:
+            importlib.metadata.packages_distributions = here
+            answer = None if aside.returncode is not None or sys.path != path else aside.communicate()[0]
+            return json.loads(answer) if answer and aside.returncode == 0 else here()
 
-def _shallow_where_equal(deep: Callable[..., Any]) -> Callable[..., Any]:
-    def copier(table: Any, *rest: Any) -> Any:
-        return table.copy() if len(table) > LONG and _holds_nothing_mutable(table) else deep(table, *rest)
-
-    return copier
-
-
-def _holds_nothing_mutable(table: Any) -> bool:
-    rows = table.items() if isinstance(table, dict) else table
-    kinds = set(map(type, rows))
-    return (set(map(type, chain.from_iterable(rows))) if kinds == {tuple} else kinds) <= IMMUTABLE
+        importlib.metadata.packages_distributions = listed
+        try:
+            yield
+        finally:
+            importlib.metadata.packages_distributions = here
+            aside.kill()

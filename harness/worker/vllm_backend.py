@@ -13,6 +13,7 @@ import vllm
 
 from harness.trace import Logprobs, Request, Target, Trace, pad_prompt, save_array
 from harness.worker import vllm_api, vllm_probes
+from harness.worker.copying import leave_tokenizer_option_uncopied
 from harness.worker.media import open_image, to_array
 from harness.worker.serve import ContextTooShort, describe_error, is_refusal
 from harness.worker.settings import config_settings, package_versions
@@ -49,6 +50,7 @@ class Backend:
     ) -> None:
         if unknown := sorted(set(arguments) - vllm_api.known_arguments()):
             raise TypeError(f"vLLM {vllm.__version__} has no engine argument {', '.join(unknown)}")
+        leave_tokenizer_option_uncopied()
         self.weights, self.normalisation = weights, normalisation
         self.can_grow = sizing["can_grow"]
         self.media: dict[str, dict[str, Any]] = {}

@@ -1,40 +1,32 @@
-"""The shortcut in a worker's deep copies gives what the long way does."""
+"""The list of packages that is made beside an engine's import is the one that Python would give."""
 
-import copy
+import importlib.metadata
 
+import psutil
 import pytest
 
-from harness.worker.starting import LONG, copy_tables_quickly
-
-WORDS = [str(number) for number in range(LONG + 1)]
+from harness.worker.starting import packages_listed_aside
 
 
-@pytest.fixture(autouse=True)
-def _shortcut():
-    with pytest.MonkeyPatch.context() as patch:
-        for kind in (list, dict):
-            patch.setitem(copy._deepcopy_dispatch, kind, copy._deepcopy_dispatch[kind])
-        copy_tables_quickly()
-        yield
+def test_the_list_comes_from_the_other_process(monkeypatch):
+    expected = importlib.metadata.packages_distributions()
+    monkeypatch.setattr(importlib.metadata, "packages_distributions", lambda: pytest.fail("listed here"))
+    with packages_listed_aside():
+        assert importlib.metadata.packages_distributions() == expected
 
 
-@pytest.mark.parametrize("table", [WORDS, dict.fromkeys(WORDS, 1), [(word, word) for word in WORDS]])
-def test_a_table_is_copied_once_however_often_it_is_held(table):
-    one, other = copy.deepcopy([table, table])
-    assert one == table
-    assert one is other is not table
+def test_a_folder_that_an_import_adds_to_the_path_is_listed(tmp_path, monkeypatch):
+    (tmp_path / "late-1.dist-info").mkdir()
+    (tmp_path / "late-1.dist-info" / "METADATA").write_text("Name: late\n")
+    (tmp_path / "late-1.dist-info" / "top_level.txt").write_text("latecomer\n")
+    with packages_listed_aside():
+        monkeypatch.syspath_prepend(tmp_path)
+        assert importlib.metadata.packages_distributions()["latecomer"] == ["late"]
 
 
-@pytest.mark.parametrize(
-    "around",
-    [
-        lambda inner: [*WORDS, inner],
-        lambda inner: {**dict.fromkeys(WORDS, 1), "last": inner},
-        lambda inner: [*zip(WORDS, WORDS, strict=True), ("last", inner)],
-    ],
-)
-def test_what_is_mutable_inside_a_table_is_copied_too(around):
-    inner = []
-    copied = copy.deepcopy(around(inner))
-    inner.append("changed")
-    assert copied == around([])
+def test_nothing_is_left_if_nobody_asks():
+    function, children = importlib.metadata.packages_distributions, set(psutil.Process().children())
+    with packages_listed_aside():
+        pass
+    assert importlib.metadata.packages_distributions is function
+    assert set(psutil.Process().children()) <= children
