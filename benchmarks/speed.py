@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import json
 import os
+import re
+import select
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 import click
-import psutil
 
 from benchmarks.speed_scripts import MODEL, SIZE, SWEEP, TOKENS
 from harness.engines.process import usable_cores
@@ -51,8 +52,6 @@ RUNS = {
     ),
     "check": (sweep(1), {}, "check"),
     "check-again": (sweep(1), {}, "check"),
-    "one-test": ([*PYTEST, "test_in_one_call"], {}, "one"),
-    "one-test-again": ([*PYTEST, "test_in_one_call"], {}, "one"),
     "fixture": ([*PYTEST, "test_fixture"], {}, "fixture"),
     "fixture-again": ([*PYTEST, "test_fixture"], {}, "fixture"),
     "runners": ([*PYTEST, "test_runners"], {}, "runners"),
@@ -62,22 +61,33 @@ RUNS = {
 
 def measure(command: list[str], variables: dict[str, str]) -> tuple[float, float]:
     """Seconds, and the peak megabytes of the command's own process, without its workers."""
-    began, peak = time.monotonic(), 0
+    variables = {**os.environ, **variables}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Or pytest compiles its plugins anew at every start.
+    began, peak = time.monotonic(), 0.0
     with tempfile.TemporaryFile("w+") as log:
-        process = psutil.Popen(command, env={**os.environ, **variables}, stdout=log, stderr=subprocess.STDOUT)
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, process.memory_info().rss)
-            time.sleep(0.02)
-        if process.returncode:
+        process = subprocess.Popen(command, env=variables, stdout=log, stderr=subprocess.STDOUT)
+        with open(os.pidfd_open(process.pid)) as ended:
+            # Linux keeps the peak, so it can be read seldom. Frequent reading slows an engine by a twentieth.
+            while not select.select([ended], [], [], 0.5)[0]:
+                if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                    peak = int(found[1]) * 1024 / 1e6
+        if process.wait():
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read()[-3000:]}")
-    return time.monotonic() - began, peak / 1e6
+    return time.monotonic() - began, peak
+
+
+def ratio(over: list[float] | None, under: list[float] | None) -> str:
+    """The median and range of each round's own ratio, since a machine's speed drifts."""
+    if not (over and under):
+        return ""
+    ratios = [one / other for one, other in zip(over, under, strict=True)]
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(RUNS)))
-@click.option("--rounds", default=1, type=click.IntRange(1), help="Each run's best time over these counts.")
+@click.option("--rounds", default=1, type=click.IntRange(1), help="The table gives medians over these.")
 def main(names: tuple[str, ...], rounds: int) -> None:
     found: dict[str, list[tuple[float, float]]] = {name: [] for name in names or RUNS}
     for _ in range(rounds):
@@ -86,11 +96,12 @@ def main(names: tuple[str, ...], rounds: int) -> None:
                 command, variables, cache = RUNS[name]
                 runs.append(measure(command, {**variables, "VLLM_PARITY_CACHE": str(Path(caches, cache))}))
                 print(f"{name}: {runs[-1][0]:.1f} s, {runs[-1][1]:.0f} MB", file=sys.stderr, flush=True)
-    best = {name: min(runs) for name, runs in found.items()}
-    baseline, bare = (best.get(name, [float("nan")])[0] for name in ("baseline", "bare"))
+    seconds = {name: [took for took, _ in runs] for name, runs in found.items()}
     print("| run | seconds | baseline over it | it over bare | own memory, MB |\n" + "| --- " * 5 + "|")
-    for name, (took, memory) in best.items():
-        print(f"| {name} | {took:.1f} | {baseline / took:.2f} | {took / bare:.2f} | {memory:.0f} |")
+    for name, took in seconds.items():
+        ratios = ratio(seconds.get("baseline"), took), ratio(took, seconds.get("bare"))
+        memory = median(peak for _, peak in found[name])
+        print(f"| {name} | {median(took):.0f} | {ratios[0]} | {ratios[1]} | {memory:.0f} |")
 
 
 if __name__ == "__main__":

@@ -15,10 +15,6 @@ def test_fixture(parity, size_factors):
     )
 
 
-def test_in_one_call(parity):
-    test_fixture(parity, [factor for factors in SWEEP for factor in factors])
-
-
 @three_tests
 def test_runners(hf_runner, vllm_runner, image_assets, size_factors):
     batches = [[rescale_image_size(asset.pil_image, f) for f in size_factors] for asset in image_assets]
