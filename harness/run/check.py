@@ -18,7 +18,7 @@ from harness.report.pictures import illustrate
 from harness.result import Result
 from harness.run.gather import Gatherer
 from harness.run.guards import vacuity
-from harness.run.judge import choose_allowance, judge
+from harness.run.judge import choose_allowance, covers, judge
 from harness.run.notes import changes, run_notes
 from harness.run.opener import local_part
 from harness.run.options import Options
@@ -102,7 +102,9 @@ def _noise(gatherer: Gatherer) -> Noise | None:
         if isinstance(side, Recording) and side.noise and side.noise.dtype == sides.noisy_dtype:
             return side.noise
     try:
-        gatherer.measure_noise()
+        gatherer.measure_noise(
+            lambda cases: covers(Noise(sides.noisy_dtype, cases), gatherer.observations, sides)
+        )
     except EngineError as error:
         if sides.truth is sides.reference:
             raise

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -65,26 +65,32 @@ class Gatherer:
                 for tensor in self.spool.glob("*.npy"):
                     tensor.unlink()
 
-    def measure_noise(self) -> None:
-        """Raises EngineError if Transformers cannot run the model."""
+    def measure_noise(self, covers: Callable[[dict[int, CaseNoise]], bool]) -> None:
+        """Raises EngineError if Transformers cannot run the model.
+
+        `covers` says whether a noise accounts for all the errors that were observed.
+        """
         sides = self.sides
         distinct = {seen.job.request.key(): seen for seen in self.observations if seen.errors}
         chosen = list(distinct.values())
         if sides.truth is None or not chosen:
             return
-        if sides.rounded is None:
-            # Each case costs a forward pass, and the allowance matters most where the error is largest.
-            chosen = sorted(chosen, key=lambda seen: -seen.errors.worst if seen.errors else 0)[
-                :FLOAT32_NOISE_CASES
-            ]
-        known = (
-            {seen.job.index: seen.pair.reference for seen in chosen}
-            if sides.truth is sides.reference
-            else None
-        )
-        self.noise = measure_noise(
-            sides, {seen.job.index: (seen.job, seen.target) for seen in chosen}, self.progress, known
-        )
+        if sides.rounded is not None:
+            self.noise = self._noise_of(chosen)
+            return
+        # Each case costs a forward pass, and the allowance matters most where the error is largest.
+        largest = sorted(chosen, key=lambda seen: -seen.errors.worst if seen.errors else 0)
+        first, *rest = sorted(largest[:FLOAT32_NOISE_CASES], key=lambda seen: seen.job.index)
+        noise = self._noise_of([first])
+        # More noise only widens the allowance. If none at all in the rest would do, they change no verdict.
+        silent = {seen.job.index: CaseNoise(0.0, 0.0, len(seen.pair.tokens)) for seen in rest}
+        self.noise = noise if not rest or covers(noise | silent) else noise | self._noise_of(rest)
+
+    def _noise_of(self, chosen: list[Observation]) -> dict[int, CaseNoise]:
+        cases = {seen.job.index: (seen.job, seen.target) for seen in chosen}
+        known = {seen.job.index: seen.pair.reference for seen in chosen}
+        is_truth = self.sides.truth is self.sides.reference
+        return measure_noise(self.sides, cases, self.progress, known if is_truth else None)
 
     def _generate(
         self, engine: Engine, side: str, group: list[list[Job]], into: dict[int, Trace], total: int
