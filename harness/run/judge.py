@@ -30,11 +30,14 @@ def covers(noise: Noise, observations: Sequence[Observation], sides: Sides) -> b
     """Whether the allowance that this noise gives leaves no finding at the stages that use one."""
     if not noise.usable:
         return False
-    allowance = choose_allowance(sides, noise, observations)
+    allowance, text = choose_allowance(sides, noise, observations), sides.family.checkpoint.token_text
     return mean_error(observations) <= allowance.mean and not any(
-        finding.stage in ("model", "sampling")
+        (seen.errors and seen.errors.worst > allowance.worst)
+        or (
+            seen.job.request.answer is None and sampling_finding(seen.pair, seen.job.request, allowance, text)
+        )
         for seen in observations
-        for finding in case_findings(seen, sides, allowance, mean_is_over=False)[1]
+        if seen.pair.ran and not seen.failure
     )
 
 
