@@ -30,12 +30,9 @@ def covers(noise: Noise, observations: Sequence[Observation], sides: Sides) -> b
     """Whether the allowance that this noise gives leaves no finding at the stages that use one."""
     if not noise.usable:
         return False
-    allowance, text = choose_allowance(sides, noise, observations), sides.family.checkpoint.token_text
+    allowance = choose_allowance(sides, noise, observations)
     return mean_error(observations) <= allowance.mean and not any(
-        (seen.errors and seen.errors.worst > allowance.worst)
-        or (
-            seen.job.request.answer is None and sampling_finding(seen.pair, seen.job.request, allowance, text)
-        )
+        any(_allowance_findings(seen, sides, allowance, mean_is_over=False).values())
         for seen in observations
         if seen.pair.ran and not seen.failure
     )
@@ -56,23 +53,29 @@ def case_findings(
     seen: Observation, sides: Sides, allowance: Allowance | None, mean_is_over: bool
 ) -> tuple[list[Stage], list[Finding]]:
     """The stages at which the case was compared, and its differences there, earliest first."""
-    checked, findings = list(seen.inputs.checked), list(seen.inputs.findings)
+    found: dict[Stage, Finding | None] = {}
+    if allowance is not None and seen.pair.ran and not seen.failure:
+        found = _allowance_findings(seen, sides, allowance, mean_is_over)
+        if has_text(seen.pair):
+            own = sides.options.sanitizer or str
+            found["text"] = text_finding(seen.pair, lambda output: own(sides.family.sanitize(output)))
+    return [*seen.inputs.checked, *found], [*seen.inputs.findings, *filter(None, found.values())]
+
+
+def _allowance_findings(
+    seen: Observation, sides: Sides, allowance: Allowance, mean_is_over: bool
+) -> dict[Stage, Finding | None]:
+    """The stages that apply to the case and use an allowance, each with its difference if it has one."""
     pair, request, text = seen.pair, seen.job.request, sides.family.checkpoint.token_text
-    if allowance is None or seen.failure or not pair.ran:
-        return checked, findings
-    found: list[Finding | None] = []
+    found: dict[Stage, Finding | None] = {}
     if errors := seen.errors:
-        checked.append("model")
-        if errors.worst > allowance.worst or (mean_is_over and errors.mean > allowance.mean):
-            found.append(model_finding(pair, errors, allowance, request.num_logprobs, text))
+        is_over = errors.worst > allowance.worst or (mean_is_over and errors.mean > allowance.mean)
+        found["model"] = (
+            model_finding(pair, errors, allowance, request.num_logprobs, text) if is_over else None
+        )
     if request.answer is None:
-        checked.append("sampling")
-        found.append(sampling_finding(pair, request, allowance, text))
-    if has_text(pair):
-        checked.append("text")
-        own = sides.options.sanitizer or str
-        found.append(text_finding(pair, lambda output: own(sides.family.sanitize(output))))
-    return checked, findings + [finding for finding in found if finding]
+        found["sampling"] = sampling_finding(pair, request, allowance, text)
+    return found
 
 
 def judge(result: Result, observations: Sequence[Observation], sides: Sides) -> None:

@@ -11,13 +11,13 @@ TARGET = Target([40, 41, 42], [[], [], []])
 
 
 @pytest.fixture
-def backend(llava):
+def backend(llava, monkeypatch):
     import torch
 
     from harness.worker.hf_backend import Backend
 
-    if torch.cuda.is_available():
-        pytest.skip("It works ahead only on a CPU.")
+    monkeypatch.setattr("harness.worker.hf_loading.device", lambda: "cpu")  # It works ahead only there.
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     yield Backend(str(llava), "float32", trust_remote_code=False)
