@@ -1,6 +1,7 @@
 """Runs the installed command, as a user would."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -16,6 +17,8 @@ def start(*arguments, prefix=(), **variables):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        # A shell's background job ignores Ctrl-C, and the command would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 
