@@ -154,20 +154,21 @@ def main() -> None:
     """Exit code 1 means `different`, so nothing else may end with it, as an uncaught exception would."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    code = COULD_NOT_RUN
     try:
         code = cli(standalone_mode=False) or 0
     except click.ClickException as error:
-        error.show()
         code = BAD_INPUT
+        error.show()
     except (click.Abort, KeyboardInterrupt):
         code = INTERRUPTED
     except (InputError, EngineError, OSError) as error:
-        _print(f"Error: {error}", err=True)
         code = BAD_INPUT if isinstance(error, InputError) else COULD_NOT_RUN
+        _print(f"Error: {error}", err=True)
     except (Exception, SystemExit):
         traceback.print_exc()
-        code = COULD_NOT_RUN
-    sys.exit(code)
+    finally:
+        sys.exit(code)  # Even if printing the error failed, as it does into a closed pipe.
 
 
 def _publish(result: Result, json_path: Path | None, html_path: Path | None) -> None:

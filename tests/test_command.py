@@ -4,7 +4,7 @@ import json
 import time
 
 import pytest
-from commands import run
+from commands import run, start
 
 from harness.report.markdown import fenced
 from harness.report.terminal import printable
@@ -67,3 +67,10 @@ def test_doctor_and_envs(tmp_path):
 def test_foreign_text_stays_text():
     assert printable("a\x1b[2J\u202eb\n") == "a\\x1b[2J\\u202eb\n"
     assert fenced("````\n<b>") == "`````text\n````\n<b>\n`````"
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["--no-such-flag"], ["envs", "remove", "no-such"]])
+def test_closed_output_is_neither_a_pass_nor_a_difference(arguments):
+    with start(*arguments) as process:
+        process.stdout.close()
+    assert process.returncode > 1
