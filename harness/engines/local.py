@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from harness.engines.pool import Pool
 
 SECONDS_TO_SHUT_DOWN = 20
-CASES_AHEAD = 16
 CRASHES_IN_A_ROW = 4
 """After this many, the engine is at fault and not an input. One image at three sizes is fewer."""
 
@@ -47,13 +46,6 @@ class LocalEngine(Engine):
             self._resize(self.capacity.covering(job.request for job in jobs))
         if self.worker is None and self._pool.has_room(self):
             self._begin()
-
-    def look_ahead(self, jobs: Sequence[Job], while_exists: str) -> None:
-        """Have a Transformers that is loading go on to these jobs' images, until a file is removed."""
-        distinct = {job.request.key(): job.request for job in jobs if job.request.images or job.request.audio}
-        if self.kind == "hf" and self.worker and self.loading and distinct:
-            requests = list(distinct.values())[:CASES_AHEAD]
-            self.worker.send("look_ahead", self.timeout, requests=requests, while_exists=while_exists)
 
     def setup(self) -> Setup:
         if self._described is None:

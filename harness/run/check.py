@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from harness.cases.job import rounds
 from harness.compare.noise import Noise
 from harness.engines.recording import Recording
 from harness.engines.scratch import spool as open_spool
@@ -18,9 +16,8 @@ from harness.report.pictures import illustrate
 from harness.result import Result
 from harness.run.gather import Gatherer
 from harness.run.guards import vacuity
-from harness.run.judge import choose_allowance, covers, judge
+from harness.run.judge import choose_allowance, judge
 from harness.run.notes import changes, run_notes
-from harness.run.opener import local_part
 from harness.run.options import Options
 from harness.run.retry import Retrier
 from harness.run.sides import Sides, open_sides
@@ -89,11 +86,7 @@ def _start(result: Result, sides: Sides, spool: Path, progress: Progress) -> Non
     ):
         if engine:
             engine.prepare(sides.jobs)
-    reference, candidate = local_part(sides.reference), local_part(sides.candidate)
-    with tempfile.NamedTemporaryFile(dir=spool) as starting:
-        if reference and candidate and candidate.loading:
-            reference.look_ahead(rounds(sides.jobs)[0], starting.name)
-        result.candidate = sides.candidate.setup()
+    result.candidate = sides.candidate.setup()
 
 
 def _noise(gatherer: Gatherer) -> Noise | None:
@@ -102,9 +95,7 @@ def _noise(gatherer: Gatherer) -> Noise | None:
         if isinstance(side, Recording) and side.noise and side.noise.dtype == sides.noisy_dtype:
             return side.noise
     try:
-        gatherer.measure_noise(
-            lambda cases: covers(Noise(sides.noisy_dtype, cases), gatherer.observations, sides)
-        )
+        gatherer.measure_noise()
     except EngineError as error:
         if sides.truth is sides.reference:
             raise

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -65,11 +65,8 @@ class Gatherer:
                 for tensor in self.spool.glob("*.npy"):
                     tensor.unlink()
 
-    def measure_noise(self, covers: Callable[[dict[int, CaseNoise]], bool]) -> None:
-        """Raises EngineError if Transformers cannot run the model.
-
-        `covers` says whether a noise accounts for all the errors that were observed.
-        """
+    def measure_noise(self) -> None:
+        """Raises EngineError if Transformers cannot run the model."""
         sides = self.sides
         distinct = {seen.job.request.key(): seen for seen in self.observations if seen.errors}
         chosen = list(distinct.values())
@@ -80,11 +77,7 @@ class Gatherer:
             return
         # Each case costs a forward pass, and the allowance matters most where the error is largest.
         largest = sorted(chosen, key=lambda seen: -seen.errors.worst if seen.errors else 0)
-        first, *rest = sorted(largest[:FLOAT32_NOISE_CASES], key=lambda seen: seen.job.index)
-        noise = self._noise_of([first])
-        # More noise only widens the allowance. If none at all in the rest would do, they change no verdict.
-        silent = {seen.job.index: CaseNoise(0.0, 0.0, len(seen.pair.tokens)) for seen in rest}
-        self.noise = noise if not rest or covers(noise | silent) else noise | self._noise_of(rest)
+        self.noise = self._noise_of(largest[:FLOAT32_NOISE_CASES])
 
     def _noise_of(self, chosen: list[Observation]) -> dict[int, CaseNoise]:
         cases = {seen.job.index: (seen.job, seen.target) for seen in chosen}

@@ -26,18 +26,6 @@ def choose_allowance(sides: Sides, noise: Noise | None, observations: Sequence[O
     return measured_allowance(noise, errors, both_noisy=sides.reference_dtype == sides.dtype)
 
 
-def covers(noise: Noise, observations: Sequence[Observation], sides: Sides) -> bool:
-    """Whether the allowance that this noise gives leaves no finding at the stages that use one."""
-    if not noise.usable:
-        return False
-    allowance = choose_allowance(sides, noise, observations)
-    return mean_error(observations) <= allowance.mean and not any(
-        any(_allowance_findings(seen, sides, allowance, mean_is_over=False).values())
-        for seen in observations
-        if seen.pair.ran and not seen.failure
-    )
-
-
 def mean_error(observations: Sequence[Observation]) -> float:
     """A case that is repeated counts once, as it does in the noise."""
     by_request: dict[str, list[np.ndarray]] = {}

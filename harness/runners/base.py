@@ -18,7 +18,6 @@ from harness.engines.scratch import spool
 from harness.errors import EngineError, InputError
 from harness.run.opener import Opener
 from harness.run.options import Options, overridden
-from harness.runners import drafts
 from harness.trace import Request, Trace
 
 pytest_options: dict[str, Any] = {}
@@ -60,10 +59,9 @@ class Runner:
                 for at, prompt in enumerate(prompts)
             ]
             traces = self._generate(requests)
-        for number, (request, trace) in enumerate(zip(requests, traces, strict=True)):
+        for number, trace in enumerate(traces):
             if not trace.ran:
                 raise EngineError(f"Prompt {number} could not be run: {trace.refusal or trace.failure}")
-            drafts.remember(self._opener.options.model, request, trace)
         return traces
 
     def _generate(self, requests: list[Request]) -> list[Trace]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import gc
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,9 @@ from harness.engines.base import parse_engine
 from harness.engines.plan import Capacity
 from harness.engines.pool import shared_pool
 from harness.errors import InputError
-from harness.runners import drafts
 from harness.runners.base import Runner
 from harness.runners.shapes import Output
-from harness.trace import Request, Target, Trace
+from harness.trace import Request, Trace
 
 
 class _Real:
@@ -26,10 +24,10 @@ class _Real:
         self.name = name
 
     def __get__(self, runner: HfRunner | None, _owner: type) -> Any:
-        return self if runner is None else getattr(runner._hand_out(self.name), self.name)
+        return self if runner is None else getattr(runner._hand_out(), self.name)
 
     def __set__(self, runner: HfRunner, value: Any) -> None:
-        setattr(runner._hand_out(self.name), self.name, value)
+        setattr(runner._hand_out(), self.name, value)
 
 
 class HfRunner(Runner):
@@ -53,8 +51,6 @@ class HfRunner(Runner):
         """`skip_tokenizer_init` changes nothing: the tokenizer is always the processor's own."""
         super().__init__(model, dtype=dtype, trust_remote_code=trust_remote_code)
         opener, self._backend = self._opener, None
-        # In 16 bits, one pass and many steps round too differently for one to stand for the other.
-        self._takes_drafts = opener.dtype == "float32"
         name = parse_engine(opener.options.reference)
         if name.kind != "hf" or name.where:
             self._engine = opener.open(name, opener.family, opener.dtype)
@@ -129,9 +125,7 @@ class HfRunner(Runner):
         """With no decoder prompt, a first token that the checkpoint forces is part of the output."""
         return self.generate_greedy_logprobs_limit(prompts, max_tokens, num_logprobs, images)
 
-    def _hand_out(self, name: str) -> Any:
-        """The backend. Whoever has held its model or config may have changed how it generates."""
-        self._takes_drafts &= name in ("processor", "tokenizer")
+    def _hand_out(self) -> Any:
         if self._backend is None:
             raise InputError(
                 "The runner is closed, or --parity-reference has put its model in another process."
@@ -147,20 +141,9 @@ class HfRunner(Runner):
         if self._backend is None:
             traces = super()._generate(list(distinct.values()))
         else:
-            traces = [self._generate_here(self._backend, request) for request in distinct.values()]
+            traces = [trace for _, trace in self._backend.generate(list(distinct.values()), None)]
         by_key = dict(zip(distinct, traces, strict=True))
         return [copy.deepcopy(by_key[request.key()]) for request in requests]
-
-    def _generate_here(self, backend: Any, request: Request) -> Trace:
-        draft = drafts.recall(self._opener.options.model, request)
-        if draft and self._takes_drafts and request.num_logprobs and not backend.has_encoder:
-            # A model that cannot score given tokens may still generate, and a real error comes again there.
-            with suppress(Exception):
-                [(_, trace)] = backend.score([request], [Target(draft, [[]] * len(draft))], None)
-                if drafts.is_greedy(trace):
-                    return trace
-        [(_, trace)] = backend.generate([request], None)
-        return trace
 
     def _decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         if self._backend is not None:

@@ -7,8 +7,6 @@ import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,16 +14,14 @@ import transformers
 
 from harness.trace import Logprobs, Request, Target, Trace, save_array
 from harness.worker import activations, hf_inputs, hf_loading
-from harness.worker.ahead import Ahead
 from harness.worker.media import media_tensors, to_array, watch_codes
 from harness.worker.precision import full_float32, rounded_otherwise
 from harness.worker.serve import describe_error, is_refusal
 from harness.worker.settings import config_settings, package_versions
 from harness.worker.text import answer_ids, find_end
 
-
-def preload() -> None:
-    _ = transformers.AutoProcessor, transformers.AutoModelForCausalLM, transformers.PreTrainedModel
+# Transformers imports these on first use. Named here, they are imported once, by the launcher.
+_PRELOADED = transformers.AutoProcessor, transformers.AutoModelForCausalLM, transformers.PreTrainedModel
 
 
 class Backend:
@@ -54,7 +50,6 @@ class Backend:
             )
         self.text_skips_processor = text_skips_processor
         self.context = context
-        self.ahead = Ahead(self.model)
         self.has_encoder = bool(getattr(self.config, "is_encoder_decoder", False))
 
     def describe(self) -> dict[str, Any]:
@@ -88,24 +83,12 @@ class Backend:
     def score(
         self, requests: list[Request], targets: list[Target], spool: str | None, shaken: bool = False
     ) -> Iterator[Any]:
-        with nullcontext() if shaken else self.ahead.spent():
-            for index, (request, target) in enumerate(zip(requests, targets, strict=True)):
-                trace, inputs = self._prepare(request, spool)
-                if trace.ran and target.output_ids:
-                    with rounded_otherwise(self.model) if shaken else nullcontext():
-                        trace = self._score(request, trace, inputs, target)
-                yield index, trace
-
-    def look_ahead(self, requests: list[Request], while_exists: str) -> None:
-        """Begin on what scoring these will take whatever their tokens are."""
-
-        def begin(request: Request) -> None:
-            trace, inputs = self._prepare(request, None)
-            if trace.ran:
-                self._score(request, trace, inputs, Target([0, 0], [[], []]))
-
-        if self.model is not None and hf_loading.device() == "cpu":
-            self.ahead.work([partial(begin, request) for request in requests], Path(while_exists).exists)
+        for index, (request, target) in enumerate(zip(requests, targets, strict=True)):
+            trace, inputs = self._prepare(request, spool)
+            if trace.ran and target.output_ids:
+                with rounded_otherwise(self.model) if shaken else nullcontext():
+                    trace = self._score(request, trace, inputs, target)
+            yield index, trace
 
     def capture(
         self, requests: list[Request], targets: list[Target] | None, spool: str, shaken: bool = False

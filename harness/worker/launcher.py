@@ -19,8 +19,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-from harness.worker.serve import serve
-from harness.worker.starting import import_engine
+from harness.worker.serve import import_engine, serve
 
 BACKENDS = {"hf": "harness.worker.hf_backend", "vllm": "harness.worker.vllm_backend"}
 

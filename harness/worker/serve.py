@@ -1,11 +1,13 @@
 """Answers calls from the checking process, one line of JSON each way.
 
 A call names a method of the backend. A method that is a generator sends each `item` as it comes, and an
-item of None only shows that the engine is still at work. A call in `UNANSWERED` gets nothing back.
+item of None only shows that the engine is still at work.
 """
 
 from __future__ import annotations
 
+import gc
+import importlib
 import inspect
 import json
 import socket
@@ -13,18 +15,23 @@ import traceback
 from typing import Any
 
 from harness.trace import Request, Target
-from harness.worker.copying import copy_tables_quickly
-from harness.worker.starting import import_engine
 
-UNANSWERED = {"look_ahead"}
+
+def import_engine(module: str) -> Any:
+    """Import a backend with Python's garbage collector paused, which would spend seconds on its objects."""
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.set_threshold(50_000)
+        gc.enable()
 
 
 def serve(module: str, channel: socket.socket) -> None:
     def send(**message: Any) -> None:
-        if call["method"] not in UNANSWERED:
-            channel.sendall(json.dumps(message, default=_encode).encode() + b"\n")
+        channel.sendall(json.dumps(message, default=_encode).encode() + b"\n")
 
-    copy_tables_quickly()
     backend = None
     for line in channel.makefile("rb"):
         call = json.loads(line)

@@ -13,7 +13,6 @@ import vllm
 
 from harness.trace import Logprobs, Request, Target, Trace, pad_prompt, save_array
 from harness.worker import vllm_api, vllm_probes
-from harness.worker.copying import leave_tokenizer_option_uncopied
 from harness.worker.media import open_image, to_array
 from harness.worker.serve import ContextTooShort, describe_error, is_refusal
 from harness.worker.settings import config_settings, package_versions
@@ -22,10 +21,6 @@ from harness.worker.wav import read_wav
 
 SPLIT_BUDGET = 24
 """Tokens a step, for the `split` schedule: fewer than an image takes, and no multiple of a block."""
-
-
-def preload() -> None:
-    """Importing this module has done it."""
 
 
 @dataclass
@@ -50,7 +45,6 @@ class Backend:
     ) -> None:
         if unknown := sorted(set(arguments) - vllm_api.known_arguments()):
             raise TypeError(f"vLLM {vllm.__version__} has no engine argument {', '.join(unknown)}")
-        leave_tokenizer_option_uncopied()
         self.weights, self.normalisation = weights, normalisation
         self.can_grow = sizing["can_grow"]
         self.media: dict[str, dict[str, Any]] = {}

@@ -8,8 +8,6 @@ from commands import run
 import harness
 from benchmarks import edits, patches
 from benchmarks.faults import FAULTS, Fault, where_found
-from harness.compare.noise import FLOAT32_MEAN_FACTOR
-from harness.run import gather
 
 BY_NAME = {fault.name: fault for fault in FAULTS}
 
@@ -149,26 +147,6 @@ def test_where_noise_cannot_be_measured_the_result_says_so(llama, monkeypatch, t
     result = harness.check(llama, dtype="float16")
     assert result.allowance.source == "default"
     assert words in result.allowance.reason
-
-
-def test_the_second_case_of_noise_is_spared_only_where_it_cannot_matter(llama, monkeypatch):
-    measured, real = [], gather.measure_noise
-
-    def noting(*arguments):
-        noise = real(*arguments)
-        measured.extend(noise.values())
-        return noise
-
-    monkeypatch.setattr(gather, "measure_noise", noting)
-    spared = harness.check(llama)
-    [first] = measured
-    assert spared
-    assert spared.figures.mean <= FLOAT32_MEAN_FACTOR * first.mean / 2
-
-    measured.clear()
-    monkeypatch.setattr("harness.compare.noise.FLOAT32_MEAN_FACTOR", 1.2 * spared.figures.mean / first.mean)
-    harness.check(llama)
-    assert len(measured) == 2, "within the first case's allowance, but the second could narrow it"
 
 
 def test_the_reference_computes_with_tf32_off():

@@ -7,7 +7,6 @@ import pytest
 from harness import EngineError, InputError, TextPrompt, check_logprobs_close
 from harness.engines.local import LocalEngine
 from harness.engines.pool import shared_pool
-from harness.runners import drafts
 
 NAMES = {"name_0": "hf", "name_1": "vllm", "warn_on_mismatch": False}
 
@@ -59,29 +58,14 @@ def test_patches_to_the_hf_runner_take_effect(hf_runner, llava, image_assets):
         check_logprobs_close(outputs_0_lst=plain, outputs_1_lst=negated, **NAMES)
 
 
-def test_the_hf_runner_confirms_a_right_draft_and_drops_any_other(hf_runner, llama, monkeypatch):
-    from harness.worker.hf_backend import Backend
-
-    generations, real = [], Backend._generate
-    monkeypatch.setattr(Backend, "_generate", lambda *given: generations.append(1) or real(*given))
-
-    def generate(draft, touch=False):
-        monkeypatch.setattr(drafts, "recall", lambda *_: draft)
-        generations.clear()
-        with hf_runner(llama, dtype="float32") as model:
-            if touch:
-                model.model.eval()
-            return model.generate_greedy_logprobs_limit(["The tide"], 8, 5), len(generations)
-
-    own, _ = generate(None)
-    tokens = own[0].token_ids
-    confirmed, count = generate(tokens)
-    assert (count, confirmed[0][:2]) == (0, own[0][:2])
-    check_logprobs_close(outputs_0_lst=own, outputs_1_lst=confirmed, atol=1e-3, **NAMES)
-    runner_up = list(own[0].logprobs[-1])[1]
-    for wrong in (tokens[:-1], [*tokens, tokens[0]], [*tokens[:-1], runner_up], [10**9] * 8):
-        assert generate(wrong) == (own, 1)
-    assert generate(tokens, touch=True) == (own, 1)
+def test_the_hf_runner_generates_even_after_vllm_has_answered(hf_runner, vllm_runner, llama):
+    with vllm_runner(llama, dtype="float32") as model:
+        model.generate_greedy_logprobs(["The tide"], 8, 5)
+    with hf_runner(llama, dtype="float32") as model:
+        passes = []
+        model.model.register_forward_hook(lambda *_: passes.append(1))
+        [output] = model.generate_greedy_logprobs_limit(["The tide"], 8, 5)
+    assert len(passes) == len(output.token_ids) == 8
 
 
 def test_prompt_forms_prompt_logprobs_and_empty_batches(hf_runner, vllm_runner, llava, image_assets):
