@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup check test extended lint lock
+.PHONY: setup check quick test extended lint lock
 
 # Returns at once when .venv is up to date.
 setup:
@@ -9,6 +9,10 @@ setup:
 
 check: setup
 	$(BIN)/vllm-parity check HuggingFaceTB/SmolVLM-256M-Instruct --size-factors 0.25,0.5,1
+
+# Every test that needs no engine and no browser.
+quick: setup
+	$(BIN)/pytest -m 'not (engine or browser or extended or gpu or hub_model)'
 
 test: setup
 	$(BIN)/pytest
@@ -20,6 +24,7 @@ lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # Keeps the pins that still fit. To move them: make lock UV_ARGS=--upgrade
 lock: setup

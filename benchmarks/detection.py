@@ -1,6 +1,10 @@
 """How many faults the verdict catches and places, and how often it raises a false alarm.
 
 python -m benchmarks.detection [--part faults|healthy] [--dtype DTYPE] [--match TEXT] [--seed N]
+                               [--save DIR | --rejudge DIR]
+
+--save keeps each run's evidence. --rejudge gives that to today's judge, in seconds and with no engine. It
+covers the stage and the verdict. Locations need engines, and so does a change to how pixels are compared.
 """
 
 from __future__ import annotations
@@ -11,10 +15,12 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import harness
+from benchmarks.evidence import Store
 from benchmarks.faults import FAULTS, Fault, where_found
 from benchmarks.healthy import healthy_results
 
@@ -57,14 +63,16 @@ def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def run_faults(faults: list[Fault], dtype: str, models: Path) -> Iterator[str]:
+def run_faults(faults: list[Fault], dtype: str, models: Path, store: Store) -> Iterator[str]:
     """Prints a table, and yields what falls short of the project's claims."""
     print(f"\n## Faults in {dtype}\n")
     row("fault", "model", "expected", "found", "placed at", "mean error", "over noise", *OTHER_RULES)
     row(*["---"] * 10)
     counts: Counter[str] = Counter()
     for fault in faults:
-        result = fault.check(models, dtype, explain=dtype == "float32" and fault.stage == "model")
+        explain = dtype == "float32" and fault.stage == "model" and not store.rejudges
+        check = partial(fault.check, models, dtype, explain=explain)
+        result = store.result(f"fault {fault.name} {fault.model} {dtype}", check)
         if result.verdict == "error" or result.figures is None:
             yield f"{fault.name} in {dtype}: {result}"
             continue
@@ -82,7 +90,7 @@ def run_faults(faults: list[Fault], dtype: str, models: Path) -> Iterator[str]:
         )
         if required and not caught:
             yield f"{fault.name} in {dtype} was not caught at stage {fault.stage}: {result}"
-        if dtype == "float32" and fault.stage == "model":
+        if explain:
             counts["placed" if place == fault.where else "placed wrongly" if place else "unsure"] += 1
             if place not in (fault.where, None):
                 yield f"{fault.name} was placed at {place}: {result.explanation.summary}"
@@ -101,7 +109,7 @@ def run_faults(faults: list[Fault], dtype: str, models: Path) -> Iterator[str]:
     print(f"\nOf {len(faults)}: {dict(counts)}")
 
 
-def run_healthy(dtypes: list[str], match: str, seed: int, models: Path) -> Iterator[str]:
+def run_healthy(dtypes: list[str], match: str, seed: int, models: Path, store: Store) -> Iterator[str]:
     print(f"\n## Healthy comparisons, seed {seed}\n")
     row(
         "model",
@@ -113,7 +121,7 @@ def run_healthy(dtypes: list[str], match: str, seed: int, models: Path) -> Itera
         *OTHER_RULES,
     )
     row(*["---"] * 9)
-    for name, dtype, results in healthy_results(dtypes, match, seed, models):
+    for name, dtype, results in healthy_results(dtypes, match, seed, models, store):
         alarms = [result for result in results if result.verdict != "equivalent"]
         yield from (f"A false alarm on {name}: {result}" for result in alarms)
         judged = [result for result in results if result.figures]
@@ -129,16 +137,20 @@ def main() -> int:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--match", default="", help="only faults and models whose name holds this")
     parser.add_argument("--seed", type=int, default=1, help="for the healthy runs' prompts and images")
+    evidence = parser.add_mutually_exclusive_group()
+    evidence.add_argument("--save", type=Path, metavar="DIR", help="keep each run's evidence here")
+    evidence.add_argument("--rejudge", type=Path, metavar="DIR", help="judge what --save kept")
     arguments = parser.parse_args()
+    store = Store(arguments.save or arguments.rejudge, rejudges=bool(arguments.rejudge))
     shortfalls: list[str] = []
     with tempfile.TemporaryDirectory() as folder:
         if arguments.part != "healthy":
             faults = [fault for fault in FAULTS if arguments.match in f"{fault.name} {fault.model}"]
             for dtype in [arguments.dtype] if arguments.dtype else ["float32", "bfloat16"]:
-                shortfalls += run_faults(faults, dtype, Path(folder))
+                shortfalls += run_faults(faults, dtype, Path(folder), store)
         if arguments.part != "faults":
             dtypes = [arguments.dtype] if arguments.dtype else ["float32", "bfloat16", "float16"]
-            shortfalls += run_healthy(dtypes, arguments.match, arguments.seed, Path(folder))
+            shortfalls += run_healthy(dtypes, arguments.match, arguments.seed, Path(folder), store)
     print("", *shortfalls, sep="\n")
     return int(bool(shortfalls))
 

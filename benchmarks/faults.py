@@ -30,18 +30,18 @@ class Fault:
     def stage(self) -> str:
         return self.where if self.where in ("prompt", "pixels", "sampling", "text") else "model"
 
-    def check(self, models: Path, dtype: str = "float32", **options: Any) -> Any:
+    def check(self, models: Path, dtype: str = "float32", run: Any = harness.check, **options: Any) -> Any:
         model = model_path(self.model, models)
         processor_args = ONE_TILE if self.model == "SmolVLM" else {}
         options = {"dtype": dtype, "suite": self.suite, "processor_args": processor_args, **options}
         if self.patch:
             with harness.VllmRunner(model, dtype=dtype, mm_processor_kwargs=processor_args) as engine:
                 engine.apply_model(self.patch)
-                return harness.check(model, candidate=engine, **options)
+                return run(model, candidate=engine, **options)
         assert self.edit
         with tempfile.TemporaryDirectory() as folder:
             self.edit(shutil.copytree(model, Path(folder, "broken")))
-            return harness.check(model, candidate_model=Path(folder, "broken"), **options)
+            return run(model, candidate_model=Path(folder, "broken"), **options)
 
 
 def where_found(result: Any) -> str | None:

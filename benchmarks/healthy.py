@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import harness
+from benchmarks.evidence import Store
 from benchmarks.faults import ONE_TILE
 from benchmarks.models import model_path
 from harness.cases.assets import IMAGE_ASSETS, PAGE, PHOTOS
@@ -56,14 +57,18 @@ def fresh_cases(name: str, choose: random.Random) -> dict[str, Any]:
 
 
 def healthy_results(
-    dtypes: list[str], match: str, seed: int, models: Path
+    dtypes: list[str], match: str, seed: int, models: Path, store: Store
 ) -> Iterator[tuple[str, str, list[Any]]]:
     for name, counts in RUNS.items():
         for dtype, runs in zip(DTYPES, counts, strict=True):
             if runs and dtype in dtypes and match in name:
-                choose, model = random.Random(f"{seed} {name} {dtype}"), model_path(name, models)
-                yield (
-                    name,
-                    dtype,
-                    [harness.check(model, dtype=dtype, **fresh_cases(name, choose)) for _ in range(runs)],
-                )
+                choose, results = random.Random(f"{seed} {name} {dtype}"), []
+                for run in range(runs):
+                    options = {"dtype": dtype, **fresh_cases(name, choose)}
+                    check = partial(_check, name, models, options)
+                    results.append(store.result(f"healthy {name} {dtype} {seed} {run}", check))
+                yield name, dtype, results
+
+
+def _check(name: str, models: Path, options: dict[str, Any], run: Any) -> Any:
+    return run(model_path(name, models), **options)

@@ -31,7 +31,7 @@ def model_path(name: str, folder: Path) -> str:
     path = folder / name.replace(",", "").replace(" ", "-")
     if not path.exists():
         if name in TINY_TEXT:
-            from harness.families.tiny.text import write_text_model
+            from harness.families.shared.tiny_text import write_text_model
 
             write_text_model(path, TINY_TEXT[name][0], **TINY_TEXT[name][1])
         else:

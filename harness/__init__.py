@@ -11,25 +11,34 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from harness.api import check
     from harness.cases.assets import IMAGE_ASSETS, SIZE_FACTORS, ImageTestAssets, _ImageAssets
-    from harness.cases.pixels import rescale_image_size
-    from harness.errors import EngineError, InputError
+    from harness.core.errors import EngineError, InputError
+    from harness.core.result import Setup
+    from harness.core.trace import Logprobs, Trace
+    from harness.engines.base import Capability, Engine, Session
     from harness.families import Family, register_family
-    from harness.runners.checks import check_logprobs_close, check_outputs_equal
-    from harness.runners.hf import HfRunner
-    from harness.runners.shapes import ExplicitEncoderDecoderPrompt, SampleLogprobs, TextPrompt
-    from harness.runners.vllm import VllmRunner
+    from harness.media.pixels import rescale_image_size
+    from harness.vllm_compat.checks import check_logprobs_close, check_outputs_equal
+    from harness.vllm_compat.hf import HfRunner
+    from harness.vllm_compat.shapes import ExplicitEncoderDecoderPrompt, SampleLogprobs, TextPrompt
+    from harness.vllm_compat.vllm import VllmRunner
 
 __all__ = [
     "IMAGE_ASSETS",
     "SIZE_FACTORS",
+    "Capability",
+    "Engine",
     "EngineError",
     "ExplicitEncoderDecoderPrompt",
     "Family",
     "HfRunner",
     "ImageTestAssets",
     "InputError",
+    "Logprobs",
     "SampleLogprobs",
+    "Session",
+    "Setup",
     "TextPrompt",
+    "Trace",
     "VllmRunner",
     "_ImageAssets",
     "check",
@@ -42,13 +51,16 @@ __all__ = [
 _HOMES = {
     "api": ("check",),
     "cases.assets": ("IMAGE_ASSETS", "SIZE_FACTORS", "ImageTestAssets", "_ImageAssets"),
-    "cases.pixels": ("rescale_image_size",),
-    "errors": ("EngineError", "InputError"),
+    "media.pixels": ("rescale_image_size",),
+    "core.result": ("Setup",),
+    "core.trace": ("Logprobs", "Trace"),
+    "engines.base": ("Capability", "Engine", "Session"),
+    "core.errors": ("EngineError", "InputError"),
     "families": ("Family", "register_family"),
-    "runners.checks": ("check_logprobs_close", "check_outputs_equal"),
-    "runners.hf": ("HfRunner",),
-    "runners.shapes": ("ExplicitEncoderDecoderPrompt", "SampleLogprobs", "TextPrompt"),
-    "runners.vllm": ("VllmRunner",),
+    "vllm_compat.checks": ("check_logprobs_close", "check_outputs_equal"),
+    "vllm_compat.hf": ("HfRunner",),
+    "vllm_compat.shapes": ("ExplicitEncoderDecoderPrompt", "SampleLogprobs", "TextPrompt"),
+    "vllm_compat.vllm": ("VllmRunner",),
 }
 
 

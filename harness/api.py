@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from harness.result import Result
-from harness.run.check import run_check
-from harness.run.options import Options
+from harness.checking.run import run_check
+from harness.core.options import Options
+from harness.core.result import Result
 
 
 def check(model: str | Path, **options: Any) -> Result:

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.errors import EngineError, InputError
-from harness.flags import FLAGS, given_options
+from harness.core.errors import EngineError, InputError
+from harness.core.options import FLAGS, Options, given_options
 
 if TYPE_CHECKING:
-    from harness.result import Result
+    from harness.core.result import Result
 
 BAD_INPUT, COULD_NOT_RUN, INTERRUPTED = 2, 3, 130
 FILE = click.Path(path_type=Path)
@@ -24,10 +24,12 @@ FILE = click.Path(path_type=Path)
 
 def check_flags(*, recording: bool = False) -> Callable[[Any], Any]:
     def decorate(command: Any) -> Any:
-        for flag in reversed([flag for flag in FLAGS if flag.recordable or not recording]):
+        for field, flag in reversed(FLAGS.items()):
+            if recording and not flag.recordable:
+                continue
             value: dict[str, Any] = {"type": flag.kind, "metavar": flag.metavar, "multiple": flag.repeatable}
             kind = value if flag.metavar else {"is_flag": True}
-            command = click.option(f"--{flag.name}", flag.field, help=flag.help, **kind)(command)
+            command = click.option(f"--{flag.name}", field, help=flag.help, **kind)(command)
         return command
 
     return decorate
@@ -52,9 +54,8 @@ def check(model: str, json_path: Path | None, html_path: Path | None, **values: 
 
     Exits with 0 if they are equivalent, 1 if they differ, 2 on bad input, and 3 if there is no verdict.
     """
+    from harness.checking.run import Interrupted, run_check
     from harness.report.saving import check_writable
-    from harness.run.check import Interrupted, run_check
-    from harness.run.options import Options
 
     options = Options(model, **given_options(values))
     inputs = [options.cases, options.reference, options.candidate, *options.images, *options.audio]
@@ -79,9 +80,8 @@ def check(model: str, json_path: Path | None, html_path: Path | None, **values: 
 @check_flags(recording=True)
 def record(model: str, out: Path, engine: str | None, force: bool, **values: Any) -> None:
     """Save what one engine does with MODEL, to check against after an upgrade."""
+    from harness.checking.record import record as make_recording
     from harness.report.saving import check_writable
-    from harness.run.options import Options
-    from harness.run.record import record as make_recording
 
     options = Options(model, candidate=engine, **given_options(values))
     check_writable(out, "--out", spared=[options.cases, *options.images, *options.audio])
@@ -134,7 +134,7 @@ def envs() -> None:
 @envs.command("list")
 def list_envs() -> None:
     """List them."""
-    from harness.engines.environments import list_environments
+    from harness.environments import list_environments
 
     rows = [f"{e.name:<20} {e.state:<12} {e.size / 1e9:5.1f} GB  {e.folder}" for e in list_environments()]
     _print("\n".join(rows) or "There are none. An engine such as vllm@0.28.0 builds one on first use.")
@@ -144,7 +144,7 @@ def list_envs() -> None:
 @click.argument("name")
 def remove_env(name: str) -> None:
     """Remove the one called NAME."""
-    from harness.engines.environments import remove_environment
+    from harness.environments import remove_environment
 
     remove_environment(name)
     _print(f"Removed {name}")
@@ -178,7 +178,7 @@ def _publish(result: Result, json_path: Path | None, html_path: Path | None) -> 
         if json_path:
             save_json(result, json_path)
         if html_path:
-            save_html([result.to_json()], html_path)
+            save_html([result], html_path)
     except OSError as error:
         result.verdict = "error"
         result.errors.append(

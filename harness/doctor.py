@@ -12,12 +12,12 @@ import psutil
 from huggingface_hub import constants as hub
 from rich.filesize import decimal
 
-from harness.engines.env_gpu import has_nvidia_gpu, visible_gpus
-from harness.engines.env_probe import describe
-from harness.engines.env_recipes import COMMUNITY_BUILD
-from harness.engines.env_store import environments_folder, folder_size, list_environments
-from harness.engines.environments import missing_remedy
-from harness.files import cache_folder
+from harness.core.files import cache_folder
+from harness.environments import missing_remedy
+from harness.environments.gpu import has_nvidia_gpu, visible_gpus
+from harness.environments.probe import describe
+from harness.environments.recipes import COMMUNITY_BUILD
+from harness.environments.store import environments_folder, folder_size, list_environments
 
 # A label, then the lines that go beside it.
 _Row = tuple[str, ...]

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import uv
 
-from harness.engines.env_recipes import LOCKED, lock_file
-from harness.files import write_atomic
+from harness.core.files import write_atomic
+from harness.environments.recipes import LOCKED, lock_file
 
 ROOT = Path(__file__).resolve().parent.parent
 REQUIREMENTS = ROOT / "requirements"

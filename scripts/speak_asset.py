@@ -7,7 +7,7 @@ from pathlib import Path
 import soundfile
 
 from harness.cases.assets import SPEECH
-from harness.cases.audio import SAMPLE_RATE, load_audio, resample
+from harness.media.audio import SAMPLE_RATE, load_audio, resample
 
 SENTENCE = "The morning train leaves the station at seven, and it reaches the city just before noon."
 

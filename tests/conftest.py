@@ -4,7 +4,17 @@ import shutil
 import pytest
 
 from benchmarks.models import model_path
-from harness.files import cache_folder
+from harness.core.files import cache_folder
+
+MARKED_BY_FIXTURE = {"engine": {"models", "parity", "hf_runner", "vllm_runner"}, "browser": {"browser"}}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker, fixtures in MARKED_BY_FIXTURE.items():
+            if fixtures & set(item.fixturenames):
+                item.add_marker(marker)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -45,6 +45,7 @@ def test_bad_input_exits_with_2_before_any_engine_starts(llama, llava, tmp_path,
     assert time.monotonic() - began < 15
 
 
+@pytest.mark.engine
 def test_a_tiny_checkpoint_is_checked_and_the_result_saved(tmp_path):
     model, saved, page = tmp_path / "model", tmp_path / "result.json", tmp_path / "report.html"
     assert run("tiny", "llava", model)[0] == 0

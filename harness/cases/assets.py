@@ -1,6 +1,6 @@
 """The images, speech and prompts that ship with the package.
 
-The pytest plugin imports this module in every run, so Pillow is imported only when an image is asked for.
+Pillow is imported only when an image is asked for, so that collecting a test which names these stays quick.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from harness.cases.case import Picture
-from harness.errors import InputError
+from harness.core.case import Picture
+from harness.core.errors import InputError
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -46,7 +46,8 @@ class ImageAsset:
     @property
     def pil_image(self) -> Image.Image:
         """A new RGB image each time, so that no test can change another's."""
-        from harness.cases.media import normalise, open_picture
+        from harness.media.image import open_picture
+        from harness.media.pixels import normalise
 
         return normalise(open_picture(self.picture))
 

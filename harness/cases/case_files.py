@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from harness.cases.audio import load_audio
-from harness.cases.case import Case
-from harness.cases.media import open_picture, picture_from_file
 from harness.cases.records import BadLine, read_records
 from harness.cases.rows import case_from_row, with_marks
-from harness.errors import InputError
+from harness.core.case import Case
+from harness.core.errors import InputError
+from harness.core.progress import say
+from harness.media.audio import load_audio
+from harness.media.image import open_picture, picture_from_file
 
 __all__ = ["read_cases", "with_marks"]
 
 
-def read_cases(path: str | Path) -> list[Case]:
-    """The cases of a JSON Lines, JSON, CSV, TSV or plain text file, each with a name of its own."""
+def read_cases(path: str | Path, tell: Callable[[str], None] = say) -> list[Case]:
+    """The cases of a JSON Lines, JSON, CSV, TSV or plain text file, each with a name of its own.
+
+    `tell` is given what the user should know about how the file was read.
+    """
     path = Path(path).expanduser()
     try:
-        records = read_records(path)
+        records = read_records(path, tell)
     except BadLine as error:
         raise InputError(f"{path}, line {error.line}: {error}") from None
     if not records:

@@ -7,18 +7,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from PIL import Image
 
 from harness.cases.assets import IMAGE_ASSETS, SPEECH
-from harness.cases.case import IMAGE_MARK as MARK
-from harness.cases.case import Case, Picture, Turn
-from harness.cases.media import prepare_audio
-from harness.checkpoint import Checkpoint
-from harness.families import Family
-from harness.worker.wav import read_wav
+from harness.core.case import IMAGE_MARK as MARK
+from harness.core.case import Case, Picture, Turn
+from harness.core.checkpoint import Checkpoint
+from harness.media.audio import prepare_audio, read_wav
 
 AWKWARD_SIZES = ((161, 184), (488, 183), (11, 3), (1, 1))
 KV_BLOCK = 128
@@ -30,7 +28,19 @@ SHARED_PREFIX = (
 ) * 4
 
 
-def edge_cases(family: Family, processor_args: Mapping[str, Any], spool: Path) -> list[Case]:
+class Model(Protocol):
+    """What the suites ask of a model's family."""
+
+    checkpoint: Checkpoint
+    max_images: ClassVar[int | None]
+    needs_media: ClassVar[bool]
+    takes_audio: ClassVar[bool]
+    takes_conversations: ClassVar[bool]
+
+    def edge_sizes(self, processor_args: Mapping[str, Any]) -> list[tuple[int, int]]: ...
+
+
+def edge_cases(family: Model, processor_args: Mapping[str, Any], spool: Path) -> list[Case]:
     cases: list[Case] = []
     if family.takes_audio:
         cases += _clips(spool)
@@ -83,7 +93,7 @@ def _clips(spool: Path) -> Iterator[Case]:
         yield _ask(name, "", audio=prepare_audio((clip, rate), spool))
 
 
-def _sizes(family: Family, processor_args: Mapping[str, Any]) -> Iterator[Case]:
+def _sizes(family: Model, processor_args: Mapping[str, Any]) -> Iterator[Case]:
     config = {**family.checkpoint.image_processor_config, **processor_args}
     size = config["size"] if isinstance(config.get("size"), dict) else {}
     limit = config.get("max_pixels") or size.get("longest_edge") or 1500
@@ -93,7 +103,7 @@ def _sizes(family: Family, processor_args: Mapping[str, Any]) -> Iterator[Case]:
         yield _ask(f"size {width}x{height}", MARK, sized_picture(width, height))
 
 
-def _image_places(family: Family) -> Iterator[Case]:
+def _image_places(family: Model) -> Iterator[Case]:
     if not family.takes_conversations:
         return
     sign, blossom = (asset.picture for asset in IMAGE_ASSETS)

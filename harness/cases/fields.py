@@ -20,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from harness.errors import InputError
+from harness.core.errors import InputError
 
 CONTENT_FIELDS = frozenset({"prompt", "images", "messages", "audio"})
 

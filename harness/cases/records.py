@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import itertools
 import json
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from charset_normalizer import from_bytes
+
 from harness.cases.fields import CONTENT_FIELDS, field_of
-from harness.errors import InputError
+from harness.core.errors import InputError
 
 MAX_BYTES = 2**30
 MAX_DEPTH = 64
 
 Record = tuple[int, Any]
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_ENCODINGS = [
+    "utf_8",
+    "utf_16",
+    "utf_16_le",
+    "utf_16_be",
+    "utf_32",
+    "cp1252",
+    "cp1250",
+    "cp1251",
+    "mac_roman",
+]
 _OTHER_FORMATS = {".xlsx", ".xls", ".ods", ".parquet", ".yaml", ".yml", ".toml", ".xml", ".rtf", ".gz"}
 _USE_A_FORMAT = "Save it as JSON Lines, JSON, CSV or plain text."
 _TOO_DEEP = f"The JSON is nested over {MAX_DEPTH} deep. Remove the deeply nested field."
@@ -42,11 +48,11 @@ class BadLine(InputError):
         self.line = line
 
 
-def read_records(path: Path) -> list[Record]:
+def read_records(path: Path, tell: Callable[[str], None]) -> list[Record]:
     suffix = path.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise InputError(f"{path} is in a format that cannot be read. {_USE_A_FORMAT}")
-    text = _without_fence(_read_text(path))
+    text = _without_fence(_read_text(path, tell))
     if not text.strip():
         return []
     is_table = suffix in (".csv", ".tsv")
@@ -63,7 +69,7 @@ def read_records(path: Path) -> list[Record]:
     return [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Path, tell: Callable[[str], None]) -> str:
     try:
         too_large = path.stat().st_size > MAX_BYTES
         with path.open("rb") as file:
@@ -76,12 +82,20 @@ def _read_text(path: Path) -> str:
         raise InputError(f"Case file {path} cannot be read: {error.strerror}. Check its path.") from None
     if too_large:
         raise InputError(f"{path} is over the limit of 1 GB. Split it, or give its images as paths.")
-    encoding = _encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise BadLine(line, f"This is not valid {encoding} text. {_USE_A_FORMAT} Use UTF-8.") from None
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    # The library ranks by how much a reading looks like prose, but prompts hold odd characters on purpose,
+    # so valid UTF-8 stands. Of readings that it ranks the same, Windows-1252 is the commonest.
+    ranked = sorted(sorted(readings, key=lambda one: "cp1252" not in one.could_be_from_charset))
+    reading = min(ranked, key=lambda one: one.encoding != "utf_8" or "\0" in str(one), default=None)
+    if reading is None:
+        raise InputError(f"{path} is not text in an encoding that can be read. {_USE_A_FORMAT} Use UTF-8.")
+    text = str(reading)
+    is_guess = reading.encoding != "utf_8" and not reading.bom
+    if is_guess and (sample := re.search(r".{0,30}[^\0-\x7f].{0,30}", text)):
+        tell(
+            f"{path} is not UTF-8, so its encoding was guessed: {reading.encoding}. If {sample[0].strip()!r} "
+            "is not what it says, save it as UTF-8."
+        )
     # Files that were joined together have a byte-order mark at the start of each part.
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff")
     if "\0" in text:
@@ -94,18 +108,6 @@ def _without_fence(text: str) -> str:
     """Drop the Markdown fence around pasted text, keeping the numbers of its lines."""
     fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL)
     return fenced[1] if fenced else text
-
-
-def _encoding(data: bytearray) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    start = data[:200]
-    for offset, encoding in ((1, "utf-16-le"), (0, "utf-16-be")):
-        if start[offset::2].count(0) > len(start) / 4:
-            return encoding
-    # Any character that is valid UTF-8 beyond ASCII shows that bad bytes are damage, not a Windows code page.
-    return "cp1252" if data.decode("utf-8", "ignore").isascii() else "utf-8"
 
 
 def _json_records(text: str) -> Iterator[Record]:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from harness.cases.case import IMAGE_MARK, Case, Picture, Turn
 from harness.cases.fields import Message, Row, parse_row
-from harness.errors import InputError
-from harness.files import digest
+from harness.core.case import IMAGE_MARK, Case, Picture, Turn
+from harness.core.errors import InputError
+from harness.core.files import digest
 
 
 def with_marks(text: str, count: int) -> str:

@@ -7,13 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.cases.assets import IMAGE_ASSETS, PAGE, PHOTOS, SPEECH
-from harness.cases.case import IMAGE_MARK, Case, Picture, Turn
-from harness.cases.edge import edge_cases
-from harness.cases.media import prepare_audio
-from harness.families import Family
-from harness.worker.wav import read_wav
+from harness.cases.edge import Model, edge_cases
+from harness.core.case import IMAGE_MARK, Case, Picture, Turn
+from harness.media.audio import prepare_audio, read_wav
 
-SUITES = ("quick", "edge", "full")
 DEFAULT_FACTORS = (0.25, 0.5, 1.0)
 TOKENS = {"quick": 32, "edge": 32, "full": 96}
 
@@ -35,7 +32,7 @@ PROMPTS = {
 
 def suite_cases(
     suite: str,
-    family: Family,
+    family: Model,
     factors: Sequence[float] | None,
     processor_args: dict[str, object],
     spool: Path,
@@ -71,7 +68,7 @@ def default_pictures() -> list[Picture]:
     return [asset.picture for asset in IMAGE_ASSETS]
 
 
-def _plain_cases(family: Family, factors: Sequence[float] | None, spool: Path) -> list[Case]:
+def _plain_cases(family: Model, factors: Sequence[float] | None, spool: Path) -> list[Case]:
     if family.takes_audio:
         samples, rate = read_wav(str(prepare_audio(SPEECH, spool)))
         third = len(samples) // 3

@@ -3,61 +3,69 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 
 import numpy as np
 
 from harness.compare.pairing import common_length
-from harness.result import Finding
-from harness.trace import Trace
+from harness.core.evidence import Observation
+from harness.core.result import Finding, Remark
+from harness.core.trace import Trace
 
 ROUNDING = {"float32": 0.0, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 """The most that a cast to each dtype changes a value, in proportion."""
 PIXEL_SLACK = 1e-4
 """For the order of float32 operations. A step of 1 in 255 is at least 40 times as large."""
-CELLS_NAMED = 12
+FEW_LEVELS = 0.1
+"""In normalised units, about six steps of 1 in 255."""
+
+
+def case_prompt_finding(seen: Observation, placeholder_id: int | None) -> Finding | None:
+    """The `prompt` stage of a case that broke neither engine."""
+    reference, candidate = seen.pair.reference, seen.pair.candidate
+    if not seen.pair.ran:
+        return refusal_finding(reference, candidate)
+    finding = prompt_finding(reference.prompt_ids, candidate.prompt_ids)
+    if not finding and reference.encoder_ids and candidate.encoder_ids:
+        finding = prompt_finding(reference.encoder_ids, candidate.encoder_ids, "encoder_prompt")
+    ours, theirs = (count_of(placeholder_id, trace) for trace in (reference, candidate))
+    if finding and ours != theirs:
+        finding.remarks.append(Remark("placeholders", {"reference": ours, "candidate": theirs}))
+        if (wanted := seen.recipe_placeholders) is not None:
+            finding.remarks.append(who_follows(ours == wanted, theirs == wanted, f"{wanted} placeholders"))
+    return finding
 
 
 def refusal_finding(reference: Trace, candidate: Trace) -> Finding | None:
     if (reference.refusal is None) == (candidate.refusal is None):
         return None
-    refuses, takes = ("reference", "candidate") if reference.refusal else ("candidate", "reference")
-    words = reference.refusal or candidate.refusal
-    return Finding("prompt", f"the {refuses} refuses this input and the {takes} takes it: {words}")
+    side, other = ("candidate", "reference") if reference.refusal is None else ("reference", "candidate")
+    facts = {"side": side, "other": other, "words": reference.refusal or candidate.refusal}
+    return Finding("prompt", code="refusal", facts=facts)
 
 
-def prompt_finding(
-    reference: Sequence[int],
-    candidate: Sequence[int],
-    token_text: Callable[[int], str],
-    what: str = "prompts",
-) -> Finding | None:
-    if list(reference) == list(candidate):
+def prompt_finding(reference: list[int], candidate: list[int], code: str = "prompt") -> Finding | None:
+    if reference == candidate:
         return None
     start = common_length(reference, candidate)
     end = common_length(reference[start:][::-1], candidate[start:][::-1])
-
-    def excerpt(ids: Sequence[int]) -> str:
-        before, inside = _spell(ids[:start], token_text), _spell(ids[start : len(ids) - end], token_text)
-        after = _spell(ids[len(ids) - end :], token_text)
-        shown = inside if len(inside) <= 12 else [*inside[:8], "...", *inside[-3:]]
-        return " ".join([*before[-3:], f"[{' '.join(shown)}]", *after[:3]])
-
-    message = (
-        f"the {what} part at token {start}, with {len(reference)} tokens in the reference's and "
-        f"{len(candidate)} in the candidate's\nreference: {excerpt(reference)}\ncandidate: "
-        f"{excerpt(candidate)}"
-    )
-    finding = Finding("prompt", message, position=start)
-    sides = {"reference": list(reference), "candidate": list(candidate)}
-    for (name, ids), other in zip(sides.items(), reversed(sides.values()), strict=True):
+    finding = Finding("prompt", position=start, code=code)
+    for side, ids, other in (("reference", reference, candidate), ("candidate", candidate, reference)):
+        # What comes before the part that differs, that part, and what comes after it.
+        finding.facts[side] = [ids[:start], ids[start : len(ids) - end], ids[len(ids) - end :]]
+        finding.facts[f"{side}_length"] = len(ids)
         if ids[1:] == other:
-            kind = "A doubled BOS" if ids[:1] == other[:1] else "An extra BOS"
-            finding.causes.append(
-                f"{kind}: the {name}'s prompt has one more {token_text(ids[0])!r} at its start."
-            )
+            kind = "doubled_bos" if ids[:1] == other[:1] else "extra_bos"
+            finding.remarks.append(Remark(kind, {"side": side, "token": ids[0]}))
     return finding
+
+
+def who_follows(reference: bool, candidate: bool, what: str) -> Remark:
+    """Which of the sides prepares `what` as the model's authors do."""
+    if reference == candidate:
+        return Remark("both_follow" if reference else "neither_follows", {"what": what})
+    side, other = ("reference", "candidate") if reference else ("candidate", "reference")
+    return Remark("one_follows", {"what": what, "side": side, "other": other})
 
 
 def pixel_finding(
@@ -67,9 +75,9 @@ def pixel_finding(
     ours, theirs = flatten(reference), flatten(candidate)
     if len(ours) != len(theirs):
         ours, theirs = ours[ours != 0], theirs[theirs != 0]  # Padding, if that is all that differs.
-    shapes = f"{_shapes(reference)} in the reference and {_shapes(candidate)} in the candidate"
     if len(ours) != len(theirs):
-        return Finding("pixels", f"the tensors have the shapes {shapes}")
+        shapes = {"reference": [t.shape for t in reference], "candidate": [t.shape for t in candidate]}
+        return Finding("pixels", code="pixel_shapes", facts=shapes)
     allowed = PIXEL_SLACK + sum(ROUNDING.get(dtype, 0.0) for dtype in dtypes) * np.abs(ours)
     with np.errstate(invalid="ignore"):
         gaps = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf)
@@ -77,11 +85,19 @@ def pixel_finding(
     if not over.any():
         return None
     worst = int(np.argmax(np.where(over, gaps, 0)))
-    message = (
-        f"{int(over.sum()):,} of {len(ours):,} values differ, the worst by {gaps[worst]:.3g}: "
-        f"{ours[worst]:.4g} in the reference and {theirs[worst]:.4g} in the candidate"
-    )
-    return Finding("pixels", message, size=float(gaps[worst]), allowance=float(allowed[worst]))
+    facts = {"count": int(over.sum()), "total": len(ours)}
+    facts |= {"reference": ours[worst].item(), "candidate": theirs[worst].item()}
+    size, allowance = float(gaps[worst]), float(allowed[worst])
+    return Finding("pixels", size=size, allowance=allowance, code="pixel_values", facts=facts)
+
+
+def few_levels_apart(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> bool:
+    """Whether two images are as close as two libraries' resizing leaves them."""
+    one, other = flatten(ours), flatten(theirs)
+    if len(one) != len(other):
+        return False
+    gaps = np.abs(one - other)
+    return bool(np.quantile(gaps, 0.999) < FEW_LEVELS and np.median(gaps) < 0.004)
 
 
 def flatten(tensors: Sequence[np.ndarray]) -> np.ndarray:
@@ -98,26 +114,14 @@ def flatten(tensors: Sequence[np.ndarray]) -> np.ndarray:
 def code_finding(reference: Sequence[Sequence[int]], candidate: Sequence[Sequence[int]]) -> Finding | None:
     """Codebook indices are discrete, so they must be equal."""
     if [len(codes) for codes in reference] != [len(codes) for codes in candidate]:
-        return Finding("pixels", "the two sides make different numbers of image tokens")
+        return Finding("pixels", code="code_count")
     for image, (ours, theirs) in enumerate(zip(reference, candidate, strict=True), start=1):
         cells = [divmod(int(at), math.isqrt(len(ours))) for at in np.flatnonzero(np.not_equal(ours, theirs))]
         if cells:
-            named = ", ".join(map(str, cells[:CELLS_NAMED])) + (", ..." if len(cells) > CELLS_NAMED else "")
-            message = (
-                f"{len(cells)} of {len(ours)} VQ-GAN tokens of image {image} differ, at (row, column) {named}"
-            )
-            return Finding("pixels", message, size=len(cells), allowance=0)
+            facts = {"cells": cells, "total": len(ours), "image": image}
+            return Finding("pixels", size=len(cells), allowance=0, code="codes", facts=facts)
     return None
 
 
 def count_of(token: int | None, trace: Trace) -> int:
     return (trace.prompt_ids + (trace.encoder_ids or [])).count(token) if token is not None else 0
-
-
-def _spell(ids: Sequence[int], token_text: Callable[[int], str]) -> list[str]:
-    runs = ((token, len(list(run))) for token, run in groupby(ids))
-    return [repr(token_text(token)) + (f"x{count}" if count > 1 else "") for token, count in runs]
-
-
-def _shapes(tensors: Sequence[np.ndarray]) -> str:
-    return " + ".join("x".join(map(str, tensor.shape)) for tensor in tensors)

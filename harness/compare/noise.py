@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from harness.compare.values import Errors
-from harness.result import Allowance
+from harness.core.evidence import Evidence, Noise
+from harness.core.result import Allowance
 
 FLOAT32_MEAN_FACTOR = 10
 FLOAT32_WORST_FACTOR = 30
@@ -26,39 +26,19 @@ DEFAULTS = {"float16": (0.02, 0.3), "bfloat16": (0.12, 2.0), "quantised": (0.3, 
 """The mean and the worst error allowed where no noise can be measured."""
 
 
-@dataclass(frozen=True)
-class CaseNoise:
-    mean: float
-    worst: float
-    positions: int
-
-    @classmethod
-    def of(cls, errors: Errors) -> CaseNoise:
-        return cls(errors.mean, errors.worst, len(errors))
-
-
-@dataclass(frozen=True)
-class Noise:
-    """The error of Transformers in `dtype` against itself in float32, on the tokens that are compared."""
-
-    dtype: str
-    cases: dict[int, CaseNoise]
-    """By case index. Of cases that are repeats, one stands for all."""
-
-    @property
-    def usable(self) -> bool:
-        return bool(self.cases) and all(math.isfinite(c.worst) for c in self.cases.values()) and self.mean > 0
-
-    @property
-    def mean(self) -> float:
-        cases = self.cases.values()
-        return sum(case.mean * case.positions for case in cases) / max(
-            1, sum(case.positions for case in cases)
-        )
-
-    @property
-    def worst(self) -> float:
-        return max(case.worst for case in self.cases.values())
+def choose_allowance(evidence: Evidence, errors: Mapping[int, Errors]) -> Allowance:
+    """`errors` are the run's own, by case index."""
+    terms, noise = evidence.terms, evidence.noise
+    if terms.tolerance is not None:
+        return given_allowance(terms.tolerance)
+    if terms.quantised:
+        return default_allowance("quantised", terms.layers, "quantisation is meant to change the values")
+    if noise is None:
+        return default_allowance(terms.noisy_dtype, terms.layers, evidence.unmeasured)
+    if not noise.usable:
+        why = f"Transformers in {terms.noisy_dtype} gave no noise that could be used"
+        return default_allowance(terms.noisy_dtype, terms.layers, why)
+    return measured_allowance(noise, errors, both_noisy=terms.reference_dtype == terms.dtype)
 
 
 def given_allowance(tolerance: float) -> Allowance:
@@ -72,9 +52,9 @@ def default_allowance(kind: str, layers: int, why: str) -> Allowance:
 
 
 def measured_allowance(noise: Noise, errors: Mapping[int, Errors], both_noisy: bool) -> Allowance:
-    """`both_noisy` says that the reference rounds as coarsely as the candidate, and is not the truth."""
+    """`both_noisy` says that the reference rounds as coarsely as the candidate, and is not in float32."""
     if noise.dtype == "float32":
-        reason = f"measured: rounding Transformers' float32 otherwise moves it by {noise.mean:.2g} on average"
+        reason = f"measured: float32 rounding moves Transformers' logprobs by {noise.mean:.2g} on average"
         mean, worst = FLOAT32_MEAN_FACTOR * noise.mean, FLOAT32_WORST_FACTOR * noise.worst
         return Allowance(mean, worst, "measured", reason, noise.mean)
     scale = math.sqrt(2) if both_noisy else 1.0

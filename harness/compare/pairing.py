@@ -3,27 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from harness.trace import Logprobs, Trace
-
-
-@dataclass(frozen=True)
-class Pair:
-    reference: Trace
-    candidate: Trace
-    tokens: list[int]
-    """The output along which the rows were computed."""
-    reference_rows: Logprobs
-    candidate_rows: Logprobs
-    shared: int
-    """At this many positions, both sides' own outputs had the context that the rows have."""
-    both_chose: bool = False
-    """The reference generated too, where otherwise it only scored."""
-
-    @property
-    def ran(self) -> bool:
-        return self.reference.ran and self.candidate.ran
+from harness.core.evidence import Pair
+from harness.core.trace import Logprobs, Trace
 
 
 def scored_pair(reference: Trace, candidate: Trace) -> Pair:
@@ -60,6 +42,7 @@ def generated_pair(
     elif by_reference and len(by_reference.logprobs) == len(candidate.output_ids):
         tokens, theirs = candidate.output_ids, candidate.logprobs.rows()
         ours += by_reference.logprobs.rows()[shared:]
-    return Pair(
-        reference, candidate, tokens, Logprobs.from_rows(ours), Logprobs.from_rows(theirs), shared, True
-    )
+    scorers = (trace for trace in (by_reference, by_candidate) if trace and not trace.ran)
+    unscored = next((trace.failure or trace.refusal for trace in scorers), None)
+    rows = Logprobs.from_rows(ours), Logprobs.from_rows(theirs)
+    return Pair(reference, candidate, tokens, *rows, shared, both_chose=True, unscored=unscored)

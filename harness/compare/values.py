@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.trace import Logprobs
+from harness.core.trace import Logprobs
 
 
 @dataclass(frozen=True, eq=False)

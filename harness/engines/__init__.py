@@ -1,1 +1,1 @@
-"""Who runs it: engines as the checking process sees them, their workers and their environments."""
+"""The engines that a check can use, behind one protocol. `base` has it, and `registry` finds one by name."""

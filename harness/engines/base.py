@@ -1,30 +1,119 @@
-"""What every engine offers, and how users name one."""
+"""What every engine offers. Callers ask an engine what it can do, and never what kind it is."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
-from typing import Literal
-from urllib.parse import urlsplit
+from typing import Any
 
-from harness.cases.job import Job
-from harness.engines.environments import validate_where
-from harness.errors import InputError
-from harness.result import Setup
-from harness.trace import Target, Trace
+from harness.core.checkpoint import Checkpoint
+from harness.core.errors import EngineError
+from harness.core.evidence import Noise
+from harness.core.job import Job
+from harness.core.result import Setup
+from harness.core.trace import Capture, Target, Trace
+from harness.families import Family
 
 Traces = Iterator[tuple[Job, Trace]]
 """Each job with its trace, in the order in which they finish."""
 
 
-class Engine(ABC):
-    kind: Literal["hf", "vllm", "server", "recording"]
+class Capability(Enum):
+    GENERATE = auto()
+    """It runs any request. An engine without this can only replay the jobs of its preset."""
+    LOAD = auto()
+    """It loads the checkpoint on this machine, in the dtype that it is told."""
+    SCORE = auto()
+    """It gives its top k along tokens that it did not choose."""
+    EXACT_SCORES = auto()
+    """It also gives the logprob of any token that is asked for, so as a reference it need not generate."""
+    REPEATABLE = auto()
+    """What it computes for a request depends on no batch and no cache."""
+    NOISE = auto()
+    """It can measure rounding noise: it runs in any dtype, and can perturb its float32 arithmetic."""
+    PIXELS = auto()
+    """It shows the image and audio tensors that reach the model."""
+    ACTIVATIONS = auto()
+    """It shows what each layer computes."""
+    ENGINE_ARGS = auto()
+    """It takes vLLM's engine arguments."""
+    APPLY_MODEL = auto()
+    """It lets a test call a function on its model."""
 
-    def __init__(self) -> None:
+
+@dataclass(frozen=True)
+class Preset:
+    """What is already settled about an engine that has run, or is running. A plan adopts it."""
+
+    model: str = ""
+    dtype: str = ""
+    processor_args: dict[str, Any] | None = None
+    jobs: Sequence[Job] = ()
+    noise: Noise | None = None
+    patched: bool = False
+    """A test has changed its model, so a fresh start would be another engine."""
+
+
+@dataclass(frozen=True)
+class Side:
+    """An engine with all that it is told when it starts."""
+
+    engine: Engine
+    family: Family
+    dtype: str
+    """`auto` only until an engine that chooses for itself has been asked."""
+    engine_args: dict[str, Any] = field(default_factory=dict)
+    processor_args: dict[str, Any] = field(default_factory=dict)
+    trust_remote_code: bool = False
+    weights: bool = True
+    cached: bool = False
+    """Its results may come from the reference cache."""
+    timeout: float = 900.0
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.family.checkpoint
+
+    def can(self, capability: Capability) -> bool:
+        return capability in self.engine.capabilities
+
+
+class Engine(ABC):
+    """An engine that has not been started."""
+
+    capabilities: Set[Capability] = frozenset()
+
+    def __init__(self, where: str | None = None) -> None:
+        self.where = where
+        """What follows the @ in its name."""
+
+    @property
+    def preset(self) -> Preset:
+        return Preset()
+
+    def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
+        """The side as this engine will run it. Raises InputError for what it cannot run."""
+        return side
+
+    @abstractmethod
+    def start(self, side: Side) -> AbstractContextManager[Session]: ...
+
+
+class Session(ABC):
+    """An engine in use. A failure of the whole engine is an EngineError, and one on an input is a trace."""
+
+    patched = False
+    """It holds a user's change, so it can be neither started again nor shared."""
+
+    def __init__(self, side: Side) -> None:
+        self.side = side
         self.incidents: list[str] = []
         """Crashes that it was started again after. A run that had one never passes."""
+        self.notes: list[str] = []
 
     def prepare(self, jobs: Sequence[Job]) -> None:  # noqa: B027
         """Learn what is to come, and begin to load if that need not be waited for."""
@@ -34,48 +123,24 @@ class Engine(ABC):
 
     @abstractmethod
     def generate(self, jobs: Sequence[Job], spool: Path | None) -> Traces:
-        """Run one of `rounds`. Pixels are kept in `spool`, or not at all."""
+        """Run one of `core.job.rounds`. Pixels are kept in `spool`, or not at all."""
 
-    @abstractmethod
     def score(
-        self, jobs: Sequence[Job], targets: Sequence[Target], spool: Path | None, shaken: bool = False
+        self, jobs: Sequence[Job], targets: Sequence[Target], spool: Path | None, perturbed: bool = False
     ) -> Traces:
-        """Logprobs along given tokens. A trace has none where this engine cannot score them.
+        """Logprobs along given tokens. A trace has none where this engine cannot score them."""
+        return ((job, Trace()) for job in jobs)
 
-        `shaken` asks Transformers to round otherwise, to show its float32 noise.
-        """
+    def capture(
+        self, jobs: Sequence[Job], target: Target | None, spool: Path, perturbed: bool = False
+    ) -> Capture:
+        """The first job's activations while all of them run, on the target's tokens or else on its own."""
+        raise EngineError("This engine shows no activations.")
 
+    def apply_model(self, function: Callable[[Any], Any]) -> list[Any]:
+        raise EngineError("This engine does not hand out its model.")
 
-@dataclass(frozen=True)
-class EngineName:
-    kind: Literal["hf", "vllm", "server", "recording"]
-    where: str | None = None
-    """A version or a Python, a URL, or a file."""
-
-
-def parse_engine(name: str | Path) -> EngineName:
-    text = str(name)
-    kind, at, where = text.partition("@")
-    if isinstance(name, str) and kind in ("hf", "vllm"):
-        validate_where(where if at else None)
-        return EngineName("hf" if kind == "hf" else "vllm", where or None)
-    if text.lower().startswith(("http://", "https://")):
-        return EngineName("server", _server_url(text))
-    if Path(text).expanduser().is_file():
-        return EngineName("recording", str(Path(text).expanduser()))
-    raise InputError(
-        f"{text!r} is neither an engine nor a file. Give hf, vllm, hf@VERSION, vllm@VERSION, "
-        "vllm@path/to/python, a server's URL, or the path of a recording."
-    )
-
-
-def _server_url(text: str) -> str:
-    try:
-        url = urlsplit(text)
-        valid = url.hostname and url.port != 0
-    except ValueError:
-        valid = False
-    if not valid or url.username or url.password or url.query:
-        # The URL is not repeated, since it may hold a secret.
-        raise InputError("A server's URL must look like http://host:port/v1. Put its key in VLLM_API_KEY.")
-    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/') or '/v1'}"
+    @property
+    def footprint(self) -> tuple[int, int | None]:
+        """The bytes that it needs on this machine, and over how many GPUs. None is all of them."""
+        return 0, None

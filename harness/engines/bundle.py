@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.files import atomic_file, digest, store
-from harness.trace import Trace
+from harness.core.files import atomic_file, digest, store
+from harness.core.trace import Trace
 
 DOCUMENT = "document.json"
 DIGEST = "document.digest"

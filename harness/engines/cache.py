@@ -12,63 +12,71 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from harness.cases.job import Job
-from harness.engines.base import Engine, Traces
+from harness.core.errors import EngineError, InputError
+from harness.core.files import cache_folder, digest
+from harness.core.job import Job
+from harness.core.result import Setup
+from harness.core.trace import Capture, Target
+from harness.engines.base import Session, Side, Traces
 from harness.engines.bundle import Damaged, portable, read_bundle, restore, write_bundle
-from harness.engines.local import LocalEngine
-from harness.engines.plan import Capacity
+from harness.engines.capacity import Capacity
+from harness.engines.local import LocalSession
 from harness.engines.process import worker_command, worker_variables
-from harness.errors import EngineError, InputError
-from harness.files import cache_folder, digest
-from harness.result import Setup
-from harness.trace import Target
 
 DEFAULT_GIGABYTES = 2.0
 
 
-class CachedEngine(Engine):
-    """Asks `engine` only for what is not on disk. A cache that cannot be read or written is passed over."""
+class CachedSession(Session):
+    """Asks `live` only for what is not on disk. A cache that cannot be read or written is passed over."""
 
-    kind = "hf"
-
-    def __init__(self, engine: LocalEngine) -> None:
-        self.engine, self.incidents = engine, engine.incidents
+    def __init__(self, live: LocalSession) -> None:
+        super().__init__(live.side)
+        self._live, self.incidents = live, live.incidents
         self._folder = cache_folder() / "references"
         self._limit = _size_limit()
+
+    @property
+    def footprint(self) -> tuple[int, int | None]:
+        return self._live.footprint
 
     def prepare(self, jobs: Sequence[Job]) -> None:
         # Whether the tokens will be the same is not known yet. If these cases were seen, it is likely.
         seen = [self._path("seen", job.request.key()) for job in jobs]
         if not all(path.exists() for path in seen):
-            self.engine.prepare(jobs)
+            self._live.prepare(jobs)
 
     def setup(self) -> Setup:
         path = self._path("setup")
         with suppress(OSError, Damaged):
-            return replace(Setup(**read_bundle(path, None)), model=self.engine.plan.checkpoint.name)
-        setup = self.engine.setup()
+            return replace(Setup(**read_bundle(path, None)), model=self.side.checkpoint.name)
+        setup = self._live.setup()
         self._write(path, asdict(setup))
         return setup
 
     def generate(self, jobs: Sequence[Job], spool: Path | None) -> Traces:
         paths = {job.index: self._path("generate", job.request.key(), bool(spool)) for job in jobs}
-        return self._through(jobs, paths, spool, lambda missing: self.engine.generate(missing, spool))
+        return self._through(jobs, paths, spool, lambda missing: self._live.generate(missing, spool))
 
     def score(
-        self, jobs: Sequence[Job], targets: Sequence[Target], spool: Path | None, shaken: bool = False
+        self, jobs: Sequence[Job], targets: Sequence[Target], spool: Path | None, perturbed: bool = False
     ) -> Traces:
         target_of = {job.index: target for job, target in zip(jobs, targets, strict=True)}
         paths = {
             job.index: self._path(
-                "score", job.request.key(), asdict(target_of[job.index]), bool(spool), shaken
+                "score", job.request.key(), asdict(target_of[job.index]), bool(spool), perturbed
             )
             for job in jobs
         }
 
         def compute(missing: list[Job]) -> Traces:
-            return self.engine.score(missing, [target_of[job.index] for job in missing], spool, shaken)
+            return self._live.score(missing, [target_of[job.index] for job in missing], spool, perturbed)
 
         return self._through(jobs, paths, spool, compute)
+
+    def capture(
+        self, jobs: Sequence[Job], target: Target | None, spool: Path, perturbed: bool = False
+    ) -> Capture:
+        return self._live.capture(jobs, target, spool, perturbed)
 
     def _through(
         self,
@@ -98,10 +106,10 @@ class CachedEngine(Engine):
 
     @cached_property
     def _identity(self) -> list[Any]:
-        plan = self.engine.plan
-        arguments = {**plan.load_arguments(Capacity(), 1), "folder": plan.checkpoint.identity}
-        variables = worker_variables(plan.environment)
-        command = tuple(worker_command(plan.environment, "fingerprint"))
+        engine = self._live.engine
+        arguments = {**engine.load_arguments(self.side, Capacity()), "folder": self.side.checkpoint.identity}
+        variables = worker_variables(engine.environment)
+        command = tuple(worker_command(engine.environment, "fingerprint"))
         on_gpu = variables.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
         return [arguments, _fingerprint(command, json.dumps(variables)), on_gpu]
 
@@ -126,11 +134,11 @@ class CachedEngine(Engine):
                     path.unlink()
 
 
-def can_cache(engine: LocalEngine) -> bool:
+def can_cache(side: Side) -> bool:
     """Not if code from another repository runs, since that can change with no sign in the checkpoint."""
-    checkpoint = engine.plan.checkpoint
+    checkpoint = side.checkpoint
     maps = [checkpoint.read(path.name).get("auto_map") for path in checkpoint.folder.glob("*config.json")]
-    return engine.kind == "hf" and not (engine.plan.trust_remote_code and "--" in json.dumps(maps))
+    return not (side.trust_remote_code and "--" in json.dumps(maps))
 
 
 @cache

@@ -1,25 +1,27 @@
-"""Transformers or vLLM in a worker process on this machine."""
+"""What the engines that run in a worker process on this machine have in common."""
 
 from __future__ import annotations
 
 import base64
+import json
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from harness.cases.job import Job
-from harness.engines.base import Engine, Traces
-from harness.engines.plan import Capacity, Plan, round_up
+from harness.core.errors import EngineError, InputError
+from harness.core.job import Job
+from harness.core.progress import say
+from harness.core.result import Setup
+from harness.core.trace import Capture, Target, Trace, load_array
+from harness.engines.base import Capability, Engine, Session, Side, Traces
+from harness.engines.capacity import DTYPE_BYTES, GIB, Capacity, round_up
+from harness.engines.pool import shared_pool
 from harness.engines.process import Worker, WorkerError
-from harness.errors import EngineError
-from harness.result import Setup
-from harness.trace import Target, Trace
-
-if TYPE_CHECKING:
-    from harness.engines.pool import Pool
+from harness.environments import Environment, resolve_environment, validate_where
 
 SECONDS_TO_SHUT_DOWN = 20
 CRASHES_IN_A_ROW = 4
@@ -27,42 +29,96 @@ CRASHES_IN_A_ROW = 4
 
 
 class LocalEngine(Engine):
+    """`where` is a version or a Python. With neither, it runs in this environment."""
+
+    backend: str
+    """Names its module in `harness.workers`, and its environment."""
+    title: str
+    capabilities = frozenset(
+        {Capability.GENERATE, Capability.LOAD, Capability.SCORE, Capability.PIXELS, Capability.ACTIVATIONS}
+    )
+
+    def __init__(self, where: str | None = None) -> None:
+        validate_where(where)
+        super().__init__(where)
+
+    @cached_property
+    def environment(self) -> Environment:
+        return resolve_environment(self.backend, self.where, say)
+
+    def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
+        self._key(side)
+        return side
+
+    def start(self, side: Side) -> AbstractContextManager[Session]:
+        return self.lease(side)
+
+    @contextmanager
+    def lease(self, side: Side) -> Iterator[LocalSession]:
+        """A session from an earlier check if one fits. Every call to it begins by resetting its caches."""
+        with shared_pool().lease(self._key(side), self.environment, LocalSession(self, side)) as session:
+            session.side, session.incidents = side, []
+            yield session
+
+    def devices(self, side: Side) -> int | None:
+        """How many GPUs it spreads over. None is all that it needs."""
+        return None
+
+    def memory(self, side: Side, capacity: Capacity) -> int:
+        """An estimate in bytes, with room for activations."""
+        checkpoint = side.checkpoint
+        widening = 1 if checkpoint.quantised else DTYPE_BYTES[side.dtype] / DTYPE_BYTES[checkpoint.dtype]
+        return int(1.15 * checkpoint.weight_bytes * widening) + GIB if side.weights else 0
+
+    def load_arguments(self, side: Side, capacity: Capacity, total_memory: int = 1) -> dict[str, Any]:
+        """For its worker's `Backend`."""
+        return {"folder": str(side.checkpoint.folder), "dtype": side.dtype, "weights": side.weights}
+
+    def _key(self, side: Side) -> str:
+        """Equal for sides that one process can serve."""
+        place = [self.backend, str(self.environment.python), side.checkpoint.identity]
+        # A dtype that is yet to be learnt from the other side changes nothing else.
+        known = replace(side, dtype="float32") if side.dtype == "auto" else side
+        try:
+            return json.dumps([place, self.load_arguments(known, Capacity())], sort_keys=True)
+        except TypeError as error:
+            raise InputError(f"Engine and processor arguments must be plain JSON data: {error}.") from None
+
+
+class LocalSession(Session):
     """Its process starts when it is needed, and again if it crashed or had to make room for another."""
 
-    def __init__(self, plan: Plan, pool: Pool, timeout: float) -> None:
-        super().__init__()
-        self.kind, self.plan, self.timeout = plan.kind, plan, timeout
-        self.name = "vLLM" if plan.kind == "vllm" else "Transformers"
-        self.capacity = Capacity()
-        self.patched = False
-        """It holds a user's change, so it can be neither started again nor shared."""
+    def __init__(self, engine: LocalEngine, side: Side) -> None:
+        super().__init__(side)
+        self.engine, self.capacity = engine, Capacity()
         self.worker: Worker | None = None
         self.loading = False
-        self._pool = pool
         self._described: dict[str, Any] | None = None
 
+    @property
+    def footprint(self) -> tuple[int, int | None]:
+        return self.engine.memory(self.side, self.capacity), self.engine.devices(self.side)
+
     def prepare(self, jobs: Sequence[Job]) -> None:
-        if self.kind == "vllm":
-            self._resize(self.capacity.covering(job.request for job in jobs))
-        if self.worker is None and self._pool.has_room(self):
+        self._resize(self.capacity.covering(job.request for job in jobs))
+        if self.worker is None and shared_pool().has_room(*self.footprint):
             self._begin()
 
     def setup(self) -> Setup:
         if self._described is None:
             self.start()
-        checkpoint, plan = self.plan.checkpoint, self.plan
-        arguments = {"engine": plan.engine_args, "processor": plan.processor_args}
+        arguments = {"engine": self.side.engine_args, "processor": self.side.processor_args}
         return Setup(
             **(self._described or {}),
-            model=checkpoint.name,
-            checkpoint=checkpoint.identity,
+            model=self.side.checkpoint.name,
+            checkpoint=self.side.checkpoint.identity,
             arguments={name: values for name, values in arguments.items() if values},
         )
 
     def start(self) -> Worker:
         """Wait until it is loaded."""
         if self.worker is None:
-            self._pool.make_room(self.plan.memory(self.capacity), self.plan.devices)
+            shared_pool().make_room(*self.footprint)
         worker = self.worker or self._begin()
         if self.loading:
             try:
@@ -77,7 +133,7 @@ class LocalEngine(Engine):
         return worker
 
     def stop(self, *, gently: bool = True) -> None:
-        worker, has_ranks = self.worker, (self.plan.devices or 1) > 1 and not self.loading
+        worker, has_ranks = self.worker, (self.engine.devices(self.side) or 1) > 1 and not self.loading
         self.worker, self.loading = None, False
         if worker is None:
             return
@@ -88,9 +144,6 @@ class LocalEngine(Engine):
                     _value(worker.receive(SECONDS_TO_SHUT_DOWN))
         finally:
             worker.close()
-
-    def call(self, method: str, **arguments: Any) -> Any:
-        return _value(self._stream(method, **arguments))
 
     def generate(self, jobs: Sequence[Job], spool: Path | None) -> Traces:
         def run(some: Sequence[Job], cold: bool = True) -> Traces:
@@ -103,15 +156,27 @@ class LocalEngine(Engine):
         return self._surviving(jobs, in_turn if jobs and jobs[0].schedule == "warm" else run)
 
     def score(
-        self, jobs: Sequence[Job], targets: Sequence[Target], spool: Path | None, shaken: bool = False
+        self, jobs: Sequence[Job], targets: Sequence[Target], spool: Path | None, perturbed: bool = False
     ) -> Traces:
         target_of = {job.index: target for job, target in zip(jobs, targets, strict=True)}
-        options = {"shaken": True} if shaken else {}
+        options = {"perturbed": True} if perturbed else {}
 
         def run(some: Sequence[Job]) -> Traces:
             return self._traces("score", some, spool, targets=[target_of[j.index] for j in some], **options)
 
         return self._surviving(jobs, run)
+
+    def capture(
+        self, jobs: Sequence[Job], target: Target | None, spool: Path, perturbed: bool = False
+    ) -> Capture:
+        options = {"schedule": jobs[0].schedule, **({"perturbed": True} if perturbed else {})}
+        requests, targets = [job.request for job in jobs], target and [target]
+        found = _value(
+            self._stream("capture", requests=requests, targets=targets, spool=str(spool), **options)
+        )
+        values = {name: load_array(point["file"]) for name, point in found["points"].items()}
+        modules = {name: point["module"] for name, point in found["points"].items()}
+        return Capture(values, modules, found["settings"], Trace.from_json(found["trace"]))
 
     def apply_model(self, function: Callable[[Any], Any]) -> list[Any]:
         import cloudpickle
@@ -128,35 +193,35 @@ class LocalEngine(Engine):
                 cloudpickle.unregister_pickle_by_value(module)
         self.start()
         self.patched = True
-        search_path = sys.path if str(self.plan.environment.python) == sys.executable else []
-        results = self.call("apply_model", function=pickled, search_path=search_path)
+        search_path = sys.path if str(self.engine.environment.python) == sys.executable else []
+        results = _value(self._stream("apply_model", function=pickled, search_path=search_path))
         return cloudpickle.loads(base64.b64decode(results))
 
     def _begin(self) -> Worker:
+        engine, pool = self.engine, shared_pool()
         if self.patched:
-            raise EngineError(f"{self.name} has ended, and a fresh one would lack what apply_model did.")
-        launcher = self._pool.launcher(self.kind, self.plan.environment)
-        self.worker, self.loading = Worker(launcher, self.name), True
-        total = self._pool.memory(self.plan.devices)[1]
-        self.worker.send("load", self.timeout, **self.plan.load_arguments(self.capacity, total))
+            raise EngineError(f"{engine.title} has ended, and a fresh one would lack what apply_model did.")
+        self.worker = Worker(pool.launcher(engine.backend, engine.environment), engine.title)
+        self.loading, total = True, pool.memory(engine.devices(self.side))[1]
+        self.worker.send("load", self.side.timeout, **engine.load_arguments(self.side, self.capacity, total))
         return self.worker
 
     def _resize(self, capacity: Capacity) -> None:
-        before, after = (self.plan.load_arguments(size, 1) for size in (self.capacity, capacity))
+        before, after = (self.engine.load_arguments(self.side, size) for size in (self.capacity, capacity))
         if before != after and not self.patched:
             self.stop()
             self.capacity = capacity
 
     def _answer(self, worker: Worker) -> Generator[Any, None, Any]:
         try:
-            return (yield from worker.receive(self.timeout))
+            return (yield from worker.receive(self.side.timeout))
         except BaseException:
             self.stop(gently=False)  # Cut off in the middle of a call, it is in no known state.
             raise
 
     def _stream(self, method: str, **arguments: Any) -> Generator[Any, None, Any]:
         worker = self.start()
-        worker.send(method, self.timeout, **arguments)
+        worker.send(method, self.side.timeout, **arguments)
         return (yield from self._answer(worker))
 
     def _traces(self, method: str, jobs: Sequence[Job], spool: Path | None, **options: Any) -> Traces:
@@ -190,7 +255,7 @@ class LocalEngine(Engine):
                     yield some[0], Trace(failure=error.cause)
 
     def _grow(self, context: int) -> None:
-        if self.patched or "max_model_len" in self.plan.engine_args or context <= self.capacity.context:
+        if self.patched or "max_model_len" in self.side.engine_args or context <= self.capacity.context:
             raise EngineError(
                 f"A case needs a context of {context} tokens. Give vLLM a max_model_len of that."
             )

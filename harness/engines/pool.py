@@ -9,14 +9,13 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import Any, Protocol, TypeVar
 
 import psutil
 
-from harness.engines.environments import Environment, gpu_memory, has_nvidia_gpu
-from harness.engines.local import LocalEngine
-from harness.engines.plan import Plan
-from harness.engines.process import Launcher, worker_variables
+from harness.engines.process import Launcher, Worker, worker_variables
 from harness.engines.scratch import scratch_folder
+from harness.environments import Environment, gpu_memory, has_nvidia_gpu
 
 IDLE_ENGINES = 4
 LAUNCHERS = 5
@@ -25,22 +24,35 @@ SET_BY_IMPORTS = ("TORCHINDUCTOR_CACHE_DIR", "KMP_", "CUDA_MODULE_LOADING", "QT_
 """Variables that appear when a test's own process imports torch, and are no wish for another engine."""
 
 
+class Tenant(Protocol):
+    """What the pool needs to know of a session."""
+
+    worker: Worker | None
+    loading: bool
+    patched: bool
+
+    @property
+    def footprint(self) -> tuple[int, int | None]: ...
+
+    def stop(self) -> None: ...
+
+
+_T = TypeVar("_T", bound=Tenant)
+
+
 class Pool:
     def __init__(self) -> None:
-        self._idle: list[tuple[str, LocalEngine]] = []
-        self._leased: list[LocalEngine] = []
+        self._idle: list[tuple[str, Any]] = []
+        self._leased: list[Tenant] = []
         self._launchers: dict[str, Launcher] = {}
 
     @contextmanager
-    def lease(self, plan: Plan, timeout: float) -> Iterator[LocalEngine]:
-        """An engine that nobody else uses meanwhile. Every call to it begins by resetting its caches."""
-        key = plan.key() + _surroundings(plan.environment)
-        engine = next((idle for idle_key, idle in self._idle if idle_key == key), None)
-        if engine is None:
-            engine = LocalEngine(plan, self, timeout)
-        else:
+    def lease(self, key: str, environment: Environment, fresh: _T) -> Iterator[_T]:
+        """An idle engine that had the same key, or else `fresh`. Nobody else uses it meanwhile."""
+        key += _surroundings(environment)
+        engine = next((idle for idle_key, idle in self._idle if idle_key == key), fresh)
+        if engine is not fresh:
             self._idle.remove((key, engine))
-            engine.plan, engine.timeout, engine.incidents = plan, timeout, []
             if engine.worker and not engine.worker.alive:
                 engine.stop()
         self._leased.append(engine)
@@ -55,13 +67,13 @@ class Pool:
             while len(self._idle) > IDLE_ENGINES:
                 self._idle.pop(0)[1].stop()
 
-    def launcher(self, kind: str, environment: Environment) -> Launcher:
-        key = kind + _surroundings(environment)
+    def launcher(self, backend: str, environment: Environment) -> Launcher:
+        key = backend + _surroundings(environment)
         launcher = self._launchers.pop(key, None)
         if launcher and not launcher.alive:
             launcher.close()
             launcher = None
-        self._launchers[key] = launcher or Launcher(kind, environment)
+        self._launchers[key] = launcher or Launcher(backend, environment)
         while len(self._launchers) > LAUNCHERS:
             self._launchers.pop(next(iter(self._launchers))).close()
         return self._launchers[key]
@@ -73,18 +85,19 @@ class Pool:
         ram = psutil.virtual_memory()
         return ram.available, ram.total
 
-    def has_room(self, engine: LocalEngine) -> bool:
-        return self._spare(engine.plan.devices) >= engine.plan.memory(engine.capacity)
+    def has_room(self, needed: int, devices: int | None) -> bool:
+        promised = sum(engine.footprint[0] for engine in self._leased if engine.loading)
+        return self.memory(devices)[0] - promised >= needed
 
-    def fit_together(self, engines: Sequence[LocalEngine]) -> bool:
-        total = min((self.memory(engine.plan.devices)[1] for engine in engines), default=1)
-        return sum(engine.plan.memory(engine.capacity) for engine in engines) < 0.8 * total
+    def fit_together(self, footprints: Sequence[tuple[int, int | None]]) -> bool:
+        total = min((self.memory(devices)[1] for needed, devices in footprints if needed), default=1)
+        return sum(needed for needed, _ in footprints) < 0.8 * total
 
     def make_room(self, needed: int, devices: int | None = None) -> None:
         """Stop engines, idle ones first, until `needed` bytes are seen to be free or none is left to stop."""
         for engine in [*(idle for _, idle in self._idle), *self._leased]:
             free = self.memory(devices)[0]
-            if self._spare(devices) >= needed:
+            if self.has_room(needed, devices):
                 return
             if engine.worker is None or engine.patched:
                 continue
@@ -92,7 +105,7 @@ class Pool:
             engine.stop()
             # A GPU's driver takes a moment to give a dead process's memory back.
             deadline = time.monotonic() + (SECONDS_TO_FREE_A_GPU if was_loaded and has_nvidia_gpu() else 0)
-            expected = min(needed, free + engine.plan.memory(engine.capacity) // 2)
+            expected = min(needed, free + engine.footprint[0] // 2)
             while self.memory(devices)[0] < expected and time.monotonic() < deadline:
                 time.sleep(0.1)
 
@@ -102,10 +115,6 @@ class Pool:
         self._idle.clear()
         while self._launchers:
             self._launchers.popitem()[1].close()
-
-    def _spare(self, devices: int | None) -> int:
-        promised = sum(engine.plan.memory(engine.capacity) for engine in self._leased if engine.loading)
-        return self.memory(devices)[0] - promised
 
 
 def _surroundings(environment: Environment) -> str:

@@ -1,4 +1,4 @@
-"""Worker processes, from the side that starts them. `harness.worker.launcher` is the other side."""
+"""Worker processes, from the side that starts them. `harness.workers.launcher` is the other side."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from harness.engines.environments import Environment, has_nvidia_gpu
+from harness.core.errors import EngineError
+from harness.core.files import cache_folder
 from harness.engines.scratch import scratch_folder
-from harness.errors import EngineError
-from harness.files import cache_folder
+from harness.environments import Environment, has_nvidia_gpu
 
 LOGS_KEPT = 100
 LOG_LINES_SHOWN = 20
@@ -72,7 +72,7 @@ def usable_cores() -> int:
 
 
 def worker_command(environment: Environment, module: str) -> list[str]:
-    return [str(environment.python), str(_import_folder() / "start.py"), f"harness.worker.{module}"]
+    return [str(environment.python), str(_import_folder() / "start.py"), f"harness.workers.{module}"]
 
 
 def _import_folder() -> Path:
@@ -89,16 +89,17 @@ def _import_folder() -> Path:
 class Launcher:
     """A process that has imported one engine, from which workers are forked."""
 
-    def __init__(self, kind: str, environment: Environment) -> None:
-        self.log = _new_log(f"{kind}-launcher")
+    def __init__(self, backend: str, environment: Environment) -> None:
+        self.log = _new_log(f"{backend}-launcher")
         self._control, control = socket.socketpair()
         self._lifeline, lifeline = socket.socketpair()
         # An import may touch CUDA, which a forked process cannot then use.
         preload = "preload" if sys.platform == "linux" and not has_nvidia_gpu() else "plain"
         descriptors = [control.fileno(), lifeline.fileno()]
+        arguments = [f"harness.workers.{backend}_backend", *map(str, descriptors), preload]
         with control, lifeline, self.log.open("ab") as log:
             self._process = subprocess.Popen(
-                [*worker_command(environment, "launcher"), kind, *map(str, descriptors), preload],
+                [*worker_command(environment, "launcher"), *arguments],
                 env=worker_variables(environment),
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -3,59 +3,81 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from harness.cases.job import Job
-from harness.compare.noise import Noise
-from harness.engines.base import Engine, Traces
+from harness.core.errors import InputError
+from harness.core.evidence import Noise
+from harness.core.job import Job
+from harness.core.result import Setup
+from harness.core.trace import Trace
+from harness.engines.base import Capability, Engine, Preset, Session, Side, Traces
 from harness.engines.bundle import Damaged, in_folder, portable, read_bundle, restore, write_bundle
-from harness.errors import InputError
-from harness.result import Setup
-from harness.trace import Target, Trace
 
 FORMAT = 1
 
 
-class Recording(Engine):
-    kind = "recording"
+class RecordedEngine(Engine):
+    capabilities = frozenset({Capability.PIXELS})
 
-    def __init__(self, setup: Setup, jobs: list[Job], traces: list[Trace], noise: Noise | None) -> None:
-        super().__init__()
-        self._setup, self.jobs, self.traces, self.noise = setup, jobs, traces, noise
+    def __init__(self, path: Path, folder: Path) -> None:
+        self._path, self._folder = path, folder
+
+    @cached_property
+    def _recording(self) -> Recording:
+        return Recording.read(self._path, self._folder)
+
+    @property
+    def preset(self) -> Preset:
+        recording, setup = self._recording, self._recording.setup
+        processor_args = setup.arguments.get("processor", {})
+        return Preset(setup.model, setup.dtype, processor_args, recording.jobs, recording.noise)
+
+    def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
+        recorded = {job.index: job.request.key() for job in self._recording.jobs}
+        if any(recorded.get(job.index) != job.request.key() for job in jobs):
+            raise InputError(
+                f"{self._path} holds other cases than those asked for. Leave out the options that choose "
+                "cases, to replay its own, or record it again (under pytest: --parity-record)."
+            )
+        return side
+
+    def start(self, side: Side) -> AbstractContextManager[Session]:
+        return nullcontext(Replay(side, self._recording))
+
+
+class Replay(Session):
+    def __init__(self, side: Side, recording: Recording) -> None:
+        super().__init__(side)
+        self._recording = recording
 
     def setup(self) -> Setup:
-        return replace(self._setup, recorded=True)
+        return replace(self._recording.setup, recorded=True)
 
     def generate(self, jobs: Sequence[Job], spool: Path | None) -> Traces:
-        return ((job, self.traces[job.index]) for job in jobs)
+        return ((job, self._recording.traces[job.index]) for job in jobs)
 
-    def score(
-        self, jobs: Sequence[Job], targets: Sequence[Target], spool: Path | None, shaken: bool = False
-    ) -> Traces:
-        return ((job, Trace()) for job in jobs)
 
-    def holds(self, jobs: Sequence[Job]) -> bool:
-        """Whether it recorded all of these cases."""
-        recorded = {job.index: job.request.key() for job in self.jobs}
-        return all(recorded.get(job.index) == job.request.key() for job in jobs)
+@dataclass(frozen=True)
+class Recording:
+    setup: Setup
+    jobs: list[Job]
+    traces: list[Trace]
+    noise: Noise | None
 
     def write(self, path: Path) -> None:
         cases, files = [], []
         for job, trace in zip(self.jobs, self.traces, strict=True):
-            request = job.request
-            files += [*request.images, *request.audio, *(trace.pixels or [])]
-            names = {
-                kind: [Path(file).name for file in getattr(request, kind)] for kind in ("images", "audio")
-            }
-            described = asdict(job)
-            described["request"].update(names)
-            cases.append({**described, "trace": portable(trace)})
+            files += [*job.request.files, *(trace.pixels or [])]
+            named = replace(job, request=job.request.with_files(lambda file: Path(file).name))
+            cases.append({**asdict(named), "trace": portable(trace)})
         noise = self.noise and asdict(self.noise)
-        document = {"format": FORMAT, "setup": asdict(self._setup), "noise": noise, "cases": cases}
+        document = {"format": FORMAT, "setup": asdict(self.setup), "noise": noise, "cases": cases}
         write_bundle(path, document, files, compress=True)
 
     @classmethod
@@ -82,8 +104,8 @@ class Recording(Engine):
     def _from_document(cls, document: dict[str, Any], folder: Path) -> Recording:
         jobs = []
         for index, job in enumerate(TypeAdapter(list[Job]).validate_python(document["cases"])):
-            images, audio = (in_folder(names, folder) for names in (job.request.images, job.request.audio))
-            jobs.append(replace(job, index=index, request=replace(job.request, images=images, audio=audio)))
+            request = job.request.with_files(lambda name: in_folder([name], folder)[0])
+            jobs.append(replace(job, index=index, request=request))
         traces = [restore(case["trace"], folder) for case in document["cases"]]
         setup = TypeAdapter(Setup).validate_python(document["setup"])
         noise = document["noise"] and TypeAdapter(Noise).validate_python(document["noise"])

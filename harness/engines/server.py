@@ -5,9 +5,9 @@ from __future__ import annotations
 import base64
 import math
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,14 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from harness.cases.job import Job
-from harness.checkpoint import Checkpoint
-from harness.engines.base import Engine, Traces
-from harness.engines.server_client import Client, Rejected
-from harness.errors import EngineError, InputError
-from harness.result import Setup
-from harness.trace import Logprobs, Request, Target, Trace, pad_prompt
-from harness.worker.text import plain_messages
+from harness.core.errors import EngineError, InputError
+from harness.core.job import Job
+from harness.core.result import Setup
+from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt
+from harness.engines.base import Capability, Engine, Session, Side, Traces
+from harness.engines.server_client import Client, Rejected, server_url
+from harness.workers.text import plain_messages
 
 CONCURRENCY = 8
 NOT_FINITE = -9999.0
@@ -31,21 +30,31 @@ NEUTRAL_DEFAULTS = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequen
 
 
 class ServerEngine(Engine):
-    kind = "server"
+    capabilities = frozenset({Capability.GENERATE, Capability.SCORE})
 
-    def __init__(self, client: Client, checkpoint: Checkpoint, processor_args: dict[str, Any]) -> None:
-        super().__init__()
-        self._client, self._checkpoint, self._processor_args = client, checkpoint, processor_args
-        self._sends_processor_args = bool(processor_args)
-        self.dtype = ""
+    def __init__(self, url: str) -> None:
+        self._url = server_url(url)
 
-    def prepare(self, jobs: Sequence[Job]) -> None:
+    def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
         for job in jobs:
             if job.request.audio or (job.request.images and job.request.messages is None):
                 raise InputError(
                     f"A server cannot run {job.name}: its routes give logprobs only for text, and for images "
                     "that go through a chat template. Check this model with a local vLLM."
                 )
+        return side
+
+    @contextmanager
+    def start(self, side: Side) -> Iterator[Session]:
+        with closing(Client(self._url, side.timeout)) as client:
+            yield ServerSession(side, client)
+
+
+class ServerSession(Session):
+    def __init__(self, side: Side, client: Client) -> None:
+        super().__init__(side)
+        self._client, self._checkpoint, self._processor_args = client, side.checkpoint, side.processor_args
+        self._sends_processor_args = bool(side.processor_args)
 
     def setup(self) -> Setup:
         version = ""
@@ -54,12 +63,15 @@ class ServerEngine(Engine):
         settings = {"served model": self._model["id"], "context": self._model.get("max_model_len")}
         arguments = {"processor": self._processor_args} if self._processor_args else {}
         name, url = self._checkpoint.name, self._client.url
-        return Setup("vllm server", version, self.dtype, url, name, arguments=arguments, settings=settings)
+        if (dtype := self.side.dtype) == "auto":
+            dtype = self._guess_dtype()
+            self.notes = [f"By the spacing of its logprobs, the server runs {dtype}. If not, give --dtype."]
+        return Setup("vllm server", version, dtype, url, name, arguments=arguments, settings=settings)
 
-    def guess_dtype(self) -> str:
+    def _guess_dtype(self) -> str:
         """A server does not say. But 16-bit logits lie on a coarse grid, and so do the gaps between them."""
-        job = Job(0, "dtype", Request(prompt="The quick brown fox", max_tokens=8))
-        gaps = np.diff(self._generate(job.request, uuid.uuid4().hex).logprobs.values.astype(float)) * 2**11
+        request = Request(prompt="The quick brown fox", max_tokens=8)
+        gaps = np.diff(self._generate(request, uuid.uuid4().hex).logprobs.values.astype(float)) * 2**11
         if not gaps.size or np.mean(np.abs(gaps - gaps.round()) < 0.02) < 0.5:
             return "float32"
         return (
@@ -69,13 +81,12 @@ class ServerEngine(Engine):
         )
 
     def generate(self, jobs: Sequence[Job], spool: Path | None) -> Traces:
-        salt = (
-            uuid.uuid4().hex
-        )  # A server's prefix cache cannot be reset, but a new salt finds nothing in it.
+        # A server's prefix cache cannot be reset, but a new salt finds nothing in it.
+        salt = uuid.uuid4().hex
         return self._each(jobs, lambda job: self._generate(job.request, salt))
 
     def score(
-        self, jobs: Sequence[Job], targets: Sequence[Target], spool: Path | None, shaken: bool = False
+        self, jobs: Sequence[Job], targets: Sequence[Target], spool: Path | None, perturbed: bool = False
     ) -> Traces:
         tokens = {job.index: target.output_ids for job, target in zip(jobs, targets, strict=True)}
         return self._each(jobs, lambda job: self._score(job.request, tokens[job.index]))

@@ -9,11 +9,23 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from harness.errors import EngineError, InputError
+from harness.core.errors import EngineError, InputError
 
 KEY_VARIABLE = "VLLM_API_KEY"
 RETRY_WAITS = (0.5, 1, 2, 4)
 LONGEST_WAIT = 30
+
+
+def server_url(text: str) -> str:
+    try:
+        url = urlsplit(text)
+        valid = url.hostname and url.port != 0
+    except ValueError:
+        valid = False
+    if not valid or url.username or url.password or url.query:
+        # The URL is not repeated, since it may hold a secret.
+        raise InputError("A server's URL must look like http://host:port/v1. Put its key in VLLM_API_KEY.")
+    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/') or '/v1'}"
 
 
 class Rejected(Exception):

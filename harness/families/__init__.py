@@ -1,7 +1,7 @@
-"""One file for each kind of model, and the registry that chooses among them.
+"""What is special about each kind of model, and the registry that chooses among them.
 
-Every module in this package is searched for families, so each must be cheap to import. What needs torch
-belongs in a subpackage, which the search passes over.
+A family is a module here, or a folder with a `family.py`. All of those are imported to find the families,
+so what needs torch, such as a reference or a tiny checkpoint, goes in the folder's other files.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar
 
-from harness.errors import InputError
+from harness.core.errors import InputError
 from harness.families.base import Family
 
 if TYPE_CHECKING:
-    from harness.checkpoint import Checkpoint
+    from harness.core.checkpoint import Checkpoint
 
 __all__ = ["Family", "family_for", "family_named", "register_family", "tiny_names", "write_tiny"]
 
@@ -101,13 +101,14 @@ def _tiny_writers() -> dict[str, type[Family]]:
     return {
         family.name: family
         for family in reversed(_families())
-        if inspect.getattr_static(family, "write_tiny") is not inherited
+        if family.tiny_writer or inspect.getattr_static(family, "write_tiny") is not inherited
     }
 
 
 @cache
 def _built_in() -> list[type[Family]]:
-    names = [info.name for info in pkgutil.iter_modules(__path__) if not info.ispkg]
+    found = (info for info in pkgutil.iter_modules(__path__) if info.name != "shared")
+    names = [f"{info.name}.family" if info.ispkg else info.name for info in found]
     modules = [importlib.import_module(f"{__name__}.{name}") for name in names]
     return [family for module in modules for family in _defined_in(module)]
 

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from harness.cases.case import IMAGE_MARK, Turn
-from harness.errors import InputError
+from harness.core.case import IMAGE_MARK, Turn
 
 if TYPE_CHECKING:
+    import numpy as np
     from PIL import Image
 
-    from harness.checkpoint import Checkpoint
-    from harness.families.recipes import Prepared
+    from harness.core.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """One image as a model's authors prepare it. This is the third opinion when the engines disagree."""
+
+    pixels: np.ndarray
+    """float32, in the order in which the model takes its values."""
+    placeholders: int | None = None
+    """How many placeholder tokens stand for it in the prompt."""
 
 
 class Family:
@@ -49,8 +60,10 @@ class Family:
     """A prompt with no image goes to Transformers' tokenizer alone, as it goes to vLLM's."""
     text_only_note: ClassVar[str | None] = None
     """What a result says when it has such prompts."""
-    reference_loader: ClassVar[str | None] = None
-    """`module:function` that loads it where Transformers cannot. See `harness.worker.hf_loading`."""
+    reference_loader: ClassVar[str] = "harness.families.shared.loading:load"
+    """The function that loads the model for Transformers. It is named, not imported, as it needs torch."""
+    tiny_writer: ClassVar[str] = ""
+    """The function that writes a tiny checkpoint, named in the same way. It takes a folder and a seed."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -100,7 +113,7 @@ class Family:
     @classmethod
     def write_tiny(cls, folder: Path, seed: int) -> None:
         """Write a small random checkpoint of the real architecture into the empty `folder`."""
-        raise InputError(f"The family {cls.name} has no tiny checkpoint.")
+        pkgutil.resolve_name(cls.tiny_writer)(folder, seed)
 
 
 def chat_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:

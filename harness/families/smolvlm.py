@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from harness.cases.case import IMAGE_MARK, Turn
+from harness.core.case import IMAGE_MARK, Turn
 from harness.families.base import Family
-from harness.families.recipes import edges
-from harness.families.recipes.settings import flat_args
+from harness.families.shared import edges
+from harness.families.shared.settings import flat_args
 
 
 class SmolVLM(Family):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from harness.cases.case import Turn
-from harness.errors import InputError
+from harness.core.case import Turn
+from harness.core.errors import InputError
 from harness.families.base import Family
 
 _SMALLEST_MULTILINGUAL_VOCABULARY = 51865

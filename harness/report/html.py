@@ -9,31 +9,25 @@ from __future__ import annotations
 import base64
 import hashlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
-from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
+from harness.core.result import Result
 from harness.report import view
-from harness.report.schema import StoredResult
 
 STYLES = ("base.css", "summary.css", "cases.css")
 SCRIPTS = ("dom.js", "charts.js", "tokens.js", "grid.js", "cases.js", "main.js")
 
 
-def render_html(results: Sequence[Mapping[str, Any]], titles: Sequence[str] | None = None) -> str:
-    """A page for results in the form of `Result.to_json`. `titles` names them, as pytest's test ids do."""
-    parsed = [StoredResult.model_validate(result) for result in results]
-    names = [result.test or "" for result in parsed] if titles is None else titles
-    checks = sorted(zip(names, parsed, strict=True), key=lambda check: view.result_severity(check[1]))
-    ordered = [result for _, result in checks]
+def render_html(results: Sequence[Result]) -> str:
+    ordered = sorted(results, key=view.result_severity)
     style, script = "\n".join(map(_source, STYLES)), "\n".join(map(_source, SCRIPTS))
     template = _environment().get_template("report.html")
     return template.render(
         view=view,
-        checks=checks,
         results=ordered,
         counts=Counter(result.verdict for result in ordered),
         data=view.script_data(ordered),
@@ -57,6 +51,7 @@ def _environment() -> jinja2.Environment:
         finalize=lambda value: view.visible(value) if type(value) is str else value,
     )
     environment.filters["number"] = view.number
+    environment.filters["percent"] = view.percent
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment
 

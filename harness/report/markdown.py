@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from harness.core.result import Explanation, Result
 from harness.report.terminal import printable, render
-from harness.result import Explanation, Result
 
 
 def fenced(text: str, language: str = "text") -> str:

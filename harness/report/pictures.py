@@ -1,45 +1,15 @@
-"""The small pictures and token texts that let a result be shown without the model or its inputs."""
+"""Pictures of the tensors that two sides made of one image."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
-from harness.cases.job import Job
-from harness.cases.media import thumbnail
-from harness.checkpoint import Checkpoint
-from harness.errors import InputError
-from harness.files import digest
-from harness.result import Result
+from harness.media.image import thumbnail
 
 VIEW_SIDE = 224
-
-
-def illustrate(
-    result: Result, jobs: Sequence[Job], views: Mapping[int, dict[str, str]], checkpoint: Checkpoint
-) -> None:
-    def keep(picture: str) -> str:
-        key = digest(picture.encode())[:12]
-        result.pictures[key] = picture
-        return key
-
-    thumbnails: dict[str, str] = {}
-    for job, case in zip(jobs, result.cases, strict=True):
-        for path in job.request.images if job.index in views else ():
-            with suppress(InputError):
-                thumbnails[path] = thumbnails.get(path) or keep(thumbnail(path))
-                case.thumbnails.append(thumbnails[path])
-        case.pixel_views = {name: keep(picture) for name, picture in views.get(job.index, {}).items()}
-        for token in {
-            *case.token_ids,
-            *case.reference_top.ids.ravel().tolist(),
-            *case.candidate_top.ids.ravel().tolist(),
-        }:
-            if token >= 0 and token not in result.tokens:
-                result.tokens[token] = checkpoint.token_text(token)
 
 
 def pixel_views(reference: Sequence[np.ndarray], candidate: Sequence[np.ndarray]) -> dict[str, str]:

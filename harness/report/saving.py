@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from harness.errors import InputError
-from harness.files import atomic_file, write_atomic
-from harness.result import Result, plain
+from harness.core.errors import InputError
+from harness.core.files import atomic_file, write_atomic
+from harness.core.result import Result
+from harness.core.serial import plain
 
 
 def check_writable(path: Path, option: str, spared: Sequence[object] = ()) -> None:
@@ -34,7 +34,7 @@ def save_json(result: Result, path: Path) -> None:
         file.write(b"\n]}\n")
 
 
-def save_html(results: Sequence[Mapping[str, Any]], path: Path) -> None:
+def save_html(results: Sequence[Result], path: Path) -> None:
     from harness.report.html import render_html
 
     write_atomic(path, render_html(results).encode(errors="replace"))

@@ -6,24 +6,23 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from harness.errors import InputError
-from harness.report.schema import StoredResult
-from harness.result import FORMAT
+from harness.core.errors import InputError
+from harness.core.result import FORMAT, Result
 
 REMEDY = "Save a result with `vllm-parity check MODEL --json FILE` or `pytest --parity-json FILE`."
+_READER = TypeAdapter(Result)
 
 
-def load_results(path: str | Path) -> list[dict[str, Any]]:
-    """The file's results in the form of `Result.to_json`. Those of a pytest run also have `test`."""
+def load_results(path: str | Path) -> list[Result]:
     data = _read(Path(path))
     if not isinstance(data, dict) or "results" not in data:
-        return [_validated(data, path, ())]
+        return [read_result(data, path)]
     _check_format(data, path)
     if not isinstance(data["results"], list):
         raise InputError(f"{path} is not a result: `results` is not a list. {REMEDY}")
-    return [_validated(item, path, ("results", index)) for index, item in enumerate(data["results"])]
+    return [read_result(item, path, ("results", index)) for index, item in enumerate(data["results"])]
 
 
 def _read(path: Path) -> Any:
@@ -60,7 +59,8 @@ def _check_format(data: dict[str, Any], path: str | Path) -> None:
         )
 
 
-def _validated(data: Any, path: str | Path, within: tuple[str | int, ...]) -> dict[str, Any]:
+def read_result(data: Any, path: str | Path = "", within: tuple[str | int, ...] = ()) -> Result:
+    """From the form of `Result.to_json`. Keys that a later release added are ignored."""
     if not isinstance(data, dict):
         place = f"`{_dotted(within)}`" if within else "its content"
         raise InputError(f"{path} is not a result: {place} is not a JSON object. {REMEDY}")
@@ -68,8 +68,12 @@ def _validated(data: Any, path: str | Path, within: tuple[str | int, ...]) -> di
         data = {"format": FORMAT, **data}
     # First, since a newer file's other keys may have any shape.
     _check_format(data, path)
+    if absent := [key for key in ("verdict", "stage", "cases") if key not in data]:
+        raise InputError(
+            f"{path} is not a valid result: `{_dotted((*within, absent[0]))}` is missing. {REMEDY}"
+        )
     try:
-        return StoredResult.model_validate(data).model_dump()
+        return _READER.validate_python(data)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         place = _dotted((*within, *first["loc"]))

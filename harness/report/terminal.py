@@ -6,12 +6,19 @@ import textwrap
 import unicodedata
 from collections.abc import Iterator
 
-from harness.result import STAGES, Explanation, Finding, Result, Stage
+from harness.core.result import STAGES, Explanation, Finding, Result, Stage
 
 FINDINGS_SHOWN = 3
 ERRORS_SHOWN = 6
 WIDTH = 110
 INDENT = " " * 12
+
+
+class ReadableResult(Result):
+    """A result that prints as the command prints it."""
+
+    def __str__(self) -> str:
+        return render(self)
 
 
 def render(result: Result) -> str:

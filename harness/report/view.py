@@ -12,8 +12,18 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from harness.report.schema import Case, Finding, Location, Setup, StageSummary, StoredResult
-from harness.result import STAGES, Stage, Verdict
+from harness.core.result import (
+    STAGES,
+    CaseResult,
+    Finding,
+    Location,
+    Result,
+    Setup,
+    Stage,
+    StageSummary,
+    Verdict,
+)
+from harness.core.serial import plain
 
 VERDICTS: tuple[Verdict, ...] = ("different", "error", "equivalent")
 """Worst first."""
@@ -32,12 +42,17 @@ def visible(text: str) -> str:
 
 def number(value: float | None) -> str:
     """Three significant digits, spelled as `number` in page/dom.js spells them."""
-    if value is None:
+    if value is None or not math.isfinite(value):
         return "not finite"
     if value and not 1e-3 <= abs(value) < 1e6:
         mantissa, exponent = f"{value:.2e}".split("e")
         return f"{float(mantissa):g}e{int(exponent)}"
     return f"{float(f'{value:.3g}'):g}"
+
+
+def percent(share: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{(share * 1000 + 1e-6) // 1 / 10:g}%" if math.isfinite(share) else "not finite"
 
 
 def place(location: Location) -> str:
@@ -46,26 +61,20 @@ def place(location: Location) -> str:
 
 
 def label(setup: Setup | None, role: str) -> str:
-    if setup is None or not setup.engine:
-        return role
-    return f"{'recorded ' if setup.recorded else ''}{setup.engine} {setup.version}".strip()
+    return setup.label if setup and setup.engine else role
 
 
 def _stage_rank(stage: Stage | None) -> int:
     return STAGES.index(stage) if stage else len(STAGES)
 
 
-def _size(error: float | None) -> float:
-    return math.inf if error is None else error
+def _size(error: float) -> float:
+    return float(error) if math.isfinite(error) else math.inf
 
 
-def _stored(error: float) -> float | None:
-    return error if math.isfinite(error) else None
-
-
-def worst_error(case: Case) -> float:
+def worst_error(case: CaseResult) -> float:
     """Infinite if any position is not finite, and negative if none was compared."""
-    summary = -1.0 if case.worst_error is None else case.worst_error
+    summary = -1.0 if case.worst_error is None else _size(case.worst_error)
     return max([summary, *map(_size, case.errors)])
 
 
@@ -73,15 +82,15 @@ def _severity(verdict: Verdict, stage: Stage | None, error: float) -> tuple[int,
     return VERDICTS.index(verdict), -error, _stage_rank(stage)
 
 
-def result_severity(result: StoredResult) -> tuple[int, float, int]:
+def result_severity(result: Result) -> tuple[int, float, int]:
     """Sorts the worst first. Errors count in allowances, since tests differ in dtype."""
     error = max(map(worst_error, result.cases), default=-1.0)
-    if error > 0 and result.allowance and result.allowance.worst:
+    if error > 0 and result.allowance and 0 < result.allowance.worst < math.inf:
         error /= result.allowance.worst
     return _severity(result.verdict, result.stage, error)
 
 
-def ordered_findings(result: StoredResult) -> list[Finding]:
+def ordered_findings(result: Result) -> list[Finding]:
     """The earliest stage first, since later ones inherit it; then the whole run's; then by case."""
     worst = dict(enumerate(map(worst_error, result.cases)))
     return sorted(
@@ -90,23 +99,22 @@ def ordered_findings(result: StoredResult) -> list[Finding]:
     )
 
 
-def case_name(result: StoredResult, index: int | None) -> str | None:
+def case_name(result: Result, index: int | None) -> str | None:
     """None if there is no such case."""
     if index is None or not 0 <= index < len(result.cases):
         return None
     return result.cases[index].name or f"case {index}"
 
 
-def stages_of(result: StoredResult) -> dict[Stage, StageSummary]:
+def stages_of(result: Result) -> dict[Stage, StageSummary]:
     """All five. A file without summaries still says which stage differs."""
-    return {
-        stage: result.stages.get(stage)
-        or StageSummary(status="differs" if stage == result.stage else "not checked")
-        for stage in STAGES
-    }
+    stages = {stage: result.stages.get(stage) or StageSummary() for stage in STAGES}
+    if result.stage and stages[result.stage].status == "not checked":
+        stages[result.stage] = StageSummary("differs")
+    return stages
 
 
-def stages_of_run(results: Sequence[StoredResult]) -> dict[Stage, StageSummary]:
+def stages_of_run(results: Sequence[Result]) -> dict[Stage, StageSummary]:
     """The five stages over a whole run, counted in checks."""
     each = [stages_of(result) for result in results]
     totals = {}
@@ -121,7 +129,7 @@ def stages_of_run(results: Sequence[StoredResult]) -> dict[Stage, StageSummary]:
     return totals
 
 
-def setup_rows(result: StoredResult) -> list[tuple[str, str, str]]:
+def setup_rows(result: Result) -> list[tuple[str, str, str]]:
     """Each fact's name, and its value for the reference and for the candidate."""
     reference, candidate = _facts(result.reference), _facts(result.candidate)
     return [(name, reference.get(name, ""), candidate.get(name, "")) for name in reference | candidate]
@@ -141,14 +149,14 @@ def _facts(setup: Setup | None) -> dict[str, str]:
     }
 
 
-def script_data(results: Sequence[StoredResult]) -> dict[str, Any]:
+def script_data(results: Sequence[Result]) -> dict[str, Any]:
     """What the page's script draws from. A picture that several results share is kept once."""
     pictures: dict[str, int] = {}
     drawn = [_result_data(result, pictures) for result in results]
-    return {"results": drawn, "pictures": list(pictures)}
+    return {"results": plain(drawn), "pictures": list(pictures)}
 
 
-def _result_data(result: StoredResult, pictures: dict[str, int]) -> dict[str, Any]:
+def _result_data(result: Result, pictures: dict[str, int]) -> dict[str, Any]:
     numbers = {
         key: pictures.setdefault(url, len(pictures))
         for key, url in result.pictures.items()
@@ -165,7 +173,9 @@ def _result_data(result: StoredResult, pictures: dict[str, int]) -> dict[str, An
     return {
         "reference": visible(label(result.reference, "reference")),
         "candidate": visible(label(result.candidate, "candidate")),
-        "allowed": result.allowance.model_dump(include={"mean", "worst"}) if result.allowance else {},
+        "allowed": {"mean": result.allowance.mean, "worst": result.allowance.worst}
+        if result.allowance
+        else {},
         "positions": _by_position(result.cases),
         "points": [
             {"label": visible(point.label), "error": point.error, "threshold": point.threshold}
@@ -177,13 +187,15 @@ def _result_data(result: StoredResult, pictures: dict[str, int]) -> dict[str, An
     }
 
 
-def _by_position(cases: Iterable[Case]) -> list[dict[str, Any]]:
+def _by_position(cases: Iterable[CaseResult]) -> list[dict[str, Any]]:
     """The worst error at each position over all cases, and the case that has it."""
     columns = zip_longest(*(map(_size, case.errors) for case in cases), fillvalue=-math.inf)
-    return [{"error": _stored(max(column)), "case": column.index(max(column))} for column in columns]
+    return [{"error": max(column), "case": column.index(max(column))} for column in columns]
 
 
-def _case_data(index: int, case: Case, findings: list[Finding], pictures: dict[str, int]) -> dict[str, Any]:
+def _case_data(
+    index: int, case: CaseResult, findings: list[Finding], pictures: dict[str, int]
+) -> dict[str, Any]:
     worst = worst_error(case)
     detail = {
         **{
@@ -210,10 +222,10 @@ def _case_data(index: int, case: Case, findings: list[Finding], pictures: dict[s
         "factor": case.size_factor,
         "thumbnails": [pictures[key] for key in case.thumbnails if key in pictures],
         "compared": worst >= 0,
-        "worst": _stored(worst),
+        "worst": worst,
         "mean": case.mean_error,
         # The bulk of a report. The browser unpacks it only for a case that is opened.
         "detail": base64.b64encode(
-            zlib.compress(json.dumps(detail, separators=(",", ":")).encode())
+            zlib.compress(json.dumps(plain(detail), separators=(",", ":")).encode())
         ).decode(),
     }

@@ -9,12 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.compare.inputs import code_finding, pixel_finding, prompt_finding
-from harness.compare.noise import CaseNoise, Noise, measured_allowance
+from harness.compare.noise import measured_allowance
 from harness.compare.outputs import sampling_finding, text_finding
 from harness.compare.pairing import generated_pair, scored_pair
 from harness.compare.values import measure
-from harness.result import Allowance
-from harness.trace import Logprobs, Request, Trace, pad_prompt
+from harness.core.evidence import CaseNoise, Noise
+from harness.core.result import Allowance
+from harness.core.trace import Logprobs, Request, Trace, pad_prompt
+from harness.report.wording import in_words
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 LOOSE = Allowance(0.1, 0.5, "default", "")
@@ -53,18 +55,14 @@ def test_a_value_that_is_not_finite_is_an_infinite_error_even_on_both_sides(valu
 def test_a_near_tie_that_flips_is_no_fault_but_a_penalty_of_the_same_size_is():
     reference = trace([2], [{1: -1.0, 2: -1.05}])
     flipped, penalised = trace([2], [{2: -1.0, 1: -1.05}]), reference
-    assert sampling_finding(scored_pair(reference, flipped), Request(), LOOSE, str) is None
-    assert (
-        "its own best" in sampling_finding(scored_pair(reference, penalised), Request(), LOOSE, str).message
-    )
+    assert sampling_finding(scored_pair(reference, flipped), Request(), LOOSE) is None
+    assert sampling_finding(scored_pair(reference, penalised), Request(), LOOSE).code == "not_own_best"
 
 
 def test_stopping_for_another_reason_is_a_finding():
     one = trace([1], [{1: -1.0}])
-    assert (
-        "end token"
-        in sampling_finding(scored_pair(replace(one, stop="end token"), one), Request(), LOOSE, str).message
-    )
+    finding = sampling_finding(scored_pair(replace(one, stop="end token"), one), Request(), LOOSE)
+    assert "the reference stops after 1 tokens (end token)" in in_words(finding, {}).message
 
 
 def test_past_a_parting_the_scored_rows_take_over_from_the_decoded_ones():
@@ -77,18 +75,18 @@ def test_past_a_parting_the_scored_rows_take_over_from_the_decoded_ones():
 
 
 def test_text_differs_by_a_space_but_not_by_an_unfinished_character():
-    def finding(ours, theirs):
-        return text_finding(scored_pair(Trace(text=ours), Trace(text=theirs)), str)
-
-    assert finding("a b", "a  b")
-    assert finding("a\ufffdb", "ab")
-    assert finding("ab\ufffd", "ab") is None
+    assert text_finding("a b", "a  b")
+    assert text_finding("a\ufffdb", "ab")
+    assert text_finding("ab\ufffd", "ab") is None
 
 
 def test_a_doubled_bos_is_named_on_whichever_side_has_it():
-    assert "doubled BOS: the candidate's" in prompt_finding([1, 5], [1, 1, 5], str).causes[0]
-    assert "doubled BOS: the reference's" in prompt_finding([1, 1, 5], [1, 5], str).causes[0]
-    assert prompt_finding([1, 5], [1, 6], str).causes == []
+    def causes(reference, candidate):
+        return in_words(prompt_finding(reference, candidate), {1: "<s>"}).causes
+
+    assert "doubled BOS: the candidate's prompt has one more '<s>'" in causes([1, 5], [1, 1, 5])[0]
+    assert "doubled BOS: the reference's" in causes([1, 1, 5], [1, 5])[0]
+    assert causes([1, 5], [1, 6]) == []
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
@@ -97,17 +95,22 @@ def test_pixels_may_be_padded_and_cast_but_not_changed(dtype):
     padded = np.concatenate([tiles, np.zeros_like(tiles)])[None]
     cast = tiles if dtype == "float32" else tiles.astype(np.float16).astype(np.float32)
     assert pixel_finding([padded], list(cast[:, None]), ["float32", dtype]) is None
-    assert "shapes" in pixel_finding([tiles], [tiles[:1]], ["float32", dtype]).message
+    assert (
+        "2x3x4x4 in the reference"
+        in in_words(pixel_finding([tiles], [tiles[:1]], ["float32", dtype]), {}).message
+    )
     for change in (1 / 255, math.nan):
         changed = cast.copy()
         changed[1, 2, 3, 3] += change
-        assert pixel_finding([tiles], [changed], ["float32", dtype]).message.startswith("1 of 96")
+        assert in_words(pixel_finding([tiles], [changed], ["float32", dtype]), {}).message.startswith(
+            "1 of 96"
+        )
 
 
 def test_differing_codes_are_named_by_row_and_column():
     ours = list(range(16))
     theirs = [0 if code in (1, 14) else code for code in ours]
-    assert code_finding([ours], [theirs]).message.endswith("(0, 1), (3, 2)")
+    assert in_words(code_finding([ours], [theirs]), {}).message.endswith("(0, 1), (3, 2)")
     assert code_finding([ours], [ours]) is None
 
 

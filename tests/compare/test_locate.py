@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from harness.explain.locate import Capture, locate
-from harness.result import Location
+from harness.checking.explain.locate import locate
+from harness.core.result import Location
+from harness.core.trace import Capture
 
 POINTS = [
     "decoder//input",

@@ -12,8 +12,8 @@ import pytest
 from commands import run, start, wait_for
 
 import harness
-from harness.cases.job import BATCH_SIZE
-from harness.hub import find_checkpoint
+from harness.core.hub import find_checkpoint
+from harness.core.job import BATCH_SIZE
 
 HERE = str(Path(__file__).parent)
 SABOTAGED = {"engine_args": {"worker_extension_cls": "saboteur.Extension"}, "max_tokens": 4}

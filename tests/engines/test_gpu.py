@@ -4,9 +4,9 @@ import pytest
 
 import harness
 from benchmarks.faults import FAULTS, where_found
-from harness.engines.env_gpu import visible_gpus
-from harness.run.options import Options
-from harness.run.record import record
+from harness.checking.record import record
+from harness.core.options import Options
+from harness.environments.gpu import visible_gpus
 
 pytestmark = pytest.mark.gpu
 

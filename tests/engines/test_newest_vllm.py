@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.engines import environments
+from harness import environments
 from harness.engines.process import worker_variables
 
 pytestmark = pytest.mark.extended

@@ -5,7 +5,7 @@ import pytest
 import harness
 from benchmarks import edits
 from harness.engines import cache
-from harness.engines.local import LocalEngine
+from harness.engines.local import LocalSession
 from harness.engines.pool import Pool, shared_pool
 
 
@@ -18,13 +18,13 @@ def entries(tmp_path, monkeypatch):
 @pytest.fixture
 def calls(monkeypatch):
     """Each (engine, method) that reached a worker."""
-    seen, stream = [], LocalEngine._stream
+    seen, stream = [], LocalSession._stream
 
     def watched(engine, method, **arguments):
-        seen.append((engine.kind, method))
+        seen.append((engine.engine.backend, method))
         return stream(engine, method, **arguments)
 
-    monkeypatch.setattr(LocalEngine, "_stream", watched)
+    monkeypatch.setattr(LocalSession, "_stream", watched)
     return seen
 
 

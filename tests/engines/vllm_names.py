@@ -7,7 +7,7 @@ import inspect
 import pkgutil
 import re
 
-from harness.worker import vllm_api
+from harness.workers import vllm_api
 
 ENGINE_ARGUMENTS = """
     model tokenizer dtype trust_remote_code max_model_len max_logprobs max_num_seqs limit_mm_per_prompt
@@ -30,7 +30,7 @@ USED = {
     "vllm.config:SchedulerConfig": "enable_chunked_prefill",
     "vllm.config:DeviceConfig": "device",
     "vllm.renderers:registry": "renderer_from_config",
-    "vllm.renderers.base:BaseRenderer": "tokenizer warmup_mm",
+    "vllm.renderers.base:BaseRenderer": "tokenizer",
     "vllm.v1.engine.llm_engine:LLMEngine": "add_request step has_unfinished_requests reset_prefix_cache "
     "reset_mm_cache reset_encoder_cache vllm_config engine_core",
     "vllm.v1.engine.core_client:InprocClient": "engine_core shutdown",

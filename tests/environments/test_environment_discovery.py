@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 
 from harness import doctor
-from harness.engines import env_probe
-from harness.engines.environments import (
+from harness.core.errors import EngineError, InputError
+from harness.environments import (
     Environment,
     gpu_memory,
     has_nvidia_gpu,
+    probe,
     resolve_environment,
     validate_where,
 )
-from harness.errors import EngineError, InputError
 
 MIB = 1 << 20
 FIRST, SECOND = (100 * MIB, 200 * MIB), (300 * MIB, 400 * MIB)
@@ -107,7 +107,7 @@ def test_an_old_libstdcxx_names_the_remedy(python):
 
 def test_a_newer_libstdcxx_is_supplied_and_checked(python, programs, tmp_path):
     # The system's own libraries stand in for conda-forge's, with the name of a later version appended.
-    assert env_probe._loaded_glibcxx()
+    assert probe._loaded_glibcxx()
     mapped = {Path(word) for word in Path("/proc/self/maps").read_text().split() if word.startswith("/")}
     (tmp_path / "lib").mkdir()
     for name in ("libgcc_s.so.1", "libstdc++.so.6"):

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from harness import families
-from harness.cases.case import Turn
-from harness.checkpoint import Checkpoint
-from harness.errors import InputError
+from harness.core.case import Turn
+from harness.core.checkpoint import Checkpoint
+from harness.core.errors import InputError
 from harness.families import Family, family_for, family_named, register_family, write_tiny
 
 

@@ -17,10 +17,13 @@ from harness import (
     check_logprobs_close,
     rescale_image_size,
 )
-from harness.cases.case import Turn
-from harness.checkpoint import Checkpoint
-from harness.errors import InputError
-from harness.families import family_for, florence2, write_tiny
+from harness.core.case import Turn
+from harness.core.checkpoint import Checkpoint
+from harness.core.errors import InputError
+from harness.families import family_for, write_tiny
+from harness.families.florence2 import family as florence2
+
+pytestmark = pytest.mark.engine  # Transformers writes the checkpoints.
 
 TASKS = IMAGE_ASSETS.prompts({"stop_sign": "<OD>", "cherry_blossom": "Say what grows in this picture."})
 SIGN, _ = IMAGE_ASSETS

@@ -8,17 +8,20 @@ import pytest
 
 import harness
 from harness import IMAGE_ASSETS, SIZE_FACTORS
-from harness.cases.case import Turn
-from harness.checkpoint import Checkpoint
-from harness.errors import InputError
-from harness.families import family_for, openvla, write_tiny
+from harness.core.case import Turn
+from harness.core.checkpoint import Checkpoint
+from harness.core.errors import InputError
+from harness.families import family_for, write_tiny
+from harness.families.openvla import family as openvla
+
+pytestmark = pytest.mark.engine  # Transformers writes the checkpoints.
 
 SIGN, _ = IMAGE_ASSETS
 PROMPT = "In: What action should the robot take to stop?\nOut: "
 
 
 def write_small(folder, count):
-    from harness.families.tiny.openvla import write_openvla
+    from harness.families.openvla.tiny import write_openvla
 
     write_openvla(folder, 0, ["vit_tiny_patch16_224"] * count, 64)
     return folder

@@ -9,8 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from harness.errors import InputError
-from harness.families.recipes import chameleon, edges, llava, llava_text, prismatic, qwen2_vl
+from harness.core.errors import InputError
+from harness.families.chameleon import recipe as chameleon
+from harness.families.llava import recipe as llava
+from harness.families.llava import recipe_text as llava_text
+from harness.families.openvla import recipe as prismatic
+from harness.families.qwen2_vl import recipe as qwen2_vl
+from harness.families.shared import edges
 
 FIGURES = Path(__file__).parents[1] / "data" / "figures.jsonl"
 ROWS = [json.loads(line) for line in FIGURES.read_text().splitlines()]

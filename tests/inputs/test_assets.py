@@ -5,7 +5,7 @@ import pytest
 import soundfile
 
 from harness.cases.assets import IMAGE_ASSETS, PAGE, PHOTOS, SPEECH, ImageAsset
-from harness.errors import InputError
+from harness.core.errors import InputError
 
 
 @pytest.mark.parametrize("asset", [*IMAGE_ASSETS, PAGE, *PHOTOS], ids=lambda asset: asset.name)

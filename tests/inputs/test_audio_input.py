@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from harness.cases.media import prepare_audio
-from harness.errors import InputError
-from harness.worker.wav import read_wav
+from harness.core.errors import InputError
+from harness.media.audio import prepare_audio, read_wav
 
 
 def tone(hertz, rate):

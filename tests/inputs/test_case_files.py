@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from harness.cases.assets import SPEECH
-from harness.cases.case import IMAGE_MARK, Case, Picture, Turn
 from harness.cases.case_files import read_cases, with_marks
-from harness.errors import InputError
+from harness.core.case import IMAGE_MARK, Case, Picture, Turn
+from harness.core.errors import InputError
 
 
 @pytest.fixture
@@ -211,7 +211,6 @@ def test_a_bad_row_is_refused_with_its_line(read, row, message):
         ("a.csv", "prompt,image,image\nA,a.png,b.png", "twice"),
         ("a.csv", 'Title\nprompt,image\n"A\nB",\nC, D,a.png', "line 5: Column 3"),
         ("a.csv", 'prompt,image\n"A,a.png\nB,b.png', "line 2: A quote is not closed"),
-        ("a.txt", "é\n".encode() + b"\xff", "line 2: This is not valid utf-8"),
         ("a.txt", b"PK\3\4\0\0 and so on", "not text"),
         ("a.yaml", "- prompt: Hi", "Save it as JSON Lines"),
     ],
@@ -257,3 +256,47 @@ def test_any_row_gives_a_mark_for_each_image_or_an_input_error(read, row):
     except InputError:
         return
     assert sum(turn.text.count(IMAGE_MARK) for turn in case.turns) == len(case.images)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "prompt"),
+    [
+        ("cp1250", "Która rzeka płynie przez Kraków, i dokąd wpada? Odpowiedź uzasadnij."),
+        ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy."),
+        ("cp1251", "Опиши эту картинку подробно и скажи, где она снята."),
+        ("mac_roman", "Décris une matinée de marché. Où est la gare, s'il vous plaît ?"),
+        ("cp1252", "Décris une matinée de marché. Où est la gare, s'il vous plaît ?"),
+        ("cp1252", "Qual é a população de São Paulo? Não sei."),
+        ("cp1252", "What’s “this” – a naïve café?"),
+    ],
+)
+def test_a_code_page_is_read_and_the_guess_is_told(tmp_path, encoding, prompt):
+    (tmp_path / "a.csv").write_bytes(f"prompt\r\n{prompt}\r\n".encode(encoding))
+    told = []
+    assert [case.turns[0].text for case in read_cases(tmp_path / "a.csv", told.append)] == [prompt]
+    assert "its encoding was guessed" in told[0]
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1))
+def test_utf_8_is_never_taken_for_a_code_page(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "any.jsonl"
+    path.write_text(json.dumps({"stop": [text], "prompt": "Go."}, ensure_ascii=False), encoding="utf-8")
+    assert [len(case.stop) for case in read_cases(path, pytest.fail)] == [1]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "prompt"),
+    [
+        ("cp1250", "Jaké je hlavní město?"),
+        ("cp1251", "Привет"),
+        ("shift_jis", "この画像を説明して。"),
+        ("gbk", "请描述。"),
+    ],
+)
+def test_text_that_may_be_guessed_wrongly_is_never_read_without_a_word(tmp_path, encoding, prompt):
+    (tmp_path / "a.txt").write_bytes(f"Say {prompt}\n".encode(encoding))
+    told = []
+    [case] = read_cases(tmp_path / "a.txt", told.append)
+    assert case.turns[0].text[:10] in told[0]
+    assert "save it as UTF-8" in told[0]

@@ -8,18 +8,17 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps
 
-from harness.cases import media
-from harness.cases.case import Picture
-from harness.cases.media import (
-    normalise,
+from harness.core.case import Picture
+from harness.core.errors import InputError
+from harness.media import image as media
+from harness.media.image import (
     open_picture,
     picture_from_file,
     prepare_picture,
-    rescale_image_size,
     store_image,
     thumbnail,
 )
-from harness.errors import InputError
+from harness.media.pixels import normalise, rescale_image_size
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -1,12 +1,14 @@
 """Faults in a real vLLM are caught at their stage and placed. The benchmark runs many more."""
 
 import shlex
+from functools import partial
 
 import pytest
 from commands import run
 
 import harness
 from benchmarks import edits, patches
+from benchmarks.evidence import Store
 from benchmarks.faults import FAULTS, Fault, where_found
 
 BY_NAME = {fault.name: fault for fault in FAULTS}
@@ -138,8 +140,8 @@ def test_a_checkpoints_sampling_defaults_are_applied_by_neither_side(llama, brok
 @pytest.mark.parametrize(
     ("target", "value", "words"),
     [
-        ("harness.run.opener.Opener.float32_fits", lambda _: False, "does not fit in memory"),
-        ("harness.run.sides.Sides.quantised", True, "quantised"),
+        ("harness.checking.plan.float32_fits", lambda _: False, "does not fit in memory"),
+        ("harness.checking.plan.CheckPlan.quantised", True, "quantised"),
     ],
 )
 def test_where_noise_cannot_be_measured_the_result_says_so(llama, monkeypatch, target, value, words):
@@ -149,10 +151,11 @@ def test_where_noise_cannot_be_measured_the_result_says_so(llama, monkeypatch, t
     assert words in result.allowance.reason
 
 
+@pytest.mark.engine
 def test_the_reference_computes_with_tf32_off():
     import torch
 
-    from harness.worker.precision import full_float32
+    from harness.workers.precision import full_float32
 
     def precisions():
         return {torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision}
@@ -161,3 +164,13 @@ def test_the_reference_computes_with_tf32_off():
     with full_float32():
         assert precisions() == {"ieee"}
     assert precisions() == before
+
+
+@pytest.mark.parametrize(
+    "name", ["wrong normalisation", "one placeholder too few", "one weight matrix x 1.01"]
+)
+def test_stored_evidence_is_judged_as_the_run_was(models, tmp_path, name):
+    check = partial(BY_NAME[name].check, models, max_tokens=8)
+    live, again = (Store(tmp_path, rejudges).result(name, check).to_json() for rejudges in (False, True))
+    assert live["stage"] == BY_NAME[name].stage
+    assert {**live, "seconds": 0} == again

@@ -16,9 +16,9 @@ from commands import run, start, wait_for
 import harness
 from benchmarks import edits
 from benchmarks.faults import ONE_TILE
-from harness.engines.environments import Environment
+from harness.core.hub import find_checkpoint
 from harness.engines.process import worker_variables
-from harness.hub import find_checkpoint
+from harness.environments import Environment
 
 pytestmark = pytest.mark.extended
 

@@ -10,11 +10,11 @@ from commands import run
 
 import harness
 from benchmarks import edits
+from harness.checking.record import record
+from harness.core.options import Options
 from harness.engines.bundle import read_bundle, write_bundle
 from harness.engines.recording import Recording
 from harness.report.stored import load_results
-from harness.run.options import Options
-from harness.run.record import record
 
 SAMPLES = Path(__file__).parent.parent / "data"
 ONE_PERCENT = edits.scale_weight("model.layers.1.mlp.down_proj.weight", 1.01)
@@ -83,7 +83,7 @@ def test_an_existing_file_is_kept_unless_forced(llama, tmp_path):
     assert run("record", llama, "--out", out)[0] == 2
     assert out.read_text() == "mine"
     assert run("record", llama, "--out", out, "--force", "--engine", "hf", "--max-tokens", 4)[0] == 0
-    assert Recording.read(out, tmp_path).setup().engine == "transformers"
+    assert Recording.read(out, tmp_path).setup.engine == "transformers"
 
 
 def test_a_recording_of_format_1_opens_whole(llava, tmp_path):
@@ -96,10 +96,23 @@ def test_a_recording_of_format_1_opens_whole(llava, tmp_path):
     assert result, result
 
 
+def assert_holds(now, stored):
+    """All that was stored is still there. Fields may have been added."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(now[key], value)
+    elif isinstance(stored, list):
+        for item, stored_item in zip(now, stored, strict=True):
+            assert_holds(item, stored_item)
+    else:
+        assert now == stored
+
+
 def test_a_result_of_format_1_opens_whole(tmp_path):
     sample = SAMPLES / "result-format-1.json"
     stored = json.loads(sample.read_text())
-    assert json.loads(json.dumps(load_results(sample))) == [{**stored, "test": None}]
+    [loaded] = load_results(sample)
+    assert_holds(loaded.to_json(), stored)
     assert run("report", sample, "--html", tmp_path / "report.html")[0] == 0
     assert "decoder layer 1" in (tmp_path / "report.html").read_text()
 

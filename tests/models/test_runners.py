@@ -5,15 +5,15 @@ import os
 import pytest
 
 from harness import EngineError, InputError, TextPrompt, check_logprobs_close
-from harness.engines.local import LocalEngine
+from harness.engines.local import LocalSession
 from harness.engines.pool import shared_pool
 
 NAMES = {"name_0": "hf", "name_1": "vllm", "warn_on_mismatch": False}
 
 
 def test_runners_share_a_start_until_one_is_patched(vllm_runner, llama, monkeypatch):
-    starts, begin = [], LocalEngine._begin
-    monkeypatch.setattr(LocalEngine, "_begin", lambda engine: starts.append(engine) or begin(engine))
+    starts, begin = [], LocalSession._begin
+    monkeypatch.setattr(LocalSession, "_begin", lambda engine: starts.append(engine) or begin(engine))
 
     def generate(patch=None):
         with vllm_runner(llama, max_num_seqs=3) as model:

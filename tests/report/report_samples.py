@@ -6,7 +6,7 @@ import io
 import numpy as np
 from PIL import Image, ImageChops
 
-from harness.result import (
+from harness.core.result import (
     Allowance,
     CaseResult,
     Explanation,
@@ -18,7 +18,7 @@ from harness.result import (
     Setup,
     StageSummary,
 )
-from harness.trace import Logprobs
+from harness.core.trace import Logprobs
 
 WORDS = "The image shows a red stop sign on a quiet street , with trees and an old gate behind it ."
 TOKENS = {index: f" {word}" for index, word in enumerate(WORDS.split())} | {21: "\n"}

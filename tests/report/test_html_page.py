@@ -7,8 +7,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from report_samples import explained, make_case, make_result, many
 
+from harness.core.result import CaseResult, Finding, Result
 from harness.report.html import render_html
-from harness.result import CaseResult, Finding, Result
+from harness.report.stored import read_result
 
 HOSTILE = "</script></pre><b id=injected>&amp;\"'<!--<script>{{ 7*7 }}\x1b[31m\x00\u202e\ud800"
 SHOWN = "</script></pre><b id=injected>&amp;\"'<!--<script>{{ 7*7 }}\\x1b[31m\\x00\\u202e\\ud800"
@@ -34,8 +35,12 @@ def show(browser, tmp_path):
     )
 
     def open_report(*results, titles=None):
-        data = [result.to_json() if isinstance(result, Result) else result for result in results]
-        path.write_text(render_html(data, titles), encoding="utf-8")
+        loaded = [
+            read_result(result.to_json() if isinstance(result, Result) else result) for result in results
+        ]
+        for result, title in zip(loaded, titles or (), strict=False):
+            result.test = title
+        path.write_text(render_html(loaded), encoding="utf-8")
         page.goto(path.as_uri())
         return page
 
@@ -155,7 +160,7 @@ def test_only_inline_png_and_jpeg_are_pictures(show):
 
 def test_a_run_lists_the_worst_first_and_opens_sparse_results(show):
     failed = Result("b", errors=["It ran out of memory."])
-    unscored = Result("c", cases=[CaseResult("x", error="Refused.", images=["photo"])])
+    unscored = Result("c", cases=[CaseResult("x", verdict="error", error="Refused.", images=["photo"])])
     unscored.findings = [Finding("prompt", "reference: <s>\ncandidate: <s> <s>", case=9)]
     least = {"format": 1, "verdict": "different", "stage": "text", "cases": [{"verdict": "different"}]}
     healthy = make_result([make_case("a", 1e-5)])

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from report_samples import explained, make_case, make_result
 
-from harness.errors import InputError
+from harness.core.errors import InputError
+from harness.core.result import Result
 from harness.report.html import render_html
 from harness.report.stored import load_results
-from harness.result import Result
 
 LEAST = {"format": 1, "verdict": "different", "stage": "model", "cases": [{"verdict": "different"}]}
 
@@ -24,14 +24,14 @@ def test_nothing_of_a_result_is_lost(tmp_path, encoding):
     data = explained().to_json() | {"notes": ["café 日本"]}
     text = json.dumps(data, indent=1, ensure_ascii=False).replace("\n", "\r\n")
     [loaded] = load_results(saved(tmp_path, text.encode(encoding)))
-    assert json.loads(json.dumps(loaded)) == data | {"test": None}
-    assert render_html([loaded]) == render_html([data])
+    assert loaded.to_json() == data
+    assert "café 日本" in render_html([loaded])
 
 
 def test_a_pytest_run_gives_each_result_with_its_test(tmp_path):
     results = [Result("a").to_json() | {"test": "test_a"}, LEAST | {"test": "test_b"}]
     loaded = load_results(saved(tmp_path, LEAST | {"results": results}))
-    assert [(item["test"], item["verdict"]) for item in loaded] == [
+    assert [(item.test, item.verdict) for item in loaded] == [
         ("test_a", "error"),
         ("test_b", "different"),
     ]
@@ -39,14 +39,14 @@ def test_a_pytest_run_gives_each_result_with_its_test(tmp_path):
 
 def test_unknown_keys_are_ignored_and_others_optional(tmp_path):
     [loaded] = load_results(saved(tmp_path, LEAST | {"later": {"key": 1}}))
-    assert "later" not in loaded
+    assert "later" not in loaded.to_json()
     assert "at stage model" in render_html([loaded])
 
 
 def test_bare_nan_is_not_finite(tmp_path):
     case = {"verdict": "different", "errors": [float("nan"), float("inf"), 0.5]}
     [loaded] = load_results(saved(tmp_path, LEAST | {"cases": [case]}))
-    assert loaded["cases"][0]["errors"] == [None, None, 0.5]
+    assert loaded.to_json()["cases"][0]["errors"] == [None, None, 0.5]
 
 
 @pytest.mark.parametrize(

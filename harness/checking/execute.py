@@ -1,0 +1,210 @@
+"""Runs a plan on its engines. This is the only step of a check that uses them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from harness.checking.observe import Observer
+from harness.checking.plan import CheckPlan
+from harness.compare.guards import responds
+from harness.compare.values import measure
+from harness.core.errors import EngineError
+from harness.core.evidence import COARSEST_FIRST, CaseNoise, Evidence, Noise
+from harness.core.job import BATCH_SIZE, Job, rounds
+from harness.core.progress import Progress
+from harness.core.result import Setup
+from harness.core.trace import Capture, Target, Trace
+from harness.engines.base import Capability, Session, Side, Traces
+from harness.engines.pool import shared_pool
+from harness.engines.scratch import spool
+from harness.media import media_of
+from harness.methods.base import Sessions
+
+FLOAT32_NOISE_CASES = 2
+
+
+class CutShort(KeyboardInterrupt):
+    """Ctrl-C, with what had been gathered."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__()
+        self.evidence = evidence
+
+
+class Executor:
+    """Runs a check's plan and those that follow from it. They share engines, until `stack` closes."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self._sessions: list[tuple[Side, Session]] = []
+        self._spool = stack.enter_context(spool())
+        self.progress = stack.enter_context(Progress())
+
+    def with_dtypes(self, plan: CheckPlan) -> CheckPlan:
+        """The plan with no dtype left at `auto`. An engine that has its own, like a server, is asked."""
+        for role in ("candidate", "reference"):
+            side = getattr(plan, role)
+            if side.dtype == "auto":
+                asked = plan.candidate if side.can(Capability.LOAD) else side
+                dtype, notes = (asked.dtype, []) if asked.dtype != "auto" else self._ask_dtype(asked)
+                plan = replace(plan, **{role: replace(side, dtype=dtype)}, notes=(*plan.notes, *notes))
+        return plan
+
+    def execute(self, plan: CheckPlan) -> Evidence:
+        """An engine's failure ends the run early, and is among the evidence's incidents."""
+        evidence = Evidence(plan.terms, list(plan.jobs), notes=list(plan.notes))
+        try:
+            self._gather(plan, evidence)
+        except (EngineError, OSError) as error:
+            evidence.incidents.append(describe_failure(error))
+        except KeyboardInterrupt:
+            raise CutShort(evidence) from None
+        evidence.incidents += self.incidents(plan)
+        return evidence
+
+    def incidents(self, plan: CheckPlan) -> list[str]:
+        sessions = (session for side, session in self._sessions if side in (plan.candidate, plan.reference))
+        return [incident for session in dict.fromkeys(sessions) for incident in session.incidents]
+
+    def generate(self, side: Side, jobs: Sequence[Job]) -> tuple[Setup, list[Trace]]:
+        """One side alone, with its tensors kept."""
+        session, traces = self._session(side), {}
+        self.progress.show("Starting the engine")
+        session.prepare(jobs)
+        setup = session.setup()
+        for some in rounds(jobs):
+            for job, trace in session.generate(some, self._spool):
+                traces[job.index] = trace
+                self.progress.show("Recording", len(traces), len(jobs))
+        return setup, [traces.get(job.index, Trace(failure="it gave no answer")) for job in jobs]
+
+    def capture(
+        self, side: Side, jobs: Sequence[Job], target: Target | None = None, perturbed: bool = False
+    ) -> Capture:
+        return self._session(side).capture(jobs, target, self._spool, perturbed)
+
+    def measure_noise(
+        self, plan: CheckPlan, cases: Sequence[tuple[Job, Target]], exact: Mapping[int, Trace] | None = None
+    ) -> Noise:
+        """`exact` has the float32 reference's scores of the cases, if those are known."""
+        assert plan.float32_reference is not None
+        self.progress.show("Measuring the rounding noise")
+
+        def scored(side: Side, perturbed: bool = False) -> Traces:
+            for start in range(0, len(cases), BATCH_SIZE):
+                jobs, targets = zip(*cases[start : start + BATCH_SIZE], strict=True)
+                yield from self._session(side).score(jobs, targets, None, perturbed)
+
+        exact = exact or {job.index: trace for job, trace in scored(plan.float32_reference)}
+        noise, coarse = {}, plan.low_precision_reference
+        for job, trace in scored(coarse or plan.float32_reference, perturbed=coarse is None):
+            if trace.failure:
+                raise EngineError(f"Transformers in {plan.noisy_dtype} broke on {job.name}: {trace.failure}")
+            if trace.ran and exact[job.index].ran:
+                errors = measure(exact[job.index].logprobs, trace.logprobs, job.request.num_logprobs)
+                noise[job.index] = CaseNoise(errors.mean, errors.worst, len(errors))
+            self.progress.show("Measuring the rounding noise", len(noise), len(cases))
+        return Noise(plan.noisy_dtype, noise)
+
+    def probe_media(self, side: Side, traced: Sequence[tuple[Job, Trace]]) -> tuple[Trace, Trace] | None:
+        """Two traces of one prompt with different images or clips. None if no such case ran."""
+        traced = [(job, trace) for job, trace in traced if trace.ran and job.request.files]
+        if not traced:
+            return None
+        # Two cases with the same tokens and other pixels will do, unless a batch could explain their gap.
+        first_with: dict[tuple[int, ...], Trace] = {}
+        for _, trace in traced if side.can(Capability.REPEATABLE) else ():
+            other = first_with.setdefault((*trace.prompt_ids, -1, *(trace.encoder_ids or ())), trace)
+            if responds(trace, other):
+                return trace, other
+        self.progress.show("Seeing that the images or audio matter")
+        job, _ = min(traced, key=lambda item: len(item[1].prompt_ids))
+        plain = replace(job.request, max_tokens=1, answer=None, allowed_ids=[], stop=[])
+        altered = {path: str(m.altered(path, self._spool)) for m, files in media_of(plain) for path in files}
+        probes = [
+            replace(job, request=r, schedule="alone") for r in (plain, plain.with_files(altered.__getitem__))
+        ]
+        one, other = (
+            trace for probe in probes for _, trace in list(self._session(side).generate([probe], None))
+        )
+        return one, other
+
+    def _session(self, side: Side) -> Session:
+        """Opening one loads nothing yet."""
+        if not any(known == side for known, _ in self._sessions):
+            self._sessions.append((side, self._stack.enter_context(side.engine.start(side))))
+        return next(session for known, session in self._sessions if known == side)
+
+    def _ask_dtype(self, side: Side) -> tuple[str, list[str]]:
+        with side.engine.start(side) as session:
+            if (dtype := session.setup().dtype) not in COARSEST_FIRST:
+                raise EngineError(f"An engine gives {dtype!r} as its dtype. State it with --dtype.")
+            return dtype, session.notes
+
+    def _gather(self, plan: CheckPlan, evidence: Evidence) -> None:
+        candidate, reference = self._session(plan.candidate), self._session(plan.reference)
+        noise_sides = (plan.float32_reference, plan.low_precision_reference) if plan.measures_noise else ()
+        for_noise = [self._session(side) for side in noise_sides if side]
+        self.progress.show("Starting the engines")
+        # The reference loads while the candidate does. What measures noise for another reference waits.
+        for session in dict.fromkeys([candidate, reference, *(for_noise if reference in for_noise else ())]):
+            session.prepare(plan.jobs)
+        evidence.candidate = candidate.setup()
+
+        def show(activity: str, done: int) -> None:
+            self.progress.show(activity, finished + done, len(plan.jobs))
+
+        sessions, observer = Sessions(reference, candidate, self._spool, show), Observer(plan, evidence)
+        for group in _groups(plan.jobs, {candidate, reference, *for_noise}):
+            finished = len(evidence.observations)
+            for job, pair in plan.method.pairs(sessions, group):
+                observer.add(job, pair)
+            for tensor in self._spool.glob("*.npy"):
+                tensor.unlink()
+        evidence.reference = reference.setup()
+        if plan.measures_noise:
+            evidence.noise, evidence.unmeasured = self._noise(plan, evidence)
+        if evidence.terms.probes_media:
+            ran = [(seen.job, seen.pair.reference) for seen in evidence.observations if seen.pair.ran]
+            evidence.media_probe = self.probe_media(plan.reference, ran)
+
+    def _noise(self, plan: CheckPlan, evidence: Evidence) -> tuple[Noise | None, str]:
+        """The noise, or why there is none."""
+        is_reference = plan.float32_reference == plan.reference
+        for side in (plan.reference, plan.candidate) if not is_reference else ():
+            if (recorded := side.engine.preset.noise) and recorded.dtype == plan.noisy_dtype:
+                return recorded, ""
+        if plan.float32_reference is None:
+            return None, plan.unmeasured
+        measured = ((seen, plan.method.measure(seen)) for seen in evidence.observations)
+        chosen = list(
+            {seen.job.request.key(): (seen, errors.worst) for seen, errors in measured if errors}.values()
+        )
+        if plan.noisy_dtype == "float32":
+            # Each case costs a forward pass, and the allowance matters most where the error is largest.
+            chosen = sorted(chosen, key=lambda item: -item[1])[:FLOAT32_NOISE_CASES]
+        pairs = [(seen.job, seen.pair) for seen, _ in chosen]
+        cases = [
+            (job, Target(pair.tokens, [*map(sorted, pair.candidate_rows.rows())])) for job, pair in pairs
+        ]
+        try:
+            exact = {job.index: pair.reference for job, pair in pairs} if is_reference else None
+            return self.measure_noise(plan, cases, exact), ""
+        except EngineError as error:
+            if is_reference:
+                raise
+            return None, f"the installed Transformers cannot run the model ({str(error).splitlines()[0]})"
+
+
+def _groups(jobs: Sequence[Job], sessions: set[Session]) -> Iterator[list[list[Job]]]:
+    """Engines that fit in memory together take turns round by round. Others each run everything once."""
+    together = shared_pool().fit_together([session.footprint for session in sessions])
+    return ([one] for one in rounds(jobs)) if together else iter([rounds(jobs)])
+
+
+def describe_failure(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return f"{error}. Free some disk space, or set TMPDIR to a folder that has some."
+    return str(error)

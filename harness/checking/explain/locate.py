@@ -1,0 +1,210 @@
+"""Finds the first point at which two sides' activations part by more than rounding explains."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from harness.core.result import Location, Point
+from harness.core.trace import Capture
+
+OVER_NOISE = {True: 20.0, False: 2.0}
+"""How many times the noise an error must be, in float32 and in 16 bits."""
+JUMP = {True: 5.0, False: 1.6}
+"""How many times further above the noise a point must be than all before it, to be named with confidence."""
+LEAST_NOISE = 1e-7
+BLOCKS: dict[str, Any] = {"attention": "attention", "middle": "attention", "mlp": "mlp", "output": "mlp"}
+WORDS = {
+    "attention": "attention",
+    "middle": "after attention",
+    "mlp": "MLP",
+    "output": "after the MLP",
+}
+ENDS: dict[str, tuple[Any, str]] = {
+    "vision//input": ("vision", "vision embeddings"),
+    "projector//input": ("vision", "vision features"),
+    "projector//output": ("projector", "projector"),
+    "decoder//input": ("embedding", "embeddings"),
+    "head//norm": ("head", "final norm"),
+}
+
+
+@dataclass
+class Placement:
+    summary: str
+    points: list[Point] = field(default_factory=list)
+    first: int | None = None
+    location: Location | None = None
+
+
+@dataclass(frozen=True)
+class _Measured:
+    name: str
+    point: Point
+    rows: np.ndarray
+    """Each row's relative error."""
+    excess: float
+    """The error over the noise."""
+    gap: list[str]
+    """The points just before it that could not be compared."""
+
+
+def row_errors(reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
+    sizes = np.linalg.norm(reference, axis=1)
+    floor = max(0.1 * float(np.median(sizes)), 1e-30)  # A row near zero would make much of nothing.
+    with np.errstate(invalid="ignore"):
+        errors = np.linalg.norm(reference - candidate, axis=1) / np.maximum(sizes, floor)
+    return np.nan_to_num(errors, nan=1e9, posinf=1e9)
+
+
+def locate(
+    reference: Capture,
+    candidate: Capture,
+    noise: Mapping[str, float],
+    *,
+    is_float32: bool,
+    is_image: np.ndarray,
+    logprobs_differ: bool,
+    batched: bool = False,
+) -> Placement:
+    """`is_image` has an entry for each token of the prompt. Rows after those are decode steps."""
+    measured, trailing_gap = _measure(reference, candidate, noise, is_float32, batched)
+    points = [item.point for item in measured]
+    if not any(item.name.startswith("decoder/0") for item in measured) and len(measured) < 3:
+        return Placement("Unsure: the two sides' modules could not be matched by their structure.", points)
+    first = next((at for at in range(len(measured)) if _counts(measured, at)), None)
+    if first is None:
+        if not logprobs_differ:
+            return Placement(
+                "Unsure: the difference did not show again while activations were recorded.", points
+            )
+        quiet = max(item.excess for item in measured) < OVER_NOISE[is_float32] / (2 if is_float32 else 1.6)
+        if trailing_gap or not quiet or not is_float32:
+            return Placement(
+                "Unsure: the logprobs differ, but no module's error stands clear of the noise.", points
+            )
+        summary = (
+            "The first difference is in the head: all agrees up to the final norm's output, and the "
+            "logprobs differ."
+        )
+        return Placement(summary, points, None, Location("head"))
+    item = measured[first]
+    point, before = (
+        item.point,
+        max(
+            (earlier.excess for earlier in measured[:first] if earlier.excess < OVER_NOISE[is_float32]),
+            default=1.0,
+        ),
+    )
+    times = f"{item.excess:,.0f}" if item.excess >= 10 else f"{item.excess:.1f}"
+    size = (
+        f"the relative error is {point.error:.2g}, which is {times} times the noise, "
+        f"where before it was at most {before:.2g} times. "
+        f"The module is {point.reference_module} in the reference and "
+        f"{point.candidate_module} in the candidate.{_carriers(item, is_image)}"
+    )
+    location = _location(item, measured[:first], is_image)
+    if location is None:
+        return Placement(
+            f"Unsure: it is at or before the {point.label}, but modules before that could not be matched. "
+            f"There {size}",
+            points,
+            first,
+        )
+    if item.excess < JUMP[is_float32] * max(before, 1.0):
+        return Placement(
+            f"Unsure: the error grows with no clear jump. By the {point.label}, {size}", points, first
+        )
+    return Placement(f"The first difference is at {describe(location)}: {size}", points, first, location)
+
+
+def describe(location: Location) -> str:
+    if location.layer is None:
+        return f"the {location.part}{' tower, outside its layers' if location.part == 'vision' else ''}"
+    block = {"attention": ", attention", "mlp": ", MLP", None: ""}[location.block]
+    return f"{location.part} layer {location.layer}{block}"
+
+
+def rms(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(values))))
+
+
+def _measure(
+    reference: Capture, candidate: Capture, noise: Mapping[str, float], is_float32: bool, batched: bool
+) -> tuple[list[_Measured], list[str]]:
+    measured: list[_Measured] = []
+    gap: list[str] = []
+    for name, ours in reference.values.items():
+        theirs = candidate.values.get(name, ours[:0])
+        # A decoder may run a step ahead, and in a batch the tower goes on to other requests' images.
+        spare = len(theirs) - len(ours)
+        if spare == 1 if name.startswith(("decoder", "head")) else spare > 0 and batched:
+            theirs = theirs[: len(ours)]
+        if theirs.shape != ours.shape or name not in noise:
+            gap.append(name)
+            continue
+        part, layer, what = name.split("/")
+        if layer:
+            place: Any = part
+            location, label = Location(place, int(layer), BLOCKS[what]), f"{part} {layer} {WORDS[what]}"
+        else:
+            location, label = Location(ENDS[name][0]), ENDS[name][1]
+        rows, level = row_errors(ours, theirs), max(noise[name], LEAST_NOISE)
+        modules = reference.modules[name], candidate.modules[name]
+        point = Point(label, location, rms(rows), OVER_NOISE[is_float32] * level, *modules)
+        measured.append(_Measured(name, point, rows, point.error / level, gap))
+        gap = []
+    return measured, gap
+
+
+def _counts(measured: list[_Measured], at: int) -> bool:
+    """A large error that the very next point knows nothing of is a convention, such as a bias added later."""
+    point, following = measured[at].point, measured[at + 1 : at + 2]
+    if point.error <= point.threshold:
+        return False
+    is_large = point.error > max(0.02, 10 * point.threshold)
+    is_block = measured[at].name.endswith(("attention", "mlp", "middle"))
+    return not (
+        is_large and is_block and following and following[0].point.error <= following[0].point.threshold
+    )
+
+
+def _location(item: _Measured, earlier: list[_Measured], is_image: np.ndarray) -> Location | None:
+    """As exact as the points that were compared allow."""
+    location = item.point.location or Location()
+    if item.name == "decoder//input" and is_image.any():
+        over = item.rows > item.point.threshold
+        if over[len(is_image) :].any() or (over[: len(is_image)] & ~is_image).any():
+            return location
+        # Only image rows differ. If the projector's own output agreed, what lays it into the prompt does not.
+        return Location("projector") if earlier and earlier[-1].name == "projector//output" else None
+    if item.name == "projector//input":
+        return location
+    if item.name == "projector//output" and not (earlier and earlier[-1].name == "projector//input"):
+        return None
+    if not item.gap or item.name == "decoder//input":
+        return location
+    same_layer = all(name.rpartition("/")[0] == item.name.rpartition("/")[0] for name in item.gap)
+    if not same_layer or location.layer is None:
+        return None
+    blocks = {BLOCKS[name.rpartition("/")[2]] for name in [*item.gap, item.name]}
+    return location if len(blocks) == 1 else Location(location.part, location.layer)
+
+
+def _carriers(item: _Measured, is_image: np.ndarray) -> str:
+    if not item.name.startswith(("decoder", "head")):
+        return " Image positions carry it."
+    over = item.rows > item.point.threshold
+    prompt, steps = over[: len(is_image)], over[len(is_image) :]
+    if not prompt.any():
+        return (
+            f" It shows only in decode steps: {steps.sum()} of {len(steps)}, and at no position "
+            "of the prompt."
+        )
+    counts = [f"{prompt[~is_image].sum() + steps.sum()} of {(~is_image).sum() + len(steps)} text positions"]
+    if is_image.any():
+        counts.append(f"{prompt[is_image].sum()} of {is_image.sum()} image positions")
+    return f" It is carried by {' and '.join(counts)}, from position {int(np.argmax(over))} on."

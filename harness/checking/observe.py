@@ -1,0 +1,118 @@
+"""Turns a pair of traces into an observation, while its tensors and its family are still at hand.
+
+Tensors are too large to keep as evidence, so the `pixels` stage is compared here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from harness.checking.plan import CheckPlan
+from harness.compare.inputs import code_finding, few_levels_apart, pixel_finding, who_follows
+from harness.core.errors import InputError
+from harness.core.evidence import Evidence, Observation, Pair
+from harness.core.files import digest
+from harness.core.job import Job
+from harness.core.result import Finding, Remark
+from harness.core.trace import Trace, load_array
+from harness.families.base import Prepared
+from harness.media import media_of
+from harness.media.image import open_image
+from harness.report.pictures import pixel_views
+
+VIEWS = 20
+"""So many cases get pictures of their differing pixels."""
+
+
+class Observer:
+    def __init__(self, plan: CheckPlan, evidence: Evidence) -> None:
+        self._plan, self._family, self._evidence = plan, plan.family, evidence
+        self._dtypes = (plan.reference.dtype, plan.candidate.dtype)
+        self._thumbnails: dict[str, str] = {}
+        self._views_left = VIEWS
+
+    def add(self, job: Job, pair: Pair) -> None:
+        pair = replace(pair, reference=self._aligned(pair.reference), candidate=self._aligned(pair.candidate))
+        seen = Observation(job, pair, thumbnails=self._thumbnails_of(job), texts=self._texts(pair))
+        ours, theirs = pair.reference, pair.candidate
+        if ours.pixels and theirs.pixels:
+            finding, views = self._compare_pixels(job, pair)
+            seen = replace(seen, pixels_compared=True, pixel_difference=finding, pixel_views=views)
+        shown = {*ours.output_ids, *theirs.output_ids}
+        for rows in (pair.reference_rows, pair.candidate_rows, ours.logprobs, theirs.logprobs):
+            shown.update(rows.ids[rows.ids >= 0].tolist())
+        if pair.ran and (ours.prompt_ids, ours.encoder_ids) != (theirs.prompt_ids, theirs.encoder_ids):
+            shown.update(ours.prompt_ids, theirs.prompt_ids, ours.encoder_ids or (), theirs.encoder_ids or ())
+            counts = [prepared.placeholders for prepared in self._recipe(job)]
+            if counts and None not in counts:
+                seen = replace(seen, recipe_placeholders=sum(filter(None, counts)))
+        tokens = self._evidence.tokens
+        tokens.update({token: self._family.checkpoint.token_text(token) for token in shown - tokens.keys()})
+        self._evidence.observations.append(seen)
+
+    def _aligned(self, trace: Trace) -> Trace:
+        return replace(
+            trace, encoder_ids=trace.encoder_ids and self._family.align_encoder_ids(trace.encoder_ids)
+        )
+
+    def _texts(self, pair: Pair) -> tuple[str, str] | None:
+        ours, theirs = pair.reference, pair.candidate
+        if ours.text is None or theirs.text is None or ours.output_ids != theirs.output_ids:
+            return None
+        own = self._plan.options.sanitizer or str
+        return own(self._family.sanitize(ours.text)), own(self._family.sanitize(theirs.text))
+
+    def _compare_pixels(self, job: Job, pair: Pair) -> tuple[Finding | None, dict[str, str]]:
+        files = (pair.reference.pixels or [], pair.candidate.pixels or [])
+        # Files are named after their content.
+        if [Path(file).name for file in files[0]] != [Path(file).name for file in files[1]]:
+            ours, theirs = ([load_array(file) for file in side] for side in files)
+            if finding := pixel_finding(ours, theirs, self._dtypes):
+                finding.remarks += self._against_recipe(job, ours, theirs)
+                if job.request.images and finding.size is not None and few_levels_apart(ours, theirs):
+                    finding.remarks.append(Remark("resize_back_end"))
+                self._views_left -= 1
+                views = pixel_views(ours, theirs) if self._views_left >= 0 else {}
+                return finding, {name: self._keep(picture) for name, picture in views.items()}
+        # In 16 bits, rounding alone moves some cells to a neighbouring code, so the logprobs must tell.
+        if pair.reference.codes and pair.candidate.codes and self._plan.noisy_dtype == "float32":
+            return code_finding(pair.reference.codes, pair.candidate.codes), {}
+        return None, {}
+
+    def _against_recipe(self, job: Job, *sides: Sequence[np.ndarray]) -> list[Remark]:
+        if not (expected := [prepared.pixels for prepared in self._recipe(job)]):
+            return []
+        follows = [pixel_finding(expected, side, self._dtypes) is None for side in sides]
+        if not any(follows):
+            # Recipes resize with Pillow, so a side may follow one and still be a level or two away.
+            follows = [few_levels_apart(expected, side) for side in sides]
+        return [who_follows(follows[0], follows[1], "pixels")]
+
+    def _recipe(self, job: Job) -> list[Prepared]:
+        """Each image as the model's authors prepare it, or nothing if that is not known."""
+        images, processor_args = job.request.images, self._plan.reference.processor_args
+        if len(images) > 1 and not self._family.recipe_takes_several:
+            return []
+        try:
+            prepared = [self._family.recipe(open_image(path), processor_args) for path in images]
+        except ValueError:
+            return []  # The recipe refuses this image, and so has no opinion.
+        return [item for item in prepared if item] if all(prepared) else []
+
+    def _thumbnails_of(self, job: Job) -> list[str]:
+        for medium, files in media_of(job.request):
+            for path in set(files) - self._thumbnails.keys():
+                if medium.thumbnail:
+                    with suppress(InputError):
+                        self._thumbnails[path] = self._keep(medium.thumbnail(path))
+        return [self._thumbnails[path] for path in job.request.files if path in self._thumbnails]
+
+    def _keep(self, picture: str) -> str:
+        key = digest(picture.encode())[:12]
+        self._evidence.pictures[key] = picture
+        return key

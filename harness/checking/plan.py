@@ -1,0 +1,184 @@
+"""Everything that is decided before an engine starts. All bad input fails here."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from harness.cases.edge import LONGEST_THRESHOLD, length_thresholds
+from harness.checking.jobs import as_recorded, make_jobs, needs_blank_image, read_own_cases, select
+from harness.checking.sides import default_candidate, default_dtype, find_families, make_side, require_live
+from harness.core.errors import EngineError, InputError
+from harness.core.evidence import Terms, coarser
+from harness.core.job import Job
+from harness.core.options import Options
+from harness.engines.base import Capability, Engine, Preset, Side
+from harness.engines.capacity import Capacity
+from harness.engines.hf import HfEngine
+from harness.engines.pool import shared_pool
+from harness.engines.registry import find_engine
+from harness.environments import has_nvidia_gpu
+from harness.families import Family
+from harness.methods import Method, method_for
+
+
+@dataclass(frozen=True)
+class CheckPlan:
+    options: Options
+    method: Method
+    family: Family
+    jobs: tuple[Job, ...]
+    reference: Side
+    candidate: Side
+    float32_reference: Side | None
+    """What rounding noise is measured against. Where the reference is Transformers, it is that side."""
+    unmeasured: str
+    """Why there is no `float32_reference`."""
+    notes: tuple[str, ...]
+    is_retry: bool = False
+    """A retry is judged by the first run's allowance, and has no pass to earn."""
+
+    @property
+    def quantised(self) -> bool:
+        return bool(self.candidate.checkpoint.quantised or self.candidate.engine_args.get("quantization"))
+
+    @property
+    def measures_noise(self) -> bool:
+        is_given = self.is_retry or self.options.tolerance is not None or self.quantised
+        return self.method.runs_model and not is_given
+
+    @property
+    def noisy_dtype(self) -> str:
+        return coarser(self.candidate.dtype, self.reference.dtype)
+
+    @property
+    def low_precision_reference(self) -> Side | None:
+        """The `float32_reference` in 16 bits, if a side computes in those."""
+        if self.float32_reference is None or self.noisy_dtype == "float32":
+            return None
+        return replace(self.float32_reference, dtype=self.noisy_dtype)
+
+    @property
+    def terms(self) -> Terms:
+        checkpoint, is_live = self.family.checkpoint, self.reference.can(Capability.GENERATE)
+        return Terms(
+            self.options.model,
+            self.method.name,
+            self.family.name,
+            self.candidate.dtype,
+            self.reference.dtype,
+            self.options.tolerance,
+            self.quantised,
+            checkpoint.layers,
+            checkpoint.text_config.get("vocab_size"),
+            self.family.placeholder_id(),
+            shows_pixels=self.reference.can(Capability.PIXELS) and self.candidate.can(Capability.PIXELS),
+            probes_media=self.method.runs_model and is_live and not self.is_retry,
+            command=self.options.command(),
+        )
+
+    def retry(self, jobs: Sequence[Job], **engine_args: Any) -> CheckPlan:
+        """A plan for some of the cases again, with more arguments for the candidate."""
+        candidate = replace(self.candidate, engine_args=self.candidate.engine_args | engine_args)
+        return replace(self, jobs=tuple(jobs), candidate=candidate, is_retry=True)
+
+
+def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> CheckPlan:
+    """The cases' files are written to `folder`. A `one_sided` plan has its candidate as both sides."""
+    candidate = None if options.candidate is None else find_engine(options.candidate, folder)
+    reference = candidate and require_live(candidate) if one_sided else find_engine(options.reference, folder)
+    notes: list[str] = []
+    own_cases = read_own_cases(options, notes)
+    presets = [engine.preset for engine in (reference, candidate) if engine]
+    recorded = next((preset for preset in presets if preset.jobs), Preset())
+    options = replace(options, model=options.model or recorded.model)
+    if not options.model:
+        raise InputError("No model was given. Name one on the Hub or a folder: vllm-parity check MODEL.")
+
+    loads = [engine is None or Capability.LOAD in engine.capabilities for engine in (reference, candidate)]
+    needs_weights = (loads[0] and not one_sided) or (loads[1] and not options.candidate_model)
+    family, candidate_family = find_families(options, needs_weights)
+    candidate = candidate or default_candidate(candidate_family, notes)
+    processor_args = _processor_args(options, family, [recorded, *presets], all(loads), notes)
+    if recorded.jobs and not options.names_cases:
+        jobs = select(recorded.jobs, options.only)
+    else:
+        jobs = as_recorded(
+            make_jobs(options, own_cases, family, processor_args, folder), recorded.jobs, notes
+        )
+
+    told = replace(options, processor_args=processor_args)
+    dtype = (
+        recorded.dtype
+        if recorded.jobs and options.dtype == "auto"
+        else default_dtype(options, candidate_family)
+    )
+    theirs = ours = make_side(candidate, candidate_family, dtype, told, jobs)
+    reference = reference or candidate
+    is_exact = Capability.NOISE in reference.capabilities
+    if not one_sided:
+        dtype = "float32" if is_exact and float32_fits(family) else theirs.dtype
+        ours = make_side(reference, family, dtype, told, jobs, cached=is_exact)
+    exact: tuple[Side | None, str] = ours, ""
+    if not (is_exact and ours.dtype == "float32"):
+        exact = _float32_reference(reference if is_exact else HfEngine(), family, told)
+    notes += _notes(options, family, jobs) if not one_sided else []
+    return CheckPlan(options, method_for(options), family, tuple(jobs), ours, theirs, *exact, tuple(notes))
+
+
+def float32_fits(family: Family) -> bool:
+    engine = HfEngine()
+    return engine.memory(Side(engine, family, "float32"), Capacity()) < 0.9 * shared_pool().memory()[1]
+
+
+def _float32_reference(engine: Engine, family: Family, options: Options) -> tuple[Side | None, str]:
+    """The side, or why there can be none. It is started only if it is used."""
+    if not family.checkpoint.weight_bytes:
+        return None, "the checkpoint's weights are not on this machine"
+    if not float32_fits(family):
+        return None, "a float32 reference does not fit in memory"
+    try:
+        return make_side(engine, family, "float32", options, cached=True), ""
+    except EngineError:
+        return None, "Transformers is not installed"
+
+
+def _processor_args(
+    options: Options, family: Family, presets: list[Preset], is_local: bool, notes: list[str]
+) -> dict[str, Any]:
+    """The user's, or those that a side already has, or else lighter ones for the quick suite on a CPU."""
+    for given in (options.processor_args or None, *(preset.processor_args for preset in presets)):
+        if given is not None:
+            return dict(given)
+    is_quick = options.suite in (None, "quick") and not (options.images or options.cases)
+    is_free = method_for(options).runs_model and "mm_processor_kwargs" not in options.engine_args
+    lighter = family.quick_processor_args()
+    if not (lighter and is_quick and is_free and is_local) or has_nvidia_gpu():
+        return {}
+    notes.append(
+        f"To stay quick on a CPU, both sides used the processor arguments {json.dumps(lighter)}. "
+        "Other suites, your own images, or any --processor-arg use the checkpoint's settings."
+    )
+    return lighter
+
+
+def _notes(options: Options, family: Family, jobs: Sequence[Job]) -> Iterator[str]:
+    """What a user should know about the plan that is no difference in itself."""
+    if options.candidate_model:
+        yield f"The candidate ran another checkpoint: {options.candidate_model}."
+    yield from method_for(options).notes(family.checkpoint)
+    if needs_blank_image(options, family):
+        yield "This model cannot run without an image, so with no size factors its prompts got a blank one."
+    if family.text_only_note and not all(job.request.images for job in jobs):
+        yield family.text_only_note
+    if quirks := sorted({quirk for job in jobs if not job.raw for quirk in job.quirks}):
+        yield (
+            f"Some images have {' and '.join(quirks)}, which the engines would treat differently. Both were "
+            "given the same upright RGB pixels, on white. --raw-images shows the difference."
+        )
+    for name, length in length_thresholds(family.checkpoint).items():
+        if options.suite in ("edge", "full") and length > LONGEST_THRESHOLD:
+            yield f"The {name} of {length} tokens was not reached: the suite stops at {LONGEST_THRESHOLD}."

@@ -1,0 +1,68 @@
+"""Makes a recording of one engine."""
+
+from __future__ import annotations
+
+import math
+from contextlib import ExitStack
+from pathlib import Path
+
+from harness.checking.execute import Executor
+from harness.checking.plan import CheckPlan, make_plan
+from harness.compare.guards import blindness
+from harness.core.errors import EngineError
+from harness.core.evidence import Noise
+from harness.core.job import Job
+from harness.core.options import Options
+from harness.core.trace import Target, Trace
+from harness.engines.recording import Recording
+from harness.engines.scratch import spool
+from harness.report.wording import sentence
+
+FLOAT32_NOISE_CASES = 6
+
+
+def record(options: Options, path: Path) -> list[str]:
+    """Record the options' candidate, and give what the user should be told. A failure writes nothing."""
+    with ExitStack() as stack:
+        plan = make_plan(options, stack.enter_context(spool()), one_sided=True)
+        executor = Executor(stack)
+        plan = executor.with_dtypes(plan)
+        setup, traces = executor.generate(plan.candidate, plan.jobs)
+        traced = list(zip(plan.jobs, traces, strict=True))
+        if problem := _unfit(executor, plan, traced):
+            raise EngineError(f"Nothing was recorded. {problem}")
+        noise, unmeasured = _noise(executor, plan, traced)
+        Recording(setup, list(plan.jobs), traces, noise).write(path)
+    return [
+        f"Recorded {len(traces)} cases of {setup.model} on {setup.label}, {plan.candidate.dtype}, in {path}",
+        *dict.fromkeys(plan.notes),
+        *([] if noise else [f"It holds no measured noise, since {unmeasured}."]),
+    ]
+
+
+def _unfit(executor: Executor, plan: CheckPlan, traced: list[tuple[Job, Trace]]) -> str | None:
+    """Why agreement with this recording would prove nothing."""
+    for job, trace in traced:
+        if trace.failure:
+            return f"The engine broke on {job.name}: {trace.failure}"
+        if not job.request.allowed_ids and not math.isfinite(trace.logprobs.values.sum()):
+            return f"The engine gave NaN or infinity on {job.name}. Try another --dtype."
+    if not any(trace.output_ids for _, trace in traced):
+        return f"The engine refuses every case: {traced[0][1].refusal}"
+    probe = executor.probe_media(plan.candidate, traced)
+    blind = probe and blindness(*probe, has_images=any(job.request.images for job in plan.jobs))
+    return "\n".join(executor.incidents(plan)) or (sentence(blind) if blind else None)
+
+
+def _noise(executor: Executor, plan: CheckPlan, traced: list[tuple[Job, Trace]]) -> tuple[Noise | None, str]:
+    """No errors are known yet, so in float32 the longest cases stand for all."""
+    if plan.float32_reference is None:
+        return None, plan.unmeasured
+    distinct = {j.request.key(): (j, t) for j, t in traced if t.output_ids and not j.request.allowed_ids}
+    chosen = sorted(distinct.values(), key=lambda item: -len(item[1].prompt_ids))
+    if plan.noisy_dtype == "float32":
+        chosen = chosen[:FLOAT32_NOISE_CASES]
+    try:
+        return executor.measure_noise(plan, [(job, Target.of(trace)) for job, trace in chosen]), ""
+    except EngineError as error:
+        return None, f"Transformers cannot run the model ({str(error).splitlines()[0]})"

@@ -1,0 +1,72 @@
+"""A check from start to end: the one path that the command, pytest and `harness.check` share."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from harness.checking.execute import CutShort, Executor, describe_failure
+from harness.checking.explain import explain
+from harness.checking.judge import judge
+from harness.checking.plan import make_plan
+from harness.checking.retry import Retrier
+from harness.core.errors import EngineError
+from harness.core.evidence import Evidence
+from harness.core.options import Options
+from harness.core.result import Result
+from harness.engines.scratch import spool
+from harness.report.terminal import ReadableResult
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with the cases that had finished."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__()
+        self.result = result
+
+
+def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: None) -> Result:
+    """Raises InputError for bad input. An engine's failure is a result with the verdict `error`.
+
+    `keep` is shown the evidence that the verdict rests on.
+    """
+    began = time.monotonic()
+    result: Result = ReadableResult(options.model, command=options.command())
+    try:
+        with ExitStack() as stack:
+            plan = make_plan(options, stack.enter_context(spool()))
+            executor = Executor(stack)
+            plan = executor.with_dtypes(plan)
+            try:
+                evidence = executor.execute(plan)
+            except CutShort as cut:
+                result = judge(cut.evidence)
+                raise
+            keep(evidence)
+            result = judge(evidence)
+            if result.verdict == "different":
+                _investigate(Retrier(executor, plan, result))
+            elif options.explain and result.verdict == "equivalent":
+                result.notes.append("Nothing differs, so there is no location to name.")
+    except (EngineError, OSError) as error:
+        result.verdict = "error"
+        result.errors.append(describe_failure(error))
+    except KeyboardInterrupt:
+        result.verdict = "error"
+        result.errors.insert(0, "The run was interrupted. Its finished cases are kept.")
+        raise Interrupted(result) from None
+    finally:
+        result.seconds = time.monotonic() - began
+    return result
+
+
+def _investigate(retrier: Retrier) -> None:
+    """The verdict stands whatever happens here."""
+    try:
+        retrier.name_conditions()
+        if retrier.plan.options.explain:
+            explain(retrier)
+    except (EngineError, OSError) as error:
+        retrier.result.notes.append(f"The difference could not be looked into further: {error}")

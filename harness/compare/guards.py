@@ -1,0 +1,81 @@
+"""Reasons why agreement would prove nothing. Each one turns a pass into an error."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from harness.core.evidence import Evidence, Observation
+from harness.core.result import Allowance, Remark
+from harness.core.trace import Trace
+
+Guard = Callable[[Evidence, Sequence[Observation], Allowance | None], Remark | None]
+"""It is given the evidence, the distinct cases whose values were compared, and the allowance."""
+
+FEWEST_POSITIONS = {"float32": 4, "float16": 32, "bfloat16": 32}
+FLAT = 1.5
+"""Logits are flat if, on average, the best token is within this many nats of a uniform guess."""
+WIDEST_ALLOWANCE = 1.0
+"""A mean error, in nats. A run that could not see this much proves nothing."""
+RESPONSE = 1e-3
+"""Another image must move some logprob by this many nats."""
+
+
+def all_refused(evidence: Evidence, *_: object) -> Remark | None:
+    everything = evidence.observations
+    with_media = [seen for seen in everything if seen.job.request.files]
+    if not everything:
+        return Remark("no_cases")
+    for code, cases in (("all_refused", everything), ("all_media_refused", with_media)):
+        if cases and not any(seen.pair.ran for seen in cases):
+            return Remark(code, {"words": cases[0].pair.candidate.refusal})
+    return None
+
+
+def too_few_positions(evidence: Evidence, measured: Sequence[Observation], *_: object) -> Remark | None:
+    positions, dtype = sum(len(seen.pair.tokens) for seen in measured), evidence.terms.noisy_dtype
+    if positions >= FEWEST_POSITIONS[dtype]:
+        return None
+    return Remark("too_few_positions", {"count": positions, "dtype": dtype, "least": FEWEST_POSITIONS[dtype]})
+
+
+def too_noisy(evidence: Evidence, _: object, allowance: Allowance | None) -> Remark | None:
+    if allowance and allowance.source == "measured" and allowance.mean > WIDEST_ALLOWANCE:
+        return Remark("too_noisy", {"noise": allowance.noise, "dtype": evidence.terms.noisy_dtype})
+    return None
+
+
+def flat_logits(evidence: Evidence, measured: Sequence[Observation], *_: object) -> Remark | None:
+    sizes = [setup.settings.get("vocabulary") for setup in (evidence.reference, evidence.candidate) if setup]
+    vocabulary = next(filter(None, sizes), evidence.terms.vocabulary)
+    if not vocabulary or not measured:
+        return None
+    best = float(np.concatenate([seen.pair.reference_rows.values[:, 0] for seen in measured]).mean())
+    uniform = -math.log(vocabulary)
+    return Remark("flat", {"best": best, "uniform": uniform}) if best - uniform < FLAT else None
+
+
+def blind_to_media(evidence: Evidence, *_: object) -> Remark | None:
+    ran = [seen.job.request for seen in evidence.observations if seen.pair.ran and seen.job.request.files]
+    if not ran or not evidence.terms.probes_media:
+        return None
+    if evidence.media_probe is None:
+        return Remark("not_probed")
+    return blindness(*evidence.media_probe, has_images=any(request.images for request in ran))
+
+
+def blindness(one: Trace, other: Trace, has_images: bool) -> Remark | None:
+    """For two traces of one prompt with different images or clips."""
+    facts = {"medium": "image" if has_images else "audio", "response": RESPONSE}
+    return None if responds(one, other) else Remark("blind", facts)
+
+
+def responds(one: Trace, other: Trace) -> bool:
+    """Whether the logprobs of the first output token differ."""
+    if not (one.logprobs and other.logprobs):
+        return False
+    ours, theirs = one.logprobs.rows()[0], other.logprobs.rows()[0]
+    moved = any(abs(ours[token] - theirs[token]) > RESPONSE for token in ours.keys() & theirs.keys())
+    return moved or next(iter(ours)) not in theirs

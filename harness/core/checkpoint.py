@@ -1,0 +1,164 @@
+"""A model's files and what they say about it, read without importing an engine."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from harness.core.errors import InputError
+from harness.core.files import cache_folder, digest, write_atomic
+
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    """As the user gave it."""
+    folder: Path
+    revision: str | None = None
+    """The Hub commit, or None for a user's own folder."""
+
+    def read(self, filename: str) -> dict[str, Any]:
+        """One of its JSON files, or nothing if it has none of that name."""
+        path = self.folder / filename
+        if not path.is_file():
+            return {}
+        try:
+            data = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"{path} cannot be read as JSON ({error}). Repair or replace it.") from None
+        if not isinstance(data, dict):
+            raise InputError(f"{path} does not hold a JSON object. Repair or replace it.")
+        return data
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.read("config.json")
+
+    @cached_property
+    def text_config(self) -> dict[str, Any]:
+        nested = self.config.get("text_config") or self.config.get("llm_config") or {}
+        return {**self.config, **nested}
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return self.read("generation_config.json")
+
+    @cached_property
+    def image_processor_config(self) -> dict[str, Any]:
+        nested = self.read("processor_config.json").get("image_processor")
+        return nested or self.read("preprocessor_config.json")
+
+    @cached_property
+    def has_chat_template(self) -> bool:
+        files = ("chat_template.jinja", "chat_template.json")
+        configs = ("tokenizer_config.json", "processor_config.json")
+        return any((self.folder / name).is_file() for name in files) or any(
+            self.read(name).get("chat_template") for name in configs
+        )
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """For showing tokens and choosing some, never for an engine's input. None if it cannot be read."""
+        with suppress(Exception):
+            return _parse_tokenizer((self.folder / "tokenizer.json").read_bytes())
+        return None
+
+    def token_text(self, token: int) -> str:
+        text = self.tokenizer.decode([token], skip_special_tokens=False) if self.tokenizer else ""
+        return text or f"<{token}>"
+
+    @property
+    def takes_images(self) -> bool:
+        keys = ("vision_config", "vq_config", "vision_backbone_id", "visual", "img_processor")
+        return any(key in self.config for key in keys) or (
+            "image_processor_type" in self.image_processor_config
+        )
+
+    @property
+    def dtype(self) -> str:
+        for config in (self.config, self.text_config):
+            found = config.get("dtype") or config.get("torch_dtype")
+            if found in ("float32", "float16", "bfloat16"):
+                return found
+        return "float32"
+
+    @property
+    def quantised(self) -> bool:
+        return bool(self.text_config.get("quantization_config") or self.config.get("compression_config"))
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that its config allows."""
+        return self._first("max_position_embeddings", "n_positions", "max_target_positions", "seq_length")
+
+    @property
+    def layers(self) -> int:
+        return self._first("num_hidden_layers", "n_layer", "decoder_layers", "num_layers") or 32
+
+    @property
+    def kv_values(self) -> int:
+        """How many numbers the KV cache keeps for a token, with Llama's defaults for what is not given."""
+        heads = self._first("num_attention_heads", "n_head", "decoder_attention_heads") or 32
+        width = self._first("hidden_size", "n_embd", "d_model") or 4096
+        kv_heads = self._first("num_key_value_heads") or heads
+        return 2 * self.layers * kv_heads * (self._first("head_dim") or width // heads)
+
+    @property
+    def end_tokens(self) -> list[int]:
+        found = self.generation_config.get("eos_token_id", self.text_config.get("eos_token_id"))
+        return [found] if isinstance(found, int) else list(found or [])
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of its weights as stored, counting one format if it has several."""
+        for suffix in WEIGHT_SUFFIXES:
+            if size := sum(path.stat().st_size for path in self.folder.glob(f"*{suffix}")):
+                return size
+        return 0
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes with any of the weights, the configs, the processor's files or the remote code."""
+        files = [*self.folder.glob("*"), *self.folder.glob("*/*.py"), *self.folder.glob("*/*.jinja")]
+        listing = [
+            (str(path.relative_to(self.folder)), _file_digest(path))
+            for path in sorted(files)
+            if path.is_file() and not path.name.startswith(".") and path.suffix != ".md"
+        ]
+        return digest(json.dumps(listing).encode())
+
+    def _first(self, *keys: str) -> int | None:
+        values = (self.text_config.get(key) for key in keys)
+        return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+def _file_digest(path: Path) -> str:
+    """A large file is read once: its digest is kept for as long as the system sees no write to it."""
+    stat = path.stat()
+    if stat.st_size < 1 << 24:
+        return digest(path.read_bytes())
+    stamp = (str(path.resolve()), stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns)
+    memo = cache_folder() / "digests" / digest(repr(stamp).encode())
+    with suppress(OSError, ValueError):
+        if len(known := bytes.fromhex(memo.read_text())) == 16:
+            return known.hex()
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    with suppress(OSError):
+        write_atomic(memo, found.encode())
+    return found
+
+
+@lru_cache(maxsize=1)
+def _parse_tokenizer(text: bytes) -> Any:
+    """A model's tests come one after another, and each would spend a good part of a second on this."""
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_buffer(text)

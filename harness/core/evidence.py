@@ -1,0 +1,152 @@
+"""What the engines did in a check. It is all that the judge sees, and it can be stored and judged again."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from harness.core.files import write_atomic
+from harness.core.job import Job
+from harness.core.result import Finding, Setup
+from harness.core.serial import Rows, StoredTrace, plain
+from harness.core.trace import Logprobs
+
+COARSEST_FIRST = ("bfloat16", "float16", "float32")
+
+
+def coarser(*dtypes: str) -> str:
+    return min(dtypes, key=COARSEST_FIRST.index)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the judge must know of the plan and the model."""
+
+    model: str
+    method: str = "greedy"
+    family: str = ""
+    dtype: str = "float32"
+    """The candidate's."""
+    reference_dtype: str = "float32"
+    tolerance: float | None = None
+    quantised: bool = False
+    layers: int = 32
+    vocabulary: int | None = None
+    placeholder_id: int | None = None
+    shows_pixels: bool = True
+    """Whether both engines can."""
+    probes_media: bool = True
+    """Whether the reference must show that it responds to images and audio. A recording did so when made."""
+    command: str = ""
+
+    @property
+    def noisy_dtype(self) -> str:
+        """The dtype whose rounding limits what can be seen."""
+        return coarser(self.dtype, self.reference_dtype)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Both sides' traces of one case, with logprobs lined up so that each position has the same context."""
+
+    reference: StoredTrace
+    candidate: StoredTrace
+    tokens: list[int] = field(default_factory=list)
+    """The output along which the rows were computed."""
+    reference_rows: Rows = field(default_factory=Logprobs)
+    candidate_rows: Rows = field(default_factory=Logprobs)
+    shared: int = 0
+    """At this many positions, both sides' own outputs had the context that the rows have."""
+    both_chose: bool = False
+    """The reference generated too, where otherwise it only scored."""
+    unscored: str | None = None
+    """Why a side failed to score the other's tokens."""
+
+    @property
+    def ran(self) -> bool:
+        return self.reference.ran and self.candidate.ran
+
+    @property
+    def refused(self) -> bool:
+        """By both sides."""
+        return self.reference.refusal is not None and self.candidate.refusal is not None
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One case. What needs its tensors or its family was worked out while those were at hand."""
+
+    job: Job
+    pair: Pair
+    pixels_compared: bool = False
+    pixel_difference: Finding | None = None
+    pixel_views: dict[str, str] = field(default_factory=dict)
+    """Pictures of that difference, as keys into the evidence's `pictures`."""
+    thumbnails: list[str] = field(default_factory=list)
+    texts: tuple[str, str] | None = None
+    """The reference's and the candidate's after the sanitizers, if both have the same ids."""
+    recipe_placeholders: int | None = None
+    """How many the model's authors would use, if the prompts differ and that is known."""
+
+
+@dataclass(frozen=True)
+class CaseNoise:
+    mean: float
+    worst: float
+    positions: int
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The error of Transformers in `dtype` against itself in float32, on the tokens that are compared."""
+
+    dtype: str
+    cases: dict[int, CaseNoise]
+    """By case index. Of cases that are repeats, one stands for all."""
+
+    @property
+    def usable(self) -> bool:
+        return bool(self.cases) and all(math.isfinite(c.worst) for c in self.cases.values()) and self.mean > 0
+
+    @property
+    def mean(self) -> float:
+        positions = sum(case.positions for case in self.cases.values())
+        return sum(case.mean * case.positions for case in self.cases.values()) / max(1, positions)
+
+    @property
+    def worst(self) -> float:
+        return max(case.worst for case in self.cases.values())
+
+
+@dataclass
+class Evidence:
+    terms: Terms
+    jobs: list[Job]
+    """All that were planned, whether or not they ran."""
+    reference: Setup | None = None
+    candidate: Setup | None = None
+    observations: list[Observation] = field(default_factory=list)
+    noise: Noise | None = None
+    unmeasured: str = "the run ended before the noise was measured"
+    """Why there is no noise, if there is none."""
+    media_probe: tuple[StoredTrace, StoredTrace] | None = None
+    """The reference on one prompt, with two different images or clips."""
+    incidents: list[str] = field(default_factory=list)
+    """What ended the run early, and the crashes that an engine was started again after."""
+    notes: list[str] = field(default_factory=list)
+    tokens: dict[int, str] = field(default_factory=dict)
+    """The text of each token id that a result may show."""
+    pictures: dict[str, str] = field(default_factory=dict)
+
+    def save(self, path: Path) -> None:
+        """For benchmarks and tests. Unlike a result's, this format may change with any commit."""
+        write_atomic(path, gzip.compress(json.dumps(plain(self, exact=True)).encode()))
+
+    @classmethod
+    def load(cls, path: Path) -> Evidence:
+        return TypeAdapter(cls).validate_python(json.loads(gzip.decompress(path.read_bytes())))

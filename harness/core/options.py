@@ -1,0 +1,227 @@
+"""What a check is asked to do.
+
+Each option is declared once, as a field of `Options`. The command's flag, pytest's `--parity-` option and the
+keyword of `harness.check` all come from that field. Every pytest run imports this module, so keep it light.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from harness.core.errors import InputError
+
+DTYPES = {
+    "auto": "auto",
+    **dict.fromkeys(("float32", "float", "fp32"), "float32"),
+    **dict.fromkeys(("float16", "half", "fp16"), "float16"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+}
+
+
+def parse_dtype(dtype: Any) -> str:
+    if found := DTYPES.get(str(dtype).removeprefix("torch.")):
+        return found
+    raise InputError(f"{dtype!r} is not a dtype. Choose auto, float32, float16 or bfloat16.")
+
+
+def parse_factors(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(float(part) for part in text.split(",") if part.strip())
+    except ValueError:
+        raise InputError(f"{text!r} is not a list of size factors. Write it as 0.25,0.5,1.") from None
+
+
+def parse_arguments(pairs: Iterable[str]) -> dict[str, Any]:
+    """KEY=VALUE pairs, where a value is JSON or else plain text."""
+    found: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        key = key.strip().lstrip("-").replace("-", "_")
+        if not equals or not key:
+            raise InputError(f"{pair!r} is not an argument. Write it as KEY=VALUE.")
+        try:
+            found[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        except (ValueError, RecursionError):
+            found[key] = text
+    return found
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How an option is given on a command line."""
+
+    help: str
+    metavar: str | None = None
+    """None for a switch."""
+    name: str = ""
+    """Without dashes in front. By default it is the field's name."""
+    kind: type = str
+    repeatable: bool = False
+    parse: Callable[[Any], Any] = lambda value: value
+    recordable: bool = True
+    """Whether `vllm-parity record` takes it too."""
+
+
+def _option(default: Any, *flag: Any, **details: Any) -> Any:
+    return field(default_factory=lambda: default, metadata={"flag": Flag(*flag, **details)})
+
+
+_LIST: dict[str, Any] = {"repeatable": True}
+_PAIRS: dict[str, Any] = {"metavar": "KEY=VALUE", "repeatable": True, "parse": parse_arguments}
+_CHECK_ONLY: dict[str, Any] = {"recordable": False}
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str
+    reference: Any = _option("hf", "The side that is taken as given. Default: hf.", "ENGINE", **_CHECK_ONLY)
+    candidate: Any = _option(None, "The side under test. Default: vllm.", "ENGINE", **_CHECK_ONLY)
+    """None is the installed vLLM, or the last one that runs the model if that has dropped it."""
+    candidate_model: str | None = _option(
+        None, "Another checkpoint for the candidate.", "MODEL", **_CHECK_ONLY
+    )
+    dtype: str = _option(
+        "auto",
+        "auto, float32, float16 or bfloat16. auto is float32 on a CPU and the checkpoint's own on a GPU.",
+        "DTYPE",
+    )
+    suite: str | None = _option(None, "quick (default), edge or full.", "NAME")
+    prompts: Sequence[str] = _option(
+        (), "A prompt of your own, in place of the suite.", "TEXT", "prompt", **_LIST
+    )
+    images: Sequence[Any] = _option((), "An image of your own.", "FILE", "image", **_LIST)
+    audio: Sequence[Any] = _option(
+        (), "A recording of speech, for a model that takes audio.", "FILE", **_LIST
+    )
+    cases: str | Path | None = _option(None, "Cases as JSON Lines, JSON, CSV or plain text.", "FILE")
+    only: Sequence[str] = _option((), "Run only the case of this name.", "NAME", **_LIST)
+    size_factors: Sequence[float] | None = _option(
+        None, "Scale each image by each of these, as in 0.25,0.5,1.", "LIST", parse=parse_factors
+    )
+    max_tokens: int | None = _option(None, "The most tokens to generate for a case.", "N", kind=int)
+    num_logprobs: int | None = _option(
+        None, "How many of the best tokens to compare at a position. Default: 5.", "K", kind=int
+    )
+    raw_images: bool = _option(False, "Hand each side the image as opened, with its alpha and EXIF.")
+    inputs_only: bool = _option(
+        False, "Compare only prompts and pixels, with no weights loaded.", **_CHECK_ONLY
+    )
+    engine_args: Mapping[str, Any] = _option(
+        None, "An argument to vLLM. VALUE is JSON or plain text.", name="engine-arg", **_PAIRS
+    )
+    processor_args: Mapping[str, Any] = _option(
+        None, "An argument to both sides' processors.", name="processor-arg", **_PAIRS
+    )
+    tolerance: float | None = _option(
+        None,
+        "The most that a logprob may differ, in place of the measured allowance.",
+        "NATS",
+        kind=float,
+        **_CHECK_ONLY,
+    )
+    trust_remote_code: bool = _option(False, "Run the Python code that the checkpoint brings.")
+    explain: bool = _option(False, "On a difference, find the first module that differs.", **_CHECK_ONLY)
+    no_cache: bool = _option(False, "Neither read nor keep the reference's results.")
+    timeout: float = _option(
+        900.0, "How long an engine may go without progress. Default: 900.", "SECONDS", kind=float
+    )
+    sanitizer: Callable[[str], str] | None = None
+
+    def __post_init__(self) -> None:
+        """Bring each value to one form, and refuse what is wrong whatever the model."""
+        settle = vars(self).update
+        settle(model=str(self.model), dtype=parse_dtype(self.dtype))
+        settle(candidate_model=self.candidate_model and str(self.candidate_model))
+        if self.size_factors is not None:
+            settle(size_factors=tuple(self.size_factors))
+        for factor in self.size_factors or ():
+            _check_positive(factor, float, "a size factor")
+        for name, flag in FLAGS.items():
+            value = getattr(self, name)
+            if flag.parse is parse_arguments:
+                settle({name: dict(value or {})})
+            elif flag.repeatable:
+                several = isinstance(value, list | tuple)
+                settle({name: tuple(value) if several else () if value is None else (value,)})
+            elif flag.kind is not str and value is not None:
+                _check_positive(value, flag.kind, f"--{flag.name}")
+        if not all(isinstance(prompt, str) for prompt in self.prompts):
+            raise InputError("A prompt is not text. Give conversations in a file, as `cases`.")
+        if self.suite not in (None, "quick", "edge", "full"):
+            raise InputError(f"There is no suite {self.suite!r}. Choose quick, edge or full.")
+        for name, remedy in (("dtype", "--dtype"), ("model", "--candidate-model")):
+            if name in self.engine_args:
+                raise InputError(
+                    f"{name} cannot be an engine argument, as the check must know it. Use {remedy}."
+                )
+
+    @property
+    def has_own_cases(self) -> bool:
+        return bool(self.prompts or self.images or self.audio or self.cases)
+
+    @property
+    def names_cases(self) -> bool:
+        """Whether anything was said about what to run."""
+        sizes = (self.suite, self.size_factors, self.max_tokens, self.num_logprobs)
+        return self.has_own_cases or self.raw_images or any(value is not None for value in sizes)
+
+    def command(self) -> str:
+        """The shell command that asks for the same, less what only Python can pass."""
+        words, defaults = ["vllm-parity", "check", self.model], Options("")
+        for name, flag in FLAGS.items():
+            value = getattr(self, name)
+            if value == getattr(defaults, name) or name == "explain":
+                continue
+            if flag.metavar is None:
+                words += [f"--{flag.name}"] if value else []
+                continue
+            values = value if flag.repeatable else [value]
+            if flag.parse is parse_factors:
+                values = [",".join(f"{factor:g}" for factor in value)]
+            elif flag.parse is parse_arguments:
+                values = [f"{key}={json.dumps(entry, default=repr)}" for key, entry in value.items()]
+            for entry in values:
+                words += [f"--{flag.name}", str(entry)] if isinstance(entry, str | Path | Real) else []
+        return shlex.join(words)
+
+
+FLAGS: dict[str, Flag] = {
+    item.name: replace(
+        flag, name=flag.name or item.name.replace("_", "-"), help=flag.help + " Repeatable." * flag.repeatable
+    )
+    for item in fields(Options)
+    if (flag := item.metadata.get("flag"))
+}
+"""By the name of the field."""
+
+
+def given_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a command line's values, by field, those that the user gave, as `Options` takes them."""
+    given = {name: values.get(name) for name in FLAGS}
+    return {
+        name: FLAGS[name].parse(value)
+        for name, value in given.items()
+        if value is not None and value is not False and value != ()
+    }
+
+
+def _check_positive(value: Any, kind: type, name: str) -> None:
+    allowed: Any = int if kind is int else Real
+    if not (isinstance(value, allowed) and 0 < value < math.inf):
+        wanted = "a whole number" if kind is int else "a number"
+        raise InputError(f"{value!r} cannot be {name}. Give {wanted} above 0.")
+
+
+def overridden(options: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
+    """Engine and processor arguments are merged key by key."""
+    merged = {**options, **by}
+    for name in ("engine_args", "processor_args"):
+        merged[name] = {**(options.get(name) or {}), **by.get(name, {})}
+    return merged

@@ -1,0 +1,228 @@
+"""The outcome of a check.
+
+These classes are also the stored format: `Result.to_json` writes their fields, and `report.stored` reads them
+back. Give a new field a default, so that files without it still open, and list it in docs/results.md.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from harness.core.serial import TRANSIENT, Count, Number, Numbers, Rows, plain
+from harness.core.trace import Logprobs
+
+FORMAT = 1
+
+Stage = Literal["prompt", "pixels", "model", "sampling", "text"]
+STAGES: tuple[Stage, ...] = ("prompt", "pixels", "model", "sampling", "text")
+Verdict = Literal["equivalent", "different", "error"]
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something to tell the user, as data. `report.wording` has a sentence for each code."""
+
+    code: str
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Finding:
+    """One difference. Code reads its `code` and figures. Its sentences are for people alone."""
+
+    stage: Stage | None = None
+    message: str = ""
+    case: int | None = None
+    """An index into the result's cases, or None for a finding about the whole run."""
+    position: int | None = None
+    size: float | None = None
+    allowance: float | None = None
+    causes: list[str] = field(default_factory=list)
+    """What is known about why or when it shows, each a sentence."""
+    code: str = ""
+    """The kind of difference, such as `logprobs` or `pixel_values`."""
+    facts: dict[str, Any] = field(default_factory=dict, metadata=TRANSIENT, repr=False)
+    """What `message` is made from."""
+    remarks: list[Remark] = field(default_factory=list, metadata=TRANSIENT, repr=False)
+    """What `causes` are made from."""
+
+
+@dataclass
+class StageSummary:
+    status: Literal["same", "differs", "not checked"] = "not checked"
+    checked: Count = 0
+    """Cases compared at this stage."""
+    differing: Count = 0
+    detail: str = ""
+
+
+@dataclass
+class Allowance:
+    """How far logprobs may lie apart, in nats."""
+
+    mean: Number = math.nan
+    worst: Number = math.nan
+    source: str = ""
+    """`measured`, `default` or `tolerance`."""
+    reason: str = ""
+    noise: float | None = None
+    """The mean error that rounding alone causes, where it was measured."""
+
+
+@dataclass
+class Figures:
+    """Absolute differences of logprobs, in nats, over all cases."""
+
+    positions: Count = 0
+    over: Count = 0
+    """Positions whose error is beyond the worst allowed."""
+    mean: Number = math.nan
+    p99: Number = math.nan
+    worst: Number = math.nan
+    top1_agreement: Number = math.nan
+    kl: Number = math.nan
+    detectable: Number = math.nan
+    """The smallest mean error that this run would have reported."""
+
+
+@dataclass
+class Setup:
+    """One side of a comparison."""
+
+    engine: str = ""
+    """`transformers`, `vllm` or `vllm server`."""
+    version: str = ""
+    dtype: str = ""
+    device: str = ""
+    model: str = ""
+    checkpoint: str = ""
+    """A digest of the checkpoint's files."""
+    packages: dict[str, str] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """What the user passed to the engine and its processor."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """What the engine resolved: rope, norm epsilon, window, activation, end tokens."""
+    recorded: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{'recorded ' if self.recorded else ''}{self.engine} {self.version}".strip()
+
+
+@dataclass
+class Location:
+    part: str = ""
+    """`vision`, `projector`, `embedding`, `decoder` or `head`."""
+    layer: int | None = None
+    block: str | None = None
+    """`attention` or `mlp`."""
+
+
+@dataclass
+class Point:
+    """The relative error of the activations at one place in the model."""
+
+    label: str = ""
+    location: Location | None = None
+    error: Number = math.nan
+    threshold: Number = math.nan
+    """The most that rounding explains here."""
+    reference_module: str = ""
+    candidate_module: str = ""
+
+
+@dataclass
+class Explanation:
+    summary: str = ""
+    case: int | None = None
+    points: list[Point] = field(default_factory=list)
+    """In the order in which data passes them."""
+    first: int | None = None
+    """The index of the point where the error jumps."""
+    evidence: list[str] = field(default_factory=list)
+    reproduce: str = ""
+    """A shell command."""
+    bug_report: str = ""
+    """Markdown."""
+
+
+@dataclass
+class CaseResult:
+    name: str = ""
+    verdict: Verdict = field(kw_only=True)
+    stage: Stage | None = None
+    outcome: Literal["compared", "refused", "not compared"] | None = None
+    """`refused` means by both sides. None is only for files that were saved without it."""
+    prompt: str = ""
+    images: list[str] = field(default_factory=list)
+    """The names of its images."""
+    size_factor: float | None = None
+    thumbnails: list[str] = field(default_factory=list)
+    """Keys into the result's `pictures`."""
+    pixel_views: dict[str, str] = field(default_factory=dict)
+    """Where pixels differ: `reference`, `candidate` and `difference`, as keys into `pictures`."""
+    reference_text: str | None = None
+    candidate_text: str | None = None
+    mean_error: float | None = None
+    worst_error: float | None = None
+    error: str | None = None
+    """Why the case has no verdict."""
+    note: str | None = None
+    token_ids: list[int] = field(default_factory=list)
+    errors: Numbers = field(default_factory=lambda: np.zeros(0), repr=False)
+    """The worst error at each position."""
+    reference_top: Rows = field(default_factory=Logprobs, repr=False)
+    """In JSON, a list of `[token id, logprob]` pairs for each position, best first."""
+    candidate_top: Rows = field(default_factory=Logprobs, repr=False)
+
+
+@dataclass(repr=False)
+class Result:
+    """All that a check found. `verdict`, `stage`, `location`, `cases`, `findings` and `notes` are public."""
+
+    model: str = ""
+    verdict: Verdict = "error"
+    stage: Stage | None = None
+    location: Location | None = None
+    dtype: str = ""
+    family: str = ""
+    reference: Setup | None = None
+    candidate: Setup | None = None
+    stages: dict[str, StageSummary] = field(default_factory=lambda: {s: StageSummary() for s in STAGES})
+    allowance: Allowance | None = None
+    figures: Figures | None = None
+    findings: list[Finding] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
+    """What differs between a recording's set-up and the live one."""
+    explanation: Explanation | None = None
+    command: str = ""
+    """The shell command that repeats this check."""
+    seconds: Number = 0.0
+    cases: list[CaseResult] = field(default_factory=list)
+    tokens: dict[int, str] = field(default_factory=dict)
+    """The text of each token id that the cases mention."""
+    pictures: dict[str, str] = field(default_factory=dict)
+    """Small images, as base64 data URLs of PNG or JPEG."""
+    test: str | None = None
+    """The id of the pytest test that made it, in the file of a whole run."""
+
+    @property
+    def exit_code(self) -> int:
+        return {"equivalent": 0, "different": 1, "error": 3}[self.verdict]
+
+    def to_json(self) -> dict[str, Any]:
+        """Strict JSON: a number that is not finite becomes null."""
+        return {"format": FORMAT, **plain(self)}
+
+    def __bool__(self) -> bool:
+        """So that `assert harness.check(...)` cannot pass on a difference."""
+        return self.verdict == "equivalent"
+
+    def __repr__(self) -> str:
+        return f"<Result {self.verdict}{f' at stage {self.stage}' if self.stage else ''}: {self.model}>"

@@ -1,0 +1,173 @@
+"""What is asked of an engine and what it did, as plain data that crosses processes as JSON."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.core.files import digest, store
+
+MEDIA_FIELDS = ("images", "audio")
+"""The fields of a request that list files. `harness.media` has a medium for each."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A case in one model's prompt form. Exactly one of `messages`, `prompt` and `prompt_ids` is set."""
+
+    messages: list[dict[str, Any]] | None = None
+    """For the engine's own chat template. Content is a list of `text` and `image` parts."""
+    prompt: str | None = None
+    """Given to the engine as it is. For an encoder-decoder model, this is the encoder's prompt."""
+    prompt_ids: list[int] | None = None
+    decoder_prompt: str | list[int] | None = None
+    images: list[str] = field(default_factory=list)
+    """Files named after their content."""
+    audio: list[str] = field(default_factory=list)
+    """WAV files of one channel, named after their content."""
+    max_tokens: int = 32
+    num_logprobs: int = 5
+    num_prompt_logprobs: int | None = None
+    stop: list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    allowed_ids: list[int] = field(default_factory=list)
+    answer: str | None = None
+    """The case's own answer, which is scored in place of generating one."""
+    length: int | None = None
+    """Repeat the prompt's own tokens in its middle until it has this many. See `pad_prompt`."""
+    skip_special_tokens: bool = True
+
+    @property
+    def files(self) -> list[str]:
+        """Its images and clips."""
+        return [path for name in MEDIA_FIELDS for path in getattr(self, name)]
+
+    def with_files(self, change: Callable[[str], str]) -> Request:
+        """The same request, with each file's path put through `change`."""
+        changed: dict[str, Any] = {name: list(map(change, getattr(self, name))) for name in MEDIA_FIELDS}
+        return replace(self, **changed)
+
+    def key(self) -> str:
+        """Equal for requests that ask the same, wherever their files lie."""
+        data = asdict(self.with_files(lambda path: Path(path).name))
+        return digest(json.dumps(data, sort_keys=True).encode())
+
+
+def pad_prompt(ids: list[int], length: int | None) -> list[int]:
+    """Lengthen a prompt by repeating its middle third, which leaves the template's ends whole."""
+    if length is None or len(ids) >= length:
+        return ids
+    start, end = len(ids) // 3, max(2 * len(ids) // 3, len(ids) // 3 + 1)
+    missing = length - len(ids)
+    return ids[:end] + (ids[start:end] * missing)[:missing] + ids[end:]
+
+
+@dataclass(frozen=True, eq=False)
+class Logprobs:
+    """For each position, some token ids and their logprobs, best first. Short rows are padded with id -1."""
+
+    ids: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.int32))
+    values: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.float32))
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Mapping[int, float]]) -> Logprobs:
+        shape = (len(rows), max(map(len, rows), default=0))
+        ids, values = np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
+        for position, row in enumerate(rows):
+            ranked = sorted(row.items(), key=lambda item: -item[1])
+            ids[position, : len(row)] = [token for token, _ in ranked]
+            values[position, : len(row)] = [value for _, value in ranked]
+        return cls(ids, values)
+
+    def rows(self) -> list[dict[int, float]]:
+        return [
+            {token: value for token, value in zip(ids, values, strict=True) if token >= 0}
+            for ids, values in zip(self.ids.tolist(), self.values.tolist(), strict=True)
+        ]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What one engine did with one request."""
+
+    prompt_ids: list[int] = field(default_factory=list)
+    encoder_ids: list[int] | None = None
+    pixels: list[str] | None = None
+    """`.npy` files of the image or audio tensors that reached the model. None if they cannot be seen."""
+    codes: list[list[int]] | None = None
+    """For a model that quantises images, each image's codebook indices by rows."""
+    output_ids: list[int] = field(default_factory=list)
+    logprobs: Logprobs = field(default_factory=Logprobs)
+    prompt_logprobs: Logprobs | None = None
+    stop: str | None = None
+    """Why the output ends: `end token`, `stop string`, `length` or `answer`. A scorer says where it would
+    have stopped on these tokens, and `unfinished` if it would have gone on."""
+    stop_at: int = 0
+    """How many output tokens that leaves."""
+    text: str | None = None
+    refusal: str | None = None
+    """The engine's words, if it turned the input down. Nothing else is set then."""
+    failure: str | None = None
+    """Why the engine broke on this input. Nothing else is set then."""
+
+    @property
+    def ran(self) -> bool:
+        return self.refusal is None and self.failure is None
+
+    def to_json(self) -> dict[str, Any]:
+        data = {item.name: getattr(self, item.name) for item in fields(self)}
+        for name in ("logprobs", "prompt_logprobs"):
+            if data[name] is not None:
+                data[name] = [list(row.items()) for row in data[name].rows()]
+        return data
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Trace:
+        data = dict(data)
+        for name in ("logprobs", "prompt_logprobs"):
+            if data.get(name) is not None:
+                data[name] = Logprobs.from_rows([dict(row) for row in data[name]])
+        return cls(**data)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Tokens for an engine to score."""
+
+    output_ids: list[int]
+    wanted: list[list[int]]
+    """At each position, tokens whose logprobs are wanted beside the scorer's own top k."""
+
+    @classmethod
+    def of(cls, trace: Trace) -> Target:
+        return cls(trace.output_ids, [sorted(row) for row in trace.logprobs.rows()])
+
+
+@dataclass(frozen=True)
+class Capture:
+    """One request's activations, by the name of the point in the model where each was taken."""
+
+    values: Mapping[str, np.ndarray]
+    modules: Mapping[str, str]
+    """The engine's own name for the module at each point."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    trace: Trace = field(default_factory=Trace)
+
+
+def save_array(folder: str | Path, array: np.ndarray) -> str:
+    buffer = io.BytesIO()
+    np.save(buffer, np.ascontiguousarray(array), allow_pickle=False)
+    return str(store(Path(folder), buffer.getvalue(), ".npy"))
+
+
+def load_array(path: str | Path) -> np.ndarray:
+    return np.load(path, allow_pickle=False)

@@ -1,0 +1,40 @@
+"""How large an engine has to be for its requests."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+
+from harness.core.trace import Request
+
+DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+SMALLEST_CONTEXT = 4096
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The least values are roomy, so that most tests can share one start."""
+
+    context: int = SMALLEST_CONTEXT
+    images: int = 4
+    logprobs: int = 20
+    kv_factor: int = 1
+
+    def covering(self, requests: Iterable[Request]) -> Capacity:
+        """An image's tokens are known only once it is processed. The engine asks for more if need be."""
+        found = [astuple(self)]
+        for request in requests:
+            text = json.dumps([request.messages, request.prompt, request.answer], ensure_ascii=False)
+            # No token is shorter than a byte.
+            prompt = max(
+                len(text.encode(errors="replace")), len(request.prompt_ids or ()), request.length or 0
+            )
+            logprobs = max(request.num_logprobs, request.num_prompt_logprobs or 0)
+            found.append((round_up(prompt + request.max_tokens), len(request.images), logprobs, 1))
+        return Capacity(*map(max, zip(*found, strict=True)))
+
+
+def round_up(tokens: int) -> int:
+    return (tokens // SMALLEST_CONTEXT + 1) * SMALLEST_CONTEXT

@@ -1,0 +1,62 @@
+"""From the name that a user gives to an engine."""
+
+from __future__ import annotations
+
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from harness.core.errors import InputError
+from harness.engines.base import Capability, Engine
+from harness.engines.hf import HfEngine
+from harness.engines.recording import RecordedEngine
+from harness.engines.server import ServerEngine
+from harness.engines.vllm import VllmEngine
+
+ENTRY_POINT_GROUP = "vllm_parity.engines"
+BUILT_IN = {"hf": HfEngine, "vllm": VllmEngine}
+
+
+def find_engine(given: Any, folder: Path) -> Engine:
+    """`given` is a name, a URL, a recording or an open runner. A recording will be unpacked in `folder`."""
+    if isinstance(engine := getattr(given, "_engine", given), Engine):
+        return engine
+    if not isinstance(given, str | Path):
+        raise InputError(
+            f"A {type(given).__name__} is not an engine. Give a name, a path or an open VllmRunner."
+        )
+    if isinstance(given, str) and (engine := engine_named(given)):
+        return engine
+    if (path := Path(given).expanduser()).is_file():
+        return RecordedEngine(path, folder)
+    installed = "".join(f"{name}, " for name in sorted(entry_points(group=ENTRY_POINT_GROUP).names))
+    raise InputError(
+        f"{str(given)!r} is neither an engine nor a file. Give hf, vllm, {installed}hf@VERSION, "
+        "vllm@VERSION, vllm@path/to/python, a server's URL, or the path of a recording."
+    )
+
+
+def engine_named(text: str) -> Engine | None:
+    """For a URL, `NAME` or `NAME@WHERE`. An entry point cannot take the place of a built-in engine."""
+    if text.lower().startswith(("http://", "https://")):
+        return ServerEngine(text)
+    name, at, where = text.partition("@")
+    engine = BUILT_IN.get(name) or _installed(name)
+    return engine(where if at else None) if engine else None
+
+
+def _installed(name: str) -> type[Engine] | None:
+    for point in entry_points(group=ENTRY_POINT_GROUP, name=name):
+        try:
+            engine = point.load()
+            if not (isinstance(engine, type) and issubclass(engine, Engine)) or engine.__abstractmethods__:
+                raise TypeError("it is not a subclass of harness.Engine with a `start` method")
+            if Capability.GENERATE not in engine.capabilities:
+                raise TypeError("its `capabilities` lack Capability.GENERATE")
+        except Exception as error:
+            raise InputError(
+                f"The entry point {point.name} = {point.value} in {ENTRY_POINT_GROUP} cannot be loaded "
+                f"({type(error).__name__}: {error}). Repair or uninstall its package."
+            ) from error
+        return engine
+    return None

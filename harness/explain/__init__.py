@@ -1,1 +1,0 @@
-"""From activations to the first module that differs."""

@@ -1,0 +1,123 @@
+"""Loads a checkpoint with Transformers, choosing the model's class and device.
+
+A family's `reference_loader` takes the place of `load`, with the same arguments and result. Its model is
+called as `model(**inputs, use_cache=False).logits`, and its processor as `processor(text=, images=)`.
+"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+IS_VERSION_5 = int(transformers.__version__.split(".")[0]) >= 5
+DTYPE_ARGUMENT = "dtype" if IS_VERSION_5 else "torch_dtype"
+
+# In the order of preference: a vision model is often also listed as a language model, less its images.
+AUTO_CLASSES = (
+    "AutoModelForImageTextToText",
+    "AutoModelForVision2Seq",
+    "AutoModelForSpeechSeq2Seq",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForCausalLM",
+)
+
+
+def device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def load(
+    folder: str,
+    dtype: torch.dtype,
+    *,
+    trust_remote_code: bool,
+    weights: bool = True,
+    auto_cls: Any = None,
+    model_kwargs: dict[str, Any] | None = None,
+) -> tuple[Any, Any, Any]:
+    """The config, the processor (a text model's is its tokenizer) and, if `weights`, the model."""
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    has_processor = any(Path(folder).glob("*processor_config.json"))
+    loader = transformers.AutoProcessor if has_processor else transformers.AutoTokenizer
+    processor = loader.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if not weights:
+        return config, processor, None
+    return config, processor, load_model(folder, config, dtype, trust_remote_code, auto_cls, model_kwargs)
+
+
+def load_model(
+    folder: str,
+    config: Any,
+    dtype: torch.dtype,
+    trust_remote_code: bool,
+    auto_cls: Any = None,
+    model_kwargs: dict[str, Any] | None = None,
+) -> Any:
+    arguments: dict[str, Any] = {DTYPE_ARGUMENT: dtype}
+    if getattr(getattr(config, "text_config", config), "attn_logit_softcapping", None):
+        arguments["attn_implementation"] = "eager"  # The default kernel leaves the soft cap out.
+    if torch.cuda.device_count() > 1 and transformers.utils.is_accelerate_available():
+        arguments["device_map"] = "auto"
+    arguments.update(model_kwargs or {})
+    model, report = (auto_cls or _model_class(config, trust_remote_code)).from_pretrained(
+        folder, trust_remote_code=trust_remote_code, output_loading_info=True, **arguments
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(
+            f"the checkpoint lacks {len(missing)} weights that {type(model).__name__} needs, such as "
+            f"{missing[0]}, and they would be random. Use a Transformers that reads its layout: hf@VERSION"
+        )
+    return (model if "device_map" in arguments else model.to(device())).eval()
+
+
+def _model_class(config: Any, trust_remote_code: bool) -> Any:
+    remote = (getattr(config, "auto_map", None) or {}) if trust_remote_code else {}
+    for name in AUTO_CLASSES:
+        auto = getattr(transformers, name, None)
+        if auto is not None and (name in remote or type(config) in auto._model_mapping):
+            return auto
+    if "AutoModel" in remote:
+        return transformers.AutoModel
+    raise ValueError(
+        f"Transformers {transformers.__version__} has no class that generates for {config.model_type!r}. "
+        "Try another version (hf@VERSION), or --trust-remote-code if the checkpoint brings its own"
+    )
+
+
+def read_json(folder: str, name: str) -> dict[str, Any]:
+    path = Path(folder, name)
+    return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def read_weights(folder: str) -> dict[str, torch.Tensor]:
+    parts = [load_file(path) for path in sorted(Path(folder).glob("model*.safetensors"))] or [
+        torch.load(path, map_location="cpu", weights_only=True)
+        for path in sorted(Path(folder).glob("pytorch_model*.bin"))
+    ]
+    return {name: value for part in parts for name, value in part.items()}
+
+
+def from_weights(
+    model_class: Any,
+    config: Any,
+    weights: dict[str, torch.Tensor],
+    dtype: torch.dtype,
+    model_kwargs: dict[str, Any] | None,
+) -> Any:
+    """Every weight must find its place: one that is dropped could be just what vLLM drops too."""
+    arguments = {DTYPE_ARGUMENT: dtype, **(model_kwargs or {})}
+    model, report = model_class.from_pretrained(
+        None, config=config, state_dict=weights, output_loading_info=True, **arguments
+    )
+    for kind in ("missing", "unexpected"):
+        if names := sorted(report[f"{kind}_keys"]):
+            raise ValueError(
+                f"the checkpoint does not fit {model_class.__name__}: {len(names)} weights are {kind}, "
+                f"such as {names[0]}. Check that its config.json belongs to its weights"
+            )
+    return model

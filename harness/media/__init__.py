@@ -1,0 +1,15 @@
+"""How each kind of media is read, stored, sent and pictured."""
+
+from __future__ import annotations
+
+from harness.core.trace import Request
+from harness.media.audio import AUDIO
+from harness.media.base import Medium
+from harness.media.image import IMAGE
+
+MEDIA = {medium.name: medium for medium in (IMAGE, AUDIO)}
+
+
+def media_of(request: Request) -> list[tuple[Medium, list[str]]]:
+    """Each medium that the request has, with its files."""
+    return [(medium, files) for medium in MEDIA.values() if (files := getattr(request, medium.field))]

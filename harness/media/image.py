@@ -1,0 +1,219 @@
+"""Images from users' files to the files that both engines are given."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import io
+import stat
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+
+from harness.core.case import Picture
+from harness.core.errors import InputError
+from harness.core.files import digest, store
+from harness.media.base import Medium
+from harness.media.pixels import MAX_PIXELS, normalise, orientation, quirks, rescale_image_size, upright
+
+_PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16"}
+# Pillow reads these back from no format. They only arise in memory.
+_STAND_IN_MODES = {"HSV": "RGB", "YCbCr": "RGB", "RGBX": "RGB", "RGBa": "RGBA", "La": "LA"}
+_CACHED_IMAGES = 8
+_CACHED_PIXELS = 64_000_000
+
+_lock = threading.RLock()
+_decoded: dict[tuple[str, bool], tuple[Image.Image, list[str]]] = {}
+
+
+def picture_from_file(path: str | Path) -> Picture:
+    """Decode the file once now, so that a bad one stops the run before any model loads."""
+    try:
+        file = Path(path).expanduser().absolute()
+        status = file.stat()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise _unreadable(path, error) from None
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"Image {path} is not a file. Name each image file by itself.")
+    _validate(file, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return Picture(file.stem, file)
+
+
+def open_picture(picture: Picture) -> Image.Image:
+    """The first frame as Pillow opens it, with its alpha and EXIF."""
+    source = picture.source
+    if isinstance(source, Path):
+        return _decode(source, str(source))
+    if isinstance(source, bytes):
+        return _decode(io.BytesIO(source), picture.name)
+    return source()
+
+
+def open_image(path: str) -> Image.Image:
+    """A file from `store_image`. It has already met our limit on size, which is above Pillow's."""
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        image = Image.open(path)
+        image.load()
+    finally:
+        Image.MAX_IMAGE_PIXELS = limit
+    return image
+
+
+def store_image(image: Image.Image, folder: Path) -> Path:
+    """Write an uncompressed file that opens with the same mode, pixels, transparency and orientation.
+
+    Modes that PNG lacks go into a TIFF, upright, since Pillow would turn it on opening anyway.
+    """
+    return _store(image, orientation(image), folder)
+
+
+def prepare_picture(picture: Picture, size_factor: float, raw: bool, folder: Path) -> tuple[Path, list[str]]:
+    """The file that both engines get, and what they would treat differently in the original."""
+    image, found = _decode_cached(picture, raw)
+    scaled = image if size_factor == 1 else rescale_image_size(image, size_factor)
+    return _store(scaled, orientation(image), folder), list(found)
+
+
+def thumbnail(image_or_path: Image.Image | str | Path, side: int = 160) -> str:
+    """A JPEG data URL, at most `side` pixels each way."""
+    if isinstance(image_or_path, Image.Image):
+        image = normalise(image_or_path)
+    else:
+        image = normalise(_decode(Path(image_or_path), str(image_or_path)))
+    image.thumbnail((side, side))
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=80)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+@functools.lru_cache(maxsize=65536)
+def _validate(path: Path, version: tuple[int, ...]) -> None:
+    """`version` is there for the cache's key, so that a changed file is decoded again."""
+    _decode(path, str(path))
+
+
+@contextmanager
+def _our_limits() -> Iterator[None]:
+    """Pillow's limits are globals that belong to the user's process, so they are only borrowed."""
+    with _lock, warnings.catch_warnings(action="ignore"):
+        before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = MAX_PIXELS, False
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
+
+
+def _decode(source: Path | io.BytesIO, label: str) -> Image.Image:
+    try:
+        # Given a path, Pillow may map the file into memory, and the pixels would then change with it.
+        file = source.open("rb") if isinstance(source, Path) else source
+    except OSError as error:
+        raise _unreadable(label, error) from None
+    try:
+        with file, _our_limits():
+            image = Image.open(file)
+            if image.format == "EPS":  # Decoding it would run Ghostscript on the file.
+                raise UnidentifiedImageError
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            image.load()
+    except Image.DecompressionBombError:
+        raise InputError(
+            f"Image {label} is over the limit of {MAX_PIXELS // 10**6} megapixels. Scale it down first."
+        ) from None
+    except UnidentifiedImageError:
+        raise InputError(
+            f"{label} is not an image that can be read. Save it as JPEG, PNG, WebP, GIF, TIFF or BMP."
+        ) from None
+    except Exception as error:  # Each decoder has its own types of error.
+        raise InputError(
+            f"Image {label} is truncated or damaged ({error}). Copy or export it again."
+        ) from None
+    return image
+
+
+def _unreadable(label: str | Path, error: Exception) -> InputError:
+    if isinstance(error, FileNotFoundError):
+        return InputError(f"Image {label} does not exist. Check its path.")
+    reason = getattr(error, "strerror", None) or error
+    return InputError(f"Image {str(label)[:300]} cannot be read: {reason}. Check its path and permissions.")
+
+
+def _decode_cached(picture: Picture, raw: bool) -> tuple[Image.Image, list[str]]:
+    """Keep the last few images, by content, because each is asked for at several sizes in a row."""
+    source = picture.source
+    if callable(source):
+        return _decode_for_engines(picture, raw)
+    key = (_content_key(source), raw)
+    with _lock:
+        entry = _decoded.pop(key, None) or _decode_for_engines(picture, raw)
+        _decoded[key] = entry
+        while (
+            len(_decoded) > _CACHED_IMAGES
+            or sum(image.width * image.height for image, _ in _decoded.values()) > _CACHED_PIXELS
+        ):
+            del _decoded[next(iter(_decoded))]
+    return entry
+
+
+def _decode_for_engines(picture: Picture, raw: bool) -> tuple[Image.Image, list[str]]:
+    image = open_picture(picture)
+    return image if raw else normalise(image), quirks(image)
+
+
+def _content_key(source: Path | bytes) -> str:
+    if isinstance(source, bytes):
+        return digest(source)
+    try:
+        with source.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise _unreadable(source, error) from None
+
+
+def _store(image: Image.Image, turn: int, folder: Path) -> Path:
+    if not (image.width and image.height):
+        raise InputError(f"An image of {image.width}x{image.height} has no pixels. The smallest is 1x1.")
+    # A bare copy, so that other metadata changes neither the file nor its name.
+    bare = image.convert(_STAND_IN_MODES[image.mode]) if image.mode in _STAND_IN_MODES else image.copy()
+    bare.info = {key: value for key, value in bare.info.items() if key == "transparency"}
+    if bare.mode in ("I;16L", "I;16N"):
+        bare = Image.frombytes("I;16", bare.size, bare.tobytes())
+    buffer = io.BytesIO()
+    if bare.mode not in _PNG_MODES:
+        upright(bare, turn).save(buffer, "TIFF", compression="raw")
+        return store(folder, buffer.getvalue(), ".tiff")
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = turn
+    bare.save(buffer, "PNG", compress_level=0, bits=8, exif=exif if turn != 1 else None)
+    return store(folder, buffer.getvalue(), ".png")
+
+
+def _store_object(image: object, folder: Path, raw: bool) -> Path:
+    if not isinstance(image, Image.Image):
+        raise InputError(f"An image is a {type(image).__name__}. Give Pillow images.")
+    return store_image(image if raw else normalise(image), folder)
+
+
+def _opposite(path: str, folder: Path) -> Path:
+    """Mirrored, with every value half the range away."""
+    mirrored = ImageOps.mirror(normalise(open_image(path)))
+    return store_image(mirrored.point(lambda value: (value + 128) % 256), folder)
+
+
+IMAGE = Medium(
+    name="image",
+    field="images",
+    store=_store_object,
+    load=open_image,
+    processor_inputs=lambda images: {"images": images},
+    altered=_opposite,
+    thumbnail=thumbnail,
+)

@@ -1,0 +1,95 @@
+"""A method has two halves. `pairs` uses the engines, and the rest is pure and serves the judge."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.compare.guards import Guard, all_refused
+from harness.compare.values import Errors
+from harness.core.checkpoint import Checkpoint
+from harness.core.errors import EngineError
+from harness.core.evidence import Observation, Pair
+from harness.core.job import Job
+from harness.core.options import Options
+from harness.core.result import Allowance, Finding, Remark, Stage
+from harness.core.trace import Trace
+from harness.engines.base import Session, Side
+
+Rounds = Sequence[Sequence[Job]]
+Pairs = Iterator[tuple[Job, Pair]]
+
+
+@dataclass(frozen=True)
+class Sessions:
+    """Both sides at work."""
+
+    reference: Session
+    candidate: Session
+    spool: Path
+    show: Callable[[str, int], None]
+    """Takes what is going on, and how many cases of these rounds it has finished."""
+
+    def generate(self, side: str, rounds: Rounds, into: dict[int, Trace]) -> dict[int, Trace]:
+        """`into` keeps what was finished if the engine fails."""
+        for jobs in filter(None, rounds):
+            self.show(f"The {side} generates", len(into))
+            for job, trace in getattr(self, side).generate(jobs, self.spool):
+                into[job.index] = trace
+                self.show(f"The {side} generates", len(into))
+        return into
+
+
+class Method(ABC):
+    """The `prompt` and `pixels` stages are the same for every method. It supplies the later ones."""
+
+    name: str
+    runs_model = True
+    """If so, it needs weights, and its values need an allowance."""
+    guards: Sequence[Guard] = (all_refused,)
+
+    @abstractmethod
+    def is_chosen(self, options: Options) -> bool: ...
+
+    def accept(self, side: Side) -> None:  # noqa: B027
+        """Raise InputError if the side lacks a capability that this method needs."""
+
+    @abstractmethod
+    def notes(self, checkpoint: Checkpoint) -> Iterator[str]:
+        """What the method leaves out, for the result to say."""
+
+    def pairs(self, sessions: Sessions, rounds: Rounds) -> Pairs:
+        """The candidate goes first. If it fails, the cases that it had finished are still compared."""
+        generated: dict[int, Trace] = {}
+        failure = None
+        try:
+            sessions.generate("candidate", rounds, generated)
+        except EngineError as error:
+            failure = error
+        finished = [[job for job in jobs if job.index in generated] for jobs in rounds]
+        yield from self.answer(sessions, finished, generated)
+        if failure:
+            raise failure
+
+    @abstractmethod
+    def answer(self, sessions: Sessions, rounds: Rounds, candidate: dict[int, Trace]) -> Pairs:
+        """The reference's part, given the candidate's traces by case index."""
+
+    def failure(self, pair: Pair) -> Remark | None:
+        """Why a case can have no verdict."""
+        for side, trace in (("candidate", pair.candidate), ("reference", pair.reference)):
+            if trace.failure is not None:
+                return Remark("broke", {"side": side, "words": trace.failure})
+        return None
+
+    def measure(self, seen: Observation) -> Errors | None:
+        """None where the `model` stage does not apply to the case."""
+        return None
+
+    def compare(
+        self, seen: Observation, errors: Errors | None, allowance: Allowance, mean_is_over: bool
+    ) -> dict[Stage, Finding | None]:
+        """The later stages that apply to a case that ran, each with its difference if it has one."""
+        return {}

@@ -1,0 +1,102 @@
+"""What the `parity` fixture gives."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from harness.checking.record import record
+from harness.checking.run import Interrupted, run_check
+from harness.core.errors import EngineError, InputError
+from harness.core.files import digest
+from harness.core.options import Options, overridden
+from harness.core.result import Result
+from harness.engines.registry import engine_named, find_engine
+from harness.engines.scratch import scratch_folder
+from harness.pytest_plugin.placement import plain_id
+from harness.report.saving import check_writable
+from harness.report.terminal import headline
+
+
+class Parity:
+    def __init__(self, item: pytest.Item, command_line: Mapping[str, Any], results: list[str]) -> None:
+        self._item, self._command_line, self._results = item, command_line, results
+        self._checks = 0
+
+    def check(self, model: str | Path, **options: Any) -> Result:
+        """As `harness.check`, but raises unless the verdict is `equivalent`. `--parity-...` options win."""
+        __tracebackhide__ = True
+        self._checks += 1
+        chosen = self._with_baseline(Options(str(model), **overridden(options, self._command_line)))
+        try:
+            result = run_check(chosen)
+        except Interrupted as interrupted:
+            self._keep(interrupted.result)
+            raise
+        self._keep(result)
+        if result.verdict == "equivalent":
+            return result
+        raise (AssertionError if result.verdict == "different" else EngineError)(str(result))
+
+    def _with_baseline(self, options: Options) -> Options:
+        __tracebackhide__ = True
+        test = plain_id(self._item.nodeid)
+        readable = re.sub(r"[^\w.-]+", "_", test.rpartition("/")[2], flags=re.ASCII)[:120]
+        filename = f"{readable}-{digest(f'{test} {self._checks}'.encode())[:8]}.parity"
+        if folder := self._item.config.getoption("parity_record"):
+            # The fresh recording is then checked against, so the test still compares something.
+            record(options, Path(folder, filename))
+            return replace(options, reference=Path(folder, filename))
+        if not is_baseline_folder(options.reference):
+            return options
+        path = Path(options.reference, filename)
+        if not path.is_file():
+            raise InputError(
+                f"There is no baseline {path}. Record it with --parity-record={options.reference}"
+            )
+        return replace(options, reference=path)
+
+    def _keep(self, result: Result) -> None:
+        config, suffix = self._item.config, "" if self._checks == 1 else f"_{self._checks}"
+        in_full = config.getoption("parity_json") or config.getoption("parity_html")
+        entry: dict[str, Any] = {
+            "test": plain_id(self._item.nodeid),
+            "headline": headline(result),
+            "text": str(result),
+        }
+        entry |= {"verdict": result.verdict, "stage": result.stage}
+        self._results.append(json.dumps({**entry, "result": result.to_json() if in_full else None}))
+        figures: dict[str, Any] = {"model": result.model, "verdict": result.verdict, "stage": result.stage}
+        if result.figures and result.allowance:
+            figures |= {
+                **vars(result.figures),
+                "mean_allowed": result.allowance.mean,
+                "worst_allowed": result.allowance.worst,
+            }
+        self._item.user_properties += [
+            (f"parity_{name}{suffix}", value) for name, value in figures.items() if value is not None
+        ]
+
+
+def is_baseline_folder(reference: Any) -> bool:
+    """What is neither an engine nor a file may be a folder that nothing has been recorded into yet."""
+    if not isinstance(reference, str | Path) or Path(reference).is_file():
+        return False
+    return isinstance(reference, Path) or engine_named(reference) is None
+
+
+def validate(options: Mapping[str, Any], files: Mapping[str, str | None]) -> None:
+    """Find bad `--parity-...` options before any test runs."""
+    Options("", **options)
+    for side in ("reference", "candidate"):
+        if side in options and not (side == "reference" and is_baseline_folder(options[side])):
+            find_engine(options[side], scratch_folder())
+    for name, path in files.items():
+        if path:
+            check_writable(Path(path), f"--parity-{name}")

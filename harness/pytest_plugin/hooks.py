@@ -1,0 +1,165 @@
+"""The pytest plugin's hooks and fixtures. Every pytest run loads this, so it imports next to nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from harness.core.errors import InputError
+from harness.core.options import FLAGS, given_options
+
+if TYPE_CHECKING:
+    from harness.cases.assets import ImageTestAssets
+    from harness.pytest_plugin.fixture import Parity
+    from harness.vllm_compat.hf import HfRunner
+    from harness.vllm_compat.vllm import VllmRunner
+
+ENGINE_FIXTURES = {"parity", "hf_runner", "vllm_runner"}
+OPTIONS = pytest.StashKey[dict[str, Any]]()
+RESULTS = pytest.StashKey[list[str]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("vllm-parity").addoption
+    for field, flag in FLAGS.items():
+        value: dict[str, Any] = {"action": "append" if flag.repeatable else "store", "metavar": flag.metavar}
+        kind = {**value, "type": flag.kind} if flag.metavar else {"action": "store_true"}
+        add(f"--parity-{flag.name}", dest=f"parity_{field}", help=flag.help, **kind)
+    add(
+        "--parity-record",
+        metavar="DIR",
+        help="Record baselines into DIR. --parity-reference=DIR checks against them.",
+    )
+    add(
+        "--parity-shard",
+        metavar="I/N",
+        help="Run the Ith of N shares of the tests, split by model. I counts from 1.",
+    )
+    add("--parity-json", metavar="FILE", help="Save all results of the run as JSON.")
+    add("--parity-html", metavar="FILE", help="Save one HTML report of the run.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
+    """Under a plain -n, have xdist keep groups together. It shares out other tests as it would have."""
+    option = config.option
+    if getattr(option, "numprocesses", None) and option.dist == "no" and not option.distload:
+        option.dist = "loadgroup"
+    return (yield)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "core_model: a model that every run of CI checks on real engines")
+    values = {field: config.getoption(f"parity_{field}") for field in FLAGS}
+    files = {name: config.getoption(f"parity_{name}") for name in ("json", "html")}
+    config.stash[OPTIONS] = {}
+    if any(value is not None and value is not False for value in [*values.values(), *files.values()]):
+        from harness.pytest_plugin.fixture import validate
+
+        try:
+            config.stash[OPTIONS] = given_options(values)
+            validate(config.stash[OPTIONS], {} if hasattr(config, "workerinput") else files)
+        except InputError as error:
+            raise pytest.UsageError(str(error)) from None
+    if hasattr(config, "workerinput"):
+        config.option.loadgroup |= config.workerinput.get("parity_groups", False)
+    else:
+        from harness.pytest_plugin.summary import Summary
+
+        config.pluginmanager.register(Summary(config), "vllm-parity-summary")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config: pytest.Config, specs: list[Any]) -> None:
+    from harness.pytest_plugin.placement import SPECS
+
+    config.stash[SPECS] = list(specs)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    from harness.pytest_plugin.placement import place_on_machine
+
+    node.workerinput["parity_groups"] = node.config.getoption("dist") == "loadgroup"
+    node.workerinput["parity_place"] = place_on_machine(node)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(
+    config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None, None, None]:
+    """Groups are marked before xdist reads them, and shards are cut after -m and -k have had their say."""
+    ours = [item for item in items if ENGINE_FIXTURES & set(getattr(item, "fixturenames", ()))]
+    shard = config.getoption("parity_shard")
+    if not ours and not shard:
+        return (yield)
+    from harness.pytest_plugin import placement
+
+    models = {item: placement.model_of(item) for item in ours}
+    if ours and hasattr(config, "workerinput"):
+        placement.take_share(*config.workerinput.get("parity_place", (0, 1)))
+        placement.mark_groups(models)
+    yield
+    if shard:
+        placement.keep_shard(config, items, models, shard)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
+    """Results ride on the report as JSON, which is how they reach the controller from any xdist worker."""
+    report = yield
+    if item.stash.get(RESULTS, None):
+        report.parity_results = item.stash[RESULTS][:]
+        item.stash[RESULTS].clear()
+    return report
+
+
+@pytest.fixture
+def parity(request: pytest.FixtureRequest) -> Parity:
+    """`parity.check(model, ...)` raises with the findings unless the engines are equivalent."""
+    from harness.pytest_plugin.fixture import Parity
+
+    return Parity(request.node, request.config.stash[OPTIONS], request.node.stash.setdefault(RESULTS, []))
+
+
+@pytest.fixture(scope="session")
+def _parity_runner_options(request: pytest.FixtureRequest) -> Iterator[None]:
+    from harness.vllm_compat.base import pytest_options
+
+    pytest_options.update(request.config.stash[OPTIONS])
+    yield
+    pytest_options.clear()
+
+
+@pytest.fixture(scope="session")
+def hf_runner(_parity_runner_options: None) -> type[HfRunner]:
+    """Use it as `with hf_runner(model) as hf_model:`."""
+    from harness.vllm_compat.hf import HfRunner
+
+    return HfRunner
+
+
+@pytest.fixture(scope="session")
+def vllm_runner(_parity_runner_options: None) -> type[VllmRunner]:
+    """Use it as `with vllm_runner(model) as vllm_model:`."""
+    from harness.vllm_compat.vllm import VllmRunner
+
+    return VllmRunner
+
+
+@pytest.fixture(scope="session")
+def image_assets() -> ImageTestAssets:
+    """stop_sign, then cherry_blossom."""
+    from harness.cases.assets import IMAGE_ASSETS
+
+    return IMAGE_ASSETS
+
+
+@pytest.fixture
+def example_prompts() -> list[str]:
+    """Eight beginnings of texts, for a model to go on with."""
+    from harness.cases.assets import EXAMPLE_PROMPTS
+
+    return list(EXAMPLE_PROMPTS)

@@ -1,0 +1,101 @@
+"""Which worker and which shard runs a test, and with which devices. xdist does the scheduling."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import os
+import re
+import textwrap
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+SPECS = pytest.StashKey[list[Any]]()
+GROUP_PREFIX = "parity-"
+MODEL_PARAMETERS = ("model", "model_name", "model_id", "model_path", "checkpoint")
+
+
+def plain_id(nodeid: str) -> str:
+    """A test's id without the group that xdist appends."""
+    return re.sub(rf"@{GROUP_PREFIX}[\w.-]*$", "", nodeid)
+
+
+def model_of(item: pytest.Item) -> str:
+    """The model that a test will ask for, as far as can be told before it runs. Failing that, its file."""
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    function: Any = getattr(item, "function", None)
+    known = {**getattr(function, "__globals__", {}), **parameters}
+    found = [parameters.get(name) for name in MODEL_PARAMETERS]
+    with suppress(OSError, TypeError, SyntaxError):
+        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
+            if (
+                isinstance(node, ast.Call)
+                and node.args
+                and ast.unparse(node.func) in ("parity.check", "vllm_runner", "hf_runner")
+            ):
+                first = node.args[0]
+                found.append(
+                    first.value if isinstance(first, ast.Constant) else known.get(ast.unparse(first))
+                )
+    return next((str(model) for model in found if isinstance(model, str | Path)), _file_of(item))
+
+
+def mark_groups(models: Mapping[pytest.Item, str]) -> None:
+    for item, model in models.items():
+        if not item.get_closest_marker("xdist_group"):
+            dtype = getattr(getattr(item, "callspec", None), "params", {}).get("dtype", "")
+            # Only the name's end, since a folder may lie elsewhere on each worker and their ids must agree.
+            name = re.sub(r"[^\w.-]+", "_", f"{Path(model).name} {dtype}".strip())
+            item.add_marker(pytest.mark.xdist_group(GROUP_PREFIX + name))
+
+
+def keep_shard(
+    config: pytest.Config, items: list[pytest.Item], models: Mapping[pytest.Item, str], shard: str
+) -> None:
+    match = re.fullmatch(r"(\d+)/(\d+)", shard)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise pytest.UsageError(
+            f"--parity-shard is {shard!r}. Write it as I/N, with I from 1 to N, such as 2/4."
+        )
+    keys = {item: Path(models[item]).name if item in models else _file_of(item) for item in items}
+    ours = set(sorted(set(keys.values()))[int(match[1]) - 1 :: int(match[2])])
+    config.hook.pytest_deselected(items=[item for item in items if keys[item] not in ours])
+    items[:] = [item for item in items if keys[item] in ours]
+
+
+def place_on_machine(node: Any) -> tuple[int, int]:
+    """A worker's number among those on its machine, and how many they are."""
+
+    def machine(spec: Any) -> str:
+        return spec.ssh or (spec.socket or "").rpartition(":")[0] or spec.via or ""
+
+    own = node.gateway.spec
+    neighbours = [spec for spec in node.config.stash.get(SPECS, []) if machine(spec) == machine(own)]
+    # A worker that replaces a crashed one is given its spec, and so its place.
+    return next((at for at, spec in enumerate(neighbours) if spec is own), 0), max(1, len(neighbours))
+
+
+def take_share(place: int, count: int) -> None:
+    """Keep this worker, and the engines that it starts, to its own GPUs and its share of the cores."""
+    from harness.engines.process import usable_cores
+    from harness.environments import gpu_memory
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",") if visible else [str(index) for index in range(len(gpu_memory()))]
+    if gpus and count > 1:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share_of(gpus, place, count))
+
+
+def share_of(gpus: list[str], place: int, count: int) -> list[str]:
+    """Neighbouring GPUs, which tend to have the fastest links. With too few, workers double up."""
+    each = len(gpus) // count
+    return gpus[place * each : (place + 1) * each] or [gpus[place % len(gpus)]]
+
+
+def _file_of(item: pytest.Item) -> str:
+    return item.nodeid.partition("::")[0]

@@ -1,0 +1,83 @@
+"""One summary and one report for a whole pytest run, made in the process that sees every test's report."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+WORST_FIRST = ("error", "different", "equivalent")
+JOB_SUMMARY_CHARACTERS = 200_000
+
+
+class Summary:
+    def __init__(self, config: pytest.Config) -> None:
+        self._files = {name: config.getoption(f"parity_{name}") for name in ("json", "html")}
+        self._entries: list[dict[str, Any]] = []
+        self._lines: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._entries += map(json.loads, getattr(report, "parity_results", ()))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        # Workers finish in any order, and the files must not depend on it.
+        self._entries.sort(key=lambda entry: entry["test"])
+        try:
+            self._write_files()
+            if self._entries and (path := os.environ.get("GITHUB_STEP_SUMMARY")):
+                self._write_job_summary(Path(path))
+        except OSError as error:
+            self._lines.append(f"The results could not be saved: {error}")
+            session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if not self._entries and not self._lines:
+            return
+        from harness.report.terminal import printable
+
+        terminalreporter.section("vllm-parity")
+        for line in [
+            *(f"{entry['headline']} ({entry['test']})" for entry in self._entries),
+            self._counts(),
+            *self._lines,
+        ]:
+            terminalreporter.line(printable(line))
+
+    def _counts(self) -> str:
+        verdicts = [entry["verdict"] for entry in self._entries]
+        return ", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in reversed(WORST_FIRST))
+
+    def _write_files(self) -> None:
+        if not any(self._files.values()):
+            return
+        from harness.core.files import write_atomic
+        from harness.core.result import FORMAT, STAGES
+        from harness.report.saving import save_html
+        from harness.report.stored import read_result
+
+        results = [{**entry["result"], "test": entry["test"]} for entry in self._entries]
+        if path := self._files["json"]:
+            verdict = min((result["verdict"] for result in results), key=WORST_FIRST.index, default="error")
+            stage = min(filter(None, (result["stage"] for result in results)), key=STAGES.index, default=None)
+            cases = [
+                {"test": result["test"], **{key: case[key] for key in ("name", "verdict", "stage")}}
+                for result in results
+                for case in result["cases"]
+            ]
+            run = {"format": FORMAT, "verdict": verdict, "stage": stage, "cases": cases, "results": results}
+            write_atomic(Path(path), json.dumps(run).encode())
+            self._lines.append(f"JSON: {path}")
+        if path := self._files["html"]:
+            save_html([read_result(result) for result in results], Path(path))
+            self._lines.append(f"Report: {path}")
+
+    def _write_job_summary(self, path: Path) -> None:
+        from harness.report.markdown import fenced
+
+        entries = sorted(self._entries, key=lambda entry: WORST_FIRST.index(entry["verdict"]))
+        body = "\n\n".join(f"{entry['test']}\n{entry['text']}" for entry in entries)[:JOB_SUMMARY_CHARACTERS]
+        with path.open("a", encoding="utf-8") as file:
+            file.write(f"## vllm-parity: {self._counts()}\n\n{fenced(body)}\n")

@@ -1,0 +1,140 @@
+"""The sentence for each code that a finding or a remark can have. No code reads these sentences back."""
+
+from __future__ import annotations
+
+import math
+import string
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from harness.core.result import Finding, Remark
+
+CELLS_NAMED = 12
+_PARTING = (
+    "part at token {position}, with {reference_length} tokens in the reference's and {candidate_length} in "
+    "the candidate's\nreference: {reference:excerpt}\ncandidate: {candidate:excerpt}"
+)
+_BOS = "BOS: the {side}'s prompt has one more {token:token} at its start."
+_NOT_BEST = "token {position}: the {side} chose {token:token}, which is {size:.3g} nats below"
+
+SENTENCES = {
+    # Findings.
+    "refusal": "the {side} refuses this input and the {other} takes it: {words}",
+    "prompt": f"the prompts {_PARTING}",
+    "encoder_prompt": f"the encoder's prompts {_PARTING}",
+    "pixel_shapes": "the tensors have the shapes {reference:shapes} in the reference and {candidate:shapes} "
+    "in the candidate",
+    "pixel_values": "{count:,} of {total:,} values differ, the worst by {size:.3g}: {reference:.4g} in the "
+    "reference and {candidate:.4g} in the candidate",
+    "code_count": "the two sides make different numbers of image tokens",
+    "codes": "{size:.0f} of {total} VQ-GAN tokens of image {image} differ, at (row, column) {cells:cells}",
+    "not_finite": "token {position}: the {sides:sides} gave NaN or infinity",
+    "logprobs": "token {position} {token:token}: {candidate:logprob} in the candidate, {reference:logprob} "
+    "in the reference",
+    "not_allowed": "the {side} chose {token:token}, which was not allowed",
+    "not_own_best": _NOT_BEST + " its own best, {best:token}",
+    "not_others_best": _NOT_BEST + " the other side's best, {best:token}",
+    "stop": "the candidate {candidate:ending}, and the reference {reference:ending}",
+    "text": "the same ids read {candidate!r} in the candidate and {reference!r} in the reference",
+    # Their causes.
+    "doubled_bos": f"A doubled {_BOS}",
+    "extra_bos": f"An extra {_BOS}",
+    "placeholders": "The reference has {reference} image placeholders and the candidate {candidate}.",
+    "both_follow": "Both sides are within resampling error of the authors' recipe ({what}).",
+    "neither_follows": "Neither side follows the authors' recipe ({what}).",
+    "one_follows": "The {side} follows the authors' recipe ({what}), and the {other} does not.",
+    "resize_back_end": "The resize back end, perhaps: Transformers 5 resizes with torchvision and earlier "
+    "ones with Pillow, which round a level or two apart. --processor-arg backend=pil tells if that is it.",
+    "transparency": "Transparency: vLLM blends it onto white, and most processors of Transformers drop it.",
+    "EXIF orientation": "EXIF orientation: vLLM turns the image upright, and Transformers does not.",
+    "16-bit depth": "16-bit depth: Pillow clips such values where it converts them to RGB.",
+    "only_batch": "It shows only in a batch: alone and on cold caches, this case agrees.",
+    "only_warm": "It shows only on a warm cache: on cold caches, this case agrees.",
+    "only_split": "It shows only when the prompt is split across steps: in one step, this case agrees.",
+    # Why a case has no verdict.
+    "broke": "the {side} broke on it: {words}",
+    "logprobs_missing": "the {side} did not give logprobs for all of its tokens",
+    "unscored": "its tokens could not be scored: {words}",
+    "no_tokens": "it gave no tokens",
+    # Why a run has none.
+    "no_cases": "Nothing was compared: there are no cases. Give a prompt, an image or a suite.",
+    "cases_missing": "{count} of the cases were not compared, such as {name}. Run the check again.",
+    "all_refused": "Nothing was compared: both sides refuse every case ({words}). Give inputs that the model "
+    "takes.",
+    "all_media_refused": "Both sides refuse every image or clip ({words}). Give one that the model takes.",
+    "too_few_positions": "Too few positions to judge: {count}, where {dtype} needs {least}. Add cases, raise "
+    "--max-tokens, or use prompts that the model answers at length.",
+    "too_noisy": "Rounding alone moves this model's logprobs by {noise:.2g} nats in {dtype}, which would "
+    "hide even a lost layer. Use a finer --dtype, or state a --tolerance.",
+    "flat": "The reference's logits are flat: its best token averages {best:.2f} nats, and a uniform guess "
+    "{uniform:.2f}. Faults hide in such a model. Use trained weights, or `vllm-parity tiny`.",
+    "not_probed": "The run did not show that the images or audio matter to the model. Run the check again.",
+    "blind": "The reference's output does not depend on the {medium}: a very different one moved no logprob "
+    "by {response} nats. Agreement would say nothing about that path. Check the checkpoint, the prompt's "
+    "placeholders, and whether this version of the reference supports the model.",
+    # Notes.
+    "case_refused": "Both sides refuse it: {words}",
+    "case_cut": "Neither side can score the other's tokens, so only the first {count} were compared.",
+    "some_refused": "Both sides refuse {count} of the cases, which counts as agreement.",
+    "some_cut": "In {count} cases the outputs part and neither side can score the other's, so the rest was "
+    "not compared.",
+    "not_split": "The candidate's prefill budget cannot be lowered, so no prompt was split across steps.",
+    "same_engine": "Both sides are the same engine with the same settings, so this shows only that it "
+    "repeats itself.",
+    "change": "{name}: {old:setting} -> {new:setting}",
+}
+
+
+def sentence(remark: Remark, tokens: Mapping[int, str] | None = None, size: float | None = None) -> str:
+    return _Speller(tokens or {}, size).format(SENTENCES[remark.code], **remark.facts)
+
+
+def in_words(finding: Finding, tokens: Mapping[int, str]) -> Finding:
+    """The finding with its `message` and `causes`. `tokens` has the text of each id."""
+    facts = {**finding.facts, "position": finding.position, "size": finding.size}
+    message = sentence(Remark(finding.code, facts), tokens, finding.size)
+    causes = [sentence(remark, tokens) for remark in finding.remarks]
+    return replace(finding, message=message, causes=causes, remarks=list(finding.remarks))
+
+
+class _Speller(string.Formatter):
+    """A field such as `{best:token}` is spelled by the method of that name."""
+
+    def __init__(self, tokens: Mapping[int, str], size: float | None) -> None:
+        self._tokens, self._size = tokens, size
+
+    def format_field(self, value: Any, spec: str) -> str:
+        return getattr(self, spec)(value) if spec.isalpha() else format(value, spec)
+
+    def token(self, token: int) -> str:
+        return repr(self._tokens.get(token, f"<{token}>"))
+
+    def excerpt(self, parts: Sequence[Sequence[int]]) -> str:
+        runs = ([(token, len(list(run))) for token, run in groupby(ids)] for ids in parts)
+        before, inside, after = ([self.token(t) + f"x{n}" * (n > 1) for t, n in part] for part in runs)
+        shown = inside if len(inside) <= 12 else [*inside[:8], "...", *inside[-3:]]
+        return " ".join([*before[-3:], f"[{' '.join(shown)}]", *after[:3]])
+
+    def logprob(self, known: tuple[float, bool]) -> str:
+        """With enough digits to show the finding's size."""
+        digits = min(7, max(2, 1 - math.floor(math.log10(self._size or 1))))
+        return f"{'' if known[1] else 'at most '}{known[0]:.{digits}f}"
+
+    def ending(self, end: tuple[str, int]) -> str:
+        return "would go on" if end[0] == "unfinished" else f"stops after {end[1]} tokens ({end[0]})"
+
+    def shapes(self, shapes: Sequence[Sequence[int]]) -> str:
+        return " + ".join("x".join(map(str, shape)) for shape in shapes)
+
+    def cells(self, cells: Sequence[Sequence[int]]) -> str:
+        return ", ".join(
+            [str(tuple(cell)) for cell in cells[:CELLS_NAMED]] + ["..."] * (len(cells) > CELLS_NAMED)
+        )
+
+    def sides(self, names: Sequence[str]) -> str:
+        return " and the ".join(names)
+
+    def setting(self, value: Any) -> str:
+        return "none" if value in (None, "") else str(value)

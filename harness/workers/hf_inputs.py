@@ -1,0 +1,75 @@
+"""A request as the inputs of a Transformers model, by that library's own templating and processing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from harness.core.trace import Request, pad_prompt
+from harness.media import media_of
+from harness.workers.text import plain_messages
+
+
+def prepare(
+    processor: Any, tokenizer: Any, request: Request, processor_args: dict[str, Any]
+) -> dict[str, Any]:
+    if request.prompt_ids is not None:
+        return _from_ids(request.prompt_ids)
+    text = request.prompt
+    options: dict[str, Any] = {}
+    if request.messages is not None:
+        text, options = _template(processor, tokenizer, request.messages)
+    for medium, files in media_of(request):
+        options.update(processor_args, **medium.processor_inputs([medium.load(path) for path in files]))
+    if text or not request.audio:
+        options["text"] = text
+    inputs = {
+        key: value for key, value in processor(**options, return_tensors="pt").items() if value is not None
+    }
+    if request.length is not None:
+        return _from_ids(pad_prompt(inputs["input_ids"][0].tolist(), request.length))
+    return inputs
+
+
+def extend(inputs: dict[str, Any], tokens: list[int], model_type: str) -> dict[str, Any]:
+    """Append text tokens to a decoder's inputs, and to each input that has an entry per token."""
+    ids = inputs["input_ids"]
+    extended = {**inputs, "input_ids": torch.cat([ids, ids.new_tensor([tokens])], dim=1)}
+    # PaliGemma marks its output with type 1. For other models, 0 is text.
+    fills = {"attention_mask": 1, "mm_token_type_ids": 0, "token_type_ids": int(model_type == "paligemma")}
+    for key, fill in fills.items():
+        if key in inputs:
+            extended[key] = torch.cat([inputs[key], inputs[key].new_full((1, len(tokens)), fill)], dim=1)
+    if (mask := inputs.get("cross_attention_mask")) is not None:
+        extended["cross_attention_mask"] = torch.cat([mask, *[mask[:, -1:]] * len(tokens)], dim=1)
+    return extended
+
+
+def to_model(value: Any, device: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, dict):
+        return {key: to_model(item, device, dtype) for key, item in value.items()}
+    if isinstance(value, list):
+        return [to_model(item, device, dtype) for item in value]
+    if isinstance(value, torch.Tensor):
+        return value.to(device, dtype if value.is_floating_point() else value.dtype)
+    return value
+
+
+def _template(processor: Any, tokenizer: Any, messages: list[dict[str, Any]]) -> tuple[str, dict[str, Any]]:
+    """The prompt, and the options with which `apply_chat_template(tokenize=True)` would tokenise it.
+
+    That call is not used itself because it converts images on the way, which would hide raw ones.
+    """
+    has_images = any(part["type"] == "image" for message in messages for part in message["content"])
+    if processor is not tokenizer and getattr(processor, "chat_template", None):
+        text = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        has_start = tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token)
+        return text, {"add_special_tokens": False} if has_start else {}
+    content = messages if has_images else plain_messages(messages)
+    text = tokenizer.apply_chat_template(content, tokenize=False, add_generation_prompt=True)
+    return text, {"add_special_tokens": False}
+
+
+def _from_ids(ids: list[int]) -> dict[str, Any]:
+    return {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=torch.long)}

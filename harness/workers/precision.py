@@ -1,0 +1,57 @@
+"""float32 that is really float32, and a measure of how much its rounding matters to a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+FLOAT32_STEP = 2.0**-23
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """Turn off TF32, which keeps only 10 bits and is the default for convolutions on a GPU."""
+    backends = torch.backends
+    switches: list[tuple[Any, str, Any]]
+    if hasattr(backends.cuda.matmul, "fp32_precision"):
+        owners = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
+        switches = [(owner, "fp32_precision", "ieee") for owner in owners]
+    else:
+        switches = [(backends.cuda.matmul, "allow_tf32", False), (backends.cudnn, "allow_tf32", False)]
+    with ExitStack() as undo:
+        for owner, name, value in switches:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+@contextmanager
+def perturbing(model: Any) -> Iterator[None]:
+    """Move the result of every weighted module, and each rope frequency, by about one float32 step.
+
+    That is what another order of summation does. How far the logprobs then move is this model's own
+    float32 noise, with its depth and its sensitivity in it, and no float64 copy has to fit in memory.
+    """
+    generator = torch.Generator().manual_seed(0)
+    steps = torch.randn(1 << 20, generator=generator) * FLOAT32_STEP
+
+    def perturb(values: Any) -> Any:
+        start = int(torch.randint(1 << 19, (), generator=generator))
+        noise = steps[start:].to(values.device)
+        noise = noise[: values.numel()].repeat(values.numel() // len(noise) + 1)[: values.numel()]
+        return values + noise.view(values.shape).mul_(values)
+
+    def hook(_module: Any, _inputs: Any, output: Any) -> Any:
+        return perturb(output) if getattr(output, "dtype", None) == torch.float32 else output
+
+    with ExitStack() as undo:
+        for module in model.modules():
+            if isinstance(getattr(module, "weight", None), torch.Tensor):
+                undo.callback(module.register_forward_hook(hook).remove)
+            if isinstance(frequencies := getattr(module, "inv_freq", None), torch.Tensor):
+                undo.callback(setattr, module, "inv_freq", frequencies)
+                module.inv_freq = perturb(frequencies)
+        yield

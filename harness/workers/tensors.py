@@ -1,0 +1,45 @@
+"""The tensors that an engine makes of images and audio."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+TENSOR_KEYS = ("pixel_values", "input_features", "image_patches", "flattened_patches", "pixel_values_flat")
+
+
+def media_tensors(inputs: Mapping[str, Any]) -> list[Any]:
+    """The image or audio tensors among a model's inputs."""
+    return next((_leaves(inputs[key]) for key in TENSOR_KEYS if inputs.get(key) is not None), [])
+
+
+def to_array(tensor: Any, normalisation: Mapping[str, Any] | None = None) -> np.ndarray:
+    """As float32. Bytes that an engine would normalise on its device are normalised here."""
+    array = tensor.detach().cpu().float().numpy()
+    if tensor.is_floating_point() or not normalisation:
+        return array
+    mean, std = (np.asarray(normalisation[key], np.float32).reshape(-1, 1) for key in ("mean", "std"))
+    # Flattened patches hold their channels one after another, and so do whole images.
+    size = array.shape[-1] if array.ndim == 2 else int(np.prod(array.shape[-3:]))
+    channels = array.reshape(-1, len(mean), size // len(mean))
+    return ((channels * np.float32(normalisation["scale"]) - mean) / std).reshape(array.shape)
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        return [leaf for item in value for leaf in _leaves(item)]
+    return [value]
+
+
+def watch_codes(model: Any, seen: list[list[int]]) -> list[Any]:
+    """Append each image's codebook indices to `seen`, if the model quantises images. Gives the hooks."""
+
+    def keep(_module: Any, inputs: Any, output: Any) -> None:
+        seen.extend(output[-1].reshape(len(inputs[0]), -1).tolist())
+
+    modules = (module for name, module in model.named_modules() if name.endswith("vqmodel.quantize"))
+    return [module.register_forward_hook(keep) for module in modules]

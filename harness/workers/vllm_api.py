@@ -1,0 +1,273 @@
+"""All that depends on vLLM's version. The rest of the worker speaks to vLLM through this module.
+
+There are two generations. Releases with a renderer turn a prompt into the engine's input in one call.
+Before them, as in 0.8.5, the engine's own preprocessor does it while a request is added.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import vllm
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+
+from harness.media import MEDIA
+from harness.workers.tensors import media_tensors
+
+HAS_RENDERER = hasattr(vllm.LLM, "_preprocess_chat")
+IS_VERSION_0_8 = vllm.__version__.startswith("0.8.")
+
+
+def known_arguments() -> set[str]:
+    fields = {field.name for field in dataclasses.fields(EngineArgs)}
+    return fields | set(inspect.signature(vllm.LLM.__init__).parameters)
+
+
+def default_arguments(kv_bytes: int, memory_share: float, given: dict[str, Any]) -> dict[str, Any]:
+    """What lets an engine start with no flags. Those that this vLLM does not know are left out."""
+    wanted: dict[str, Any] = {"generation_config": "vllm", "skip_mm_profiling": True}
+    if on_cpu():
+        wanted["enforce_eager"] = True
+    if "kv_cache_memory_bytes" not in known_arguments():
+        os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", str(math.ceil(kv_bytes / 2**30)))
+        wanted.update(swap_space=0, gpu_memory_utilization=max(memory_share, 0.3))
+        if os.environ.get("VLLM_CPU_OMP_THREADS_BIND") == "nobind":
+            os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "all"
+    elif on_cpu() or "gpu_memory_utilization" not in given:
+        # With the cache's size given, the share is only what vLLM wants to see free before it starts.
+        wanted.update(kv_cache_memory_bytes=kv_bytes, gpu_memory_utilization=memory_share)
+    return {name: value for name, value in wanted.items() if name in known_arguments()}
+
+
+def on_cpu() -> bool:
+    return bool(current_platform.is_cpu())
+
+
+def start(arguments: dict[str, Any]) -> Any:
+    if IS_VERSION_0_8:
+        _prepare_for_florence2(arguments["model"])
+    return vllm.LLM(**arguments)
+
+
+def _prepare_for_florence2(folder: str) -> None:
+    from harness.families.florence2.family import has_microsoft_layout
+    from harness.families.shared.loading import read_json
+
+    config = read_json(folder, "config.json")
+    if config.get("model_type") != "florence2" or config.get("auto_map"):
+        return
+    if not has_microsoft_layout(config):
+        raise ValueError(
+            f"vLLM {vllm.__version__} reads Florence-2 only in Microsoft's layout, and this checkpoint has "
+            "that of Transformers. Check the one that it was converted from"
+        )
+    from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+    from harness.families.florence2 import stand_ins
+
+    stand_ins.install(_CONFIG_REGISTRY)
+
+
+def start_front_end(arguments: dict[str, Any]) -> Any:
+    """An `LLM` that can only render prompts: it has no engine, reads no weights and needs no device."""
+    if not HAS_RENDERER:
+        raise ValueError(
+            f"vLLM {vllm.__version__} cannot prepare inputs without its engine: drop --inputs-only"
+        )
+    from vllm.config import DeviceConfig, VllmConfig
+    from vllm.renderers.registry import renderer_from_config
+
+    template = arguments.pop("chat_template", None)
+    model_config = EngineArgs(**{**arguments, "mm_processor_cache_gb": 0}).create_model_config()
+    llm = vllm.LLM.__new__(vllm.LLM)
+    llm.model_config, llm.chat_template = model_config, template
+    llm.renderer = renderer_from_config(VllmConfig(model_config, device_config=DeviceConfig("cpu")))
+    return llm
+
+
+def model_config(llm: Any) -> Any:
+    return getattr(llm, "model_config", None) or llm.llm_engine.model_config
+
+
+def tokenizer(llm: Any) -> Any:
+    return llm.renderer.tokenizer if HAS_RENDERER else llm.get_tokenizer()
+
+
+def image_part(image: Any) -> dict[str, Any]:
+    if not IS_VERSION_0_8:
+        return {"type": "image_pil", "image_pil": image}
+    import base64
+    import io
+
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG", compress_level=1, exif=image.getexif())
+    url = "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+@dataclasses.dataclass
+class Rendered:
+    """A prompt as the engine will take it."""
+
+    prompt: Any
+    inputs: dict[str, Any]
+
+    @property
+    def decoder(self) -> dict[str, Any]:
+        return self.inputs.get("decoder_prompt") or self.inputs.get("decoder") or self.inputs
+
+    @property
+    def encoder_ids(self) -> list[int] | None:
+        encoder = self.inputs.get("encoder_prompt") or self.inputs.get("encoder")
+        return list(encoder["prompt_token_ids"]) if encoder else None
+
+    def media(self) -> list[tuple[str | None, list[Any] | None]]:
+        """Each item's cache key and tensors. It has no tensors if vLLM takes them from its cache."""
+        kwargs = self.decoder.get("mm_kwargs")
+        if not kwargs:
+            return []
+        hashes = self.decoder.get("mm_hashes") or {}
+        if not any(modality in kwargs for modality in MEDIA):
+            return [(None, media_tensors(kwargs))]
+        return [
+            (key, None if item is None else media_tensors(item.get_data()))
+            for modality, items in kwargs.items()
+            for key, item in zip(hashes[modality], items, strict=True)
+        ]
+
+
+def render(llm: Any, prompt: Any = None, messages: list[dict[str, Any]] | None = None) -> Rendered:
+    if HAS_RENDERER:
+        [inputs] = llm._preprocess_cmpl([prompt]) if messages is None else llm._preprocess_chat([messages])
+        return Rendered(inputs, inputs)
+    if messages is not None:
+        with mock.patch.object(llm, "generate", lambda prompts, *_, **__: prompts):
+            [prompt] = llm.chat(messages)
+    # 0.8.5's newer engine, which it uses on GPUs, asks for each image's hash.
+    wants_hashes = getattr(getattr(llm.llm_engine, "processor", None), "use_hash", False)
+    options = {"return_mm_hashes": True} if wants_hashes else {}
+    return Rendered(prompt, _preprocessor(llm).preprocess(prompt, **options))
+
+
+def _preprocessor(llm: Any) -> Any:
+    engine = llm.llm_engine
+    owner: Any = getattr(engine, "input_processor", None) or getattr(engine, "processor", None)
+    return getattr(engine, "input_preprocessor", None) or owner.input_preprocessor
+
+
+def add_request(llm: Any, name: str, rendered: Rendered, **sampling: Any) -> None:
+    from vllm.sampling_params import RequestOutputKind
+
+    parameters = vllm.SamplingParams(temperature=0.0, output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
+    if HAS_RENDERER:
+        llm.llm_engine.add_request(name, rendered.inputs, parameters)
+        return
+    with mock.patch.object(_preprocessor(llm), "preprocess", return_value=rendered.inputs):
+        llm.llm_engine.add_request(name, rendered.prompt, parameters)
+
+
+def steps(llm: Any) -> Iterator[list[Any]]:
+    """Run the engine until it is idle, giving the requests that each step finishes."""
+    while llm.llm_engine.has_unfinished_requests():
+        yield [output for output in llm.llm_engine.step() if output.finished]
+
+
+def reset_caches(llm: Any) -> None:
+    engine = llm.llm_engine
+    if engine.vllm_config.cache_config.enable_prefix_caching and engine.reset_prefix_cache() is False:
+        raise RuntimeError("vLLM could not reset its prefix cache")
+    for name in ("reset_mm_cache", "reset_encoder_cache"):
+        if hasattr(engine, name):
+            getattr(engine, name)()
+    if IS_VERSION_0_8 and not hasattr(engine, "engine_core"):
+        from vllm.multimodal import MULTIMODAL_REGISTRY
+
+        # It has no call for this cache, which takes two images of the same bytes for one.
+        MULTIMODAL_REGISTRY._processing_cache._cache.clear()
+
+
+def shut_down(llm: Any) -> None:
+    if core := getattr(llm.llm_engine, "engine_core", None):
+        core.shutdown()
+
+
+def engine_settings(llm: Any) -> dict[str, Any]:
+    config = llm.llm_engine.vllm_config
+    return {
+        "block size": config.cache_config.block_size,
+        "prefix caching": bool(config.cache_config.enable_prefix_caching),
+        "kv cache dtype": config.cache_config.cache_dtype,
+        "eager": bool(config.model_config.enforce_eager),
+        "quantisation": config.model_config.quantization,
+        "splits prefills": _scheduler(llm) is not None
+        and bool(config.scheduler_config.enable_chunked_prefill),
+    }
+
+
+def _scheduler(llm: Any) -> Any:
+    core = getattr(getattr(llm.llm_engine, "engine_core", None), "engine_core", None)
+    return getattr(core, "scheduler", None)
+
+
+@contextmanager
+def prefill_budget(llm: Any, tokens: int | None) -> Iterator[None]:
+    """Lower the running engine's budget of tokens for a step, where it can split prompts."""
+    if tokens is None or not engine_settings(llm)["splits prefills"]:
+        yield
+        return
+    with mock.patch.object(_scheduler(llm), "max_num_scheduled_tokens", tokens):
+        yield
+
+
+def on_workers(llm: Any, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """Call `function(worker, *arguments)` on every rank."""
+    return llm.collective_rpc(function, args=arguments)
+
+
+def model_of(worker: Any) -> Any:
+    return worker.get_model() if hasattr(worker, "get_model") else worker.model_runner.model
+
+
+def encoder_queue(worker: Any) -> tuple[Any, str] | None:
+    """The object and method that list the items for the encoder's next run, as (keys, (modality, item))."""
+    runner = worker.model_runner
+    encoder = getattr(getattr(runner, "model_state", None), "encoder_runner", None)
+    places = ((runner, "_batch_mm_inputs_from_scheduler"), (encoder, "prepare_mm_inputs"))
+    found = next(((owner, name) for owner, name in places if hasattr(owner, name)), None)
+    return found if hasattr(model_of(worker), "embed_multimodal") else None
+
+
+@contextmanager
+def watch_rows(worker: Any, name: str, tell: Callable[[slice], None]) -> Iterator[None]:
+    """After each step, `tell` which of the step's rows belonged to the request `name`."""
+    runner = worker.model_runner
+    if not hasattr(runner, "execute_model_state"):
+        yield
+        return
+    execute = runner.execute_model
+
+    def watched(scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+        output = execute(scheduled, *args, **kwargs)
+        start, rows = 0, slice(0, 0)
+        # The older runner keeps one batch, and the newer makes one for each step.
+        batch = getattr(runner, "input_batch", None) or getattr(
+            runner.execute_model_state, "input_batch", None
+        )
+        for request in batch.req_ids if batch else ():
+            count = scheduled.num_scheduled_tokens.get(request, 0)
+            if request.split("-")[0] == name:  # vLLM adds a random suffix.
+                rows = slice(start, start + count)
+            start += count
+        tell(rows)
+        return output
+
+    with mock.patch.object(runner, "execute_model", watched):
+        yield

@@ -1,0 +1,259 @@
+"""vLLM as an engine."""
+
+from __future__ import annotations
+
+import base64
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import vllm
+
+from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt, save_array
+from harness.media import media_of
+from harness.workers import vllm_api, vllm_probes
+from harness.workers.serve import ContextTooShort, describe_error, is_refusal
+from harness.workers.settings import config_settings, package_versions
+from harness.workers.tensors import to_array
+from harness.workers.text import answer_ids, plain_messages
+
+SPLIT_BUDGET = 24
+"""Tokens a step, for the `split` schedule: fewer than an image takes, and no multiple of a block."""
+
+
+@dataclass
+class Pending:
+    index: int
+    request: Request
+    trace: Trace
+    media: list[dict[str, Any]]
+    scored: list[int] | None
+
+
+class Backend:
+    def __init__(
+        self,
+        folder: str,
+        dtype: str,
+        *,
+        sizing: dict[str, Any],
+        arguments: dict[str, Any],
+        normalisation: dict[str, Any] | None,
+        weights: bool,
+    ) -> None:
+        if unknown := sorted(set(arguments) - vllm_api.known_arguments()):
+            raise TypeError(f"vLLM {vllm.__version__} has no engine argument {', '.join(unknown)}")
+        self.weights, self.normalisation = weights, normalisation
+        self.can_grow = sizing["can_grow"]
+        self.media: dict[str, dict[str, Any]] = {}
+        self.requests_made = 0
+        arguments = {"model": folder, "dtype": dtype, **sizing["arguments"], **arguments}
+        if not weights:
+            self.llm = vllm_api.start_front_end(arguments)
+            return
+        arguments = {
+            **vllm_api.default_arguments(sizing["kv_bytes"], sizing["share"], arguments),
+            **arguments,
+        }
+        if dtype == "float32":
+            os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # Otherwise its GPU kernels use TF32.
+        if vllm_api.on_cpu() and arguments.get("enforce_eager"):
+            # Even in eager mode vLLM compiles a helper that ranks tokens: 25 s, and a C++ compiler.
+            os.environ["TORCH_COMPILE_DISABLE"] = "1"
+            torch.compiler.set_stance("force_eager")
+        self.llm = vllm_api.start(arguments)
+        vllm_api.on_workers(self.llm, vllm_probes.install, normalisation)
+
+    def describe(self) -> dict[str, Any]:
+        config = vllm_api.model_config(self.llm)
+        engine = vllm_api.engine_settings(self.llm) if self.weights else {}
+        return {
+            "engine": "vllm",
+            "version": vllm.__version__,
+            "dtype": str(config.dtype).removeprefix("torch."),
+            "device": "cpu" if vllm_api.on_cpu() or not self.weights else torch.cuda.get_device_name(),
+            "packages": package_versions(),
+            "settings": {**config_settings(config.hf_config), **engine},
+        }
+
+    def generate(
+        self, requests: list[Request], spool: str | None, schedule: str = "batch", cold: bool = True
+    ) -> Iterator[Any]:
+        if cold:
+            self._reset()
+        if not self.weights:
+            for index, request in enumerate(requests):
+                pending, _ = self._render(index, request, None, spool)
+                yield index, self._with_media(pending)
+            return
+        with vllm_api.prefill_budget(self.llm, SPLIT_BUDGET if schedule == "split" else None):
+            yield from self._run(requests, [None] * len(requests), spool)
+
+    def score(self, requests: list[Request], targets: list[Target], spool: str | None) -> Iterator[Any]:
+        self._reset()
+        yield from self._run(requests, [target.output_ids for target in targets], spool)
+
+    def capture(
+        self, requests: list[Request], targets: list[Target] | None, spool: str, schedule: str = "batch"
+    ) -> dict[str, Any]:
+        """The activations of the first request, while all of them run together."""
+        vllm_api.on_workers(self.llm, vllm_probes.begin_capture, str(self.requests_made))
+        try:
+            run = self.score(requests, targets, None) if targets else self.generate(requests, None, schedule)
+            traces = dict(item for item in run if item)
+        finally:
+            found = vllm_api.on_workers(self.llm, vllm_probes.end_capture, spool)[0]
+        return {**found, "trace": traces[0]}
+
+    def apply_model(self, function: str, search_path: list[str]) -> str:
+        """A user's function crosses as a pickle, and so do its results. Traces never do."""
+        import cloudpickle
+
+        results = vllm_api.on_workers(
+            self.llm, vllm_probes.apply_function, base64.b64decode(function), search_path
+        )
+        return base64.b64encode(cloudpickle.dumps(results)).decode()
+
+    def shut_down(self) -> None:
+        vllm_api.shut_down(self.llm)
+
+    def _reset(self) -> None:
+        self.media.clear()
+        if self.weights:
+            vllm_api.reset_caches(self.llm)
+
+    def _run(self, requests: list[Request], scored: list[Any], spool: str | None) -> Iterator[Any]:
+        vllm_api.on_workers(self.llm, vllm_probes.drain, spool)
+        running = {}
+        for index, (request, tokens) in enumerate(zip(requests, scored, strict=True)):
+            name = str(self.requests_made)
+            self.requests_made += 1
+            pending, rendered = self._render(index, request, tokens, spool)
+            try:
+                if rendered is not None:
+                    vllm_api.add_request(self.llm, name, rendered, **self._sampling(pending))
+                    running[name] = pending
+            except Exception as error:
+                pending.trace = _refused(error)
+            yield None if name in running else (index, pending.trace)
+        for finished in vllm_api.steps(self.llm):
+            if finished and spool:
+                for key, item in vllm_api.on_workers(self.llm, vllm_probes.drain, spool)[0].items():
+                    self.media.setdefault(key, {}).update(item)
+            for output in finished:
+                pending = running.pop(output.request_id)
+                yield pending.index, self._finish(pending, output)
+            yield None
+
+    def _render(
+        self, index: int, request: Request, scored: list[int] | None, spool: str | None
+    ) -> tuple[Pending, vllm_api.Rendered | None]:
+        try:
+            rendered = vllm_api.render(self.llm, **self._prompt(request))
+        except Exception as error:
+            return Pending(index, request, _refused(error), [], None), None
+        if scored is None and request.answer is not None and self.weights:
+            scored = answer_ids(vllm_api.tokenizer(self.llm), request)
+        prompt_ids = pad_prompt(list(rendered.decoder["prompt_token_ids"]), request.length)
+        needs = len(prompt_ids) + (len(scored) if scored else request.max_tokens)
+        if self.weights and self.can_grow and needs > vllm_api.model_config(self.llm).max_model_len:
+            raise ContextTooShort(needs)
+        rendered.decoder["prompt_token_ids"] = prompt_ids + (scored or [])[:-1]
+        media = []
+        for key, tensors in rendered.media() if spool else []:
+            item = self.media.setdefault(key, {}) if key else {}
+            if tensors and spool and "pixels" not in item:
+                item["pixels"] = [save_array(spool, to_array(t, self.normalisation)) for t in tensors]
+            media.append(item)
+        return Pending(index, request, Trace(prompt_ids, rendered.encoder_ids), media, scored), rendered
+
+    def _prompt(self, request: Request) -> dict[str, Any]:
+        media = {medium.name: [medium.load(path) for path in files] for medium, files in media_of(request)}
+        images = media.get("image", [])
+        if request.messages is not None and not images:
+            return {"messages": plain_messages(request.messages)}
+        if request.messages is not None:
+            parts = (vllm_api.image_part(image) for image in images)
+            messages = [
+                {
+                    **message,
+                    "content": [next(parts) if p["type"] == "image" else p for p in message["content"]],
+                }
+                for message in request.messages
+            ]
+            return {"messages": messages}
+        prompt = _text_or_ids(request.prompt if request.prompt_ids is None else request.prompt_ids)
+        if media:
+            prompt["multi_modal_data"] = media
+        if request.decoder_prompt is not None:
+            prompt = {"encoder_prompt": prompt, "decoder_prompt": _text_or_ids(request.decoder_prompt)}
+        return {"prompt": prompt}
+
+    def _sampling(self, pending: Pending) -> dict[str, Any]:
+        request = pending.request
+        if pending.scored:
+            # vLLM cannot be asked about given tokens, so it is asked for as many as it will give.
+            most = vllm_api.model_config(self.llm).max_logprobs
+            return {"max_tokens": 1, "logprobs": most, "prompt_logprobs": most}
+        return {
+            "max_tokens": request.max_tokens,
+            "logprobs": request.num_logprobs,
+            "prompt_logprobs": request.num_prompt_logprobs,
+            "stop": request.stop,
+            "stop_token_ids": request.stop_token_ids,
+            "allowed_token_ids": request.allowed_ids or None,
+            "skip_special_tokens": request.skip_special_tokens,
+            "spaces_between_special_tokens": request.skip_special_tokens,
+        }
+
+    def _with_media(self, pending: Pending) -> Trace:
+        pixels = [path for item in pending.media for path in item.get("pixels", [])]
+        codes = [item["codes"] for item in pending.media if "codes" in item]
+        return replace(pending.trace, pixels=pixels or None, codes=codes or None)
+
+    def _finish(self, pending: Pending, output: Any) -> Trace:
+        trace, [completion] = self._with_media(pending), output.outputs
+        # What the engine says that it ran, in case anything after the renderer changed it.
+        ran = list(output.prompt_token_ids)
+        rows, prompt_rows = _rows(completion.logprobs), _rows(output.prompt_logprobs)
+        if tokens := pending.scored:
+            rows = [*prompt_rows, *rows][-len(tokens) :]
+            return replace(
+                trace,
+                prompt_ids=ran[: len(ran) - len(tokens) + 1],
+                output_ids=tokens,
+                logprobs=Logprobs.from_rows(rows),
+                stop=None if pending.request.answer is None else "answer",
+                stop_at=len(tokens),
+            )
+        stop = completion.finish_reason
+        if stop == "stop":
+            stop = "stop string" if isinstance(completion.stop_reason, str) else "end token"
+        elif stop != "length":
+            return Trace(failure=f"vLLM ended the request with the reason {stop!r}")
+        return replace(
+            trace,
+            prompt_ids=ran,
+            output_ids=list(completion.token_ids),
+            logprobs=Logprobs.from_rows(rows),
+            prompt_logprobs=Logprobs.from_rows(prompt_rows) if prompt_rows else None,
+            stop=stop,
+            stop_at=len(completion.token_ids),
+            text=completion.text,
+        )
+
+
+def _refused(error: Exception) -> Trace:
+    if not is_refusal(error):
+        raise error
+    return Trace(refusal=describe_error(error))
+
+
+def _text_or_ids(prompt: Any) -> dict[str, Any]:
+    return {"prompt": prompt} if isinstance(prompt, str) else {"prompt_token_ids": list(prompt)}
+
+
+def _rows(positions: Any) -> list[dict[int, float]]:
+    return [{token: entry.logprob for token, entry in (row or {}).items()} for row in positions or []]
