@@ -134,7 +134,7 @@ def envs() -> None:
 @envs.command("list")
 def list_envs() -> None:
     """List them."""
-    from harness.environments import list_environments
+    from harness.environments.store import list_environments
 
     rows = [f"{e.name:<20} {e.state:<12} {e.size / 1e9:5.1f} GB  {e.folder}" for e in list_environments()]
     _print("\n".join(rows) or "There are none. An engine such as vllm@0.28.0 builds one on first use.")
@@ -144,7 +144,7 @@ def list_envs() -> None:
 @click.argument("name")
 def remove_env(name: str) -> None:
     """Remove the one called NAME."""
-    from harness.environments import remove_environment
+    from harness.environments.store import remove_environment
 
     remove_environment(name)
     _print(f"Removed {name}")

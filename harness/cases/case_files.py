@@ -9,14 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.cases.records import BadLine, read_records
-from harness.cases.rows import case_from_row, with_marks
+from harness.cases.rows import case_from_row
 from harness.core.case import Case
 from harness.core.errors import InputError
 from harness.core.progress import say
 from harness.media.audio import load_audio
 from harness.media.image import open_picture, picture_from_file
-
-__all__ = ["read_cases", "with_marks"]
 
 
 def read_cases(path: str | Path, tell: Callable[[str], None] = say) -> list[Case]:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from harness.cases.assets import ImageAsset
-from harness.cases.case_files import read_cases, with_marks
+from harness.cases.case_files import read_cases
 from harness.cases.edge import sized_picture
+from harness.cases.rows import with_marks
 from harness.cases.suites import TOKENS, at_factors, default_pictures, grid, suite_cases
 from harness.core.case import IMAGE_MARK, Case, Picture, Turn
 from harness.core.errors import InputError
@@ -24,7 +24,7 @@ from harness.families import Family
 from harness.families.base import chat_messages
 from harness.media import media_of
 from harness.media.audio import prepare_audio
-from harness.media.image import picture_from_file, prepare_picture
+from harness.media.image import picture_from_file, picture_preparer
 
 SWEEP_SIZES = 500
 
@@ -42,8 +42,8 @@ def make_jobs(
     processor_args: dict[str, Any],
     spool: Path,
 ) -> list[Job]:
-    factors = None if options.size_factors is None else tuple(options.size_factors)
-    cases = [(case, True) for case in _own_cases(options, *own, family, factors)]
+    factors = options.size_factors
+    cases = [(case, True) for case in _own_cases(options, *own, family)]
     if options.suite or not options.has_own_cases:
         built_in = suite_cases(options.suite or "quick", family, factors, processor_args, spool)
         if options.inputs_only and options.suite == "full" and family.checkpoint.takes_images:
@@ -51,7 +51,7 @@ def make_jobs(
         cases += [(case, False) for case in built_in]
     if needs_blank_image(options, family):
         cases = [(case if case.images else _with_blank_image(case), is_own) for case, is_own in cases]
-    prepare = cache(partial(prepare_picture, raw=options.raw_images, folder=spool))
+    prepare = picture_preparer(options.raw_images, spool)
     jobs = [job for case, is_own in cases for job in _jobs(case, is_own, options, family, spool, prepare)]
     return select([replace(job, index=index) for index, job in enumerate(jobs)], options.only)
 
@@ -100,12 +100,9 @@ def _picture(image: Any, number: int) -> Picture:
 
 
 def _own_cases(
-    options: Options,
-    pictures: list[Picture],
-    from_file: list[Case],
-    family: Family,
-    factors: tuple[float, ...] | None,
+    options: Options, pictures: list[Picture], from_file: list[Case], family: Family
 ) -> Iterator[Case]:
+    factors = options.size_factors
     prompts = {f"prompt {number}": text for number, text in enumerate(options.prompts, start=1)}
     if prompts and not pictures and factors and family.checkpoint.takes_images:
         pictures = default_pictures()

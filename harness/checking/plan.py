@@ -15,12 +15,12 @@ from harness.core.errors import EngineError, InputError
 from harness.core.evidence import Terms, coarser
 from harness.core.job import Job
 from harness.core.options import Options
-from harness.engines.base import Capability, Engine, Preset, Side
+from harness.engines.base import Capability, Preset, Side
 from harness.engines.capacity import Capacity
 from harness.engines.hf import HfEngine
 from harness.engines.pool import shared_pool
 from harness.engines.registry import find_engine
-from harness.environments import has_nvidia_gpu
+from harness.environments.gpu import has_nvidia_gpu
 from harness.families import Family
 from harness.methods import Method, method_for
 
@@ -106,26 +106,18 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     if recorded.jobs and not options.names_cases:
         jobs = select(recorded.jobs, options.only)
     else:
-        jobs = as_recorded(
-            make_jobs(options, own_cases, family, processor_args, folder), recorded.jobs, notes
-        )
+        jobs = make_jobs(options, own_cases, family, processor_args, folder)
+        jobs = as_recorded(jobs, recorded.jobs, notes)
+    notes += [] if one_sided else _notes(options, family, jobs)
 
     told = replace(options, processor_args=processor_args)
-    dtype = (
-        recorded.dtype
-        if recorded.jobs and options.dtype == "auto"
-        else default_dtype(options, candidate_family)
-    )
+    dtype = default_dtype(options, candidate_family, recorded.dtype)
     theirs = ours = make_side(candidate, candidate_family, dtype, told, jobs)
-    reference = reference or candidate
-    is_exact = Capability.NOISE in reference.capabilities
-    if not one_sided:
+    if reference and not one_sided:
+        is_exact = Capability.NOISE in reference.capabilities
         dtype = "float32" if is_exact and float32_fits(family) else theirs.dtype
         ours = make_side(reference, family, dtype, told, jobs, cached=is_exact)
-    exact: tuple[Side | None, str] = ours, ""
-    if not (is_exact and ours.dtype == "float32"):
-        exact = _float32_reference(reference if is_exact else HfEngine(), family, told)
-    notes += _notes(options, family, jobs) if not one_sided else []
+    exact = _float32_reference(ours, family, told)
     return CheckPlan(options, method_for(options), family, tuple(jobs), ours, theirs, *exact, tuple(notes))
 
 
@@ -134,12 +126,15 @@ def float32_fits(family: Family) -> bool:
     return engine.memory(Side(engine, family, "float32"), Capacity()) < 0.9 * shared_pool().memory()[1]
 
 
-def _float32_reference(engine: Engine, family: Family, options: Options) -> tuple[Side | None, str]:
+def _float32_reference(reference: Side, family: Family, options: Options) -> tuple[Side | None, str]:
     """The side, or why there can be none. It is started only if it is used."""
+    if reference.can(Capability.NOISE) and reference.dtype == "float32":
+        return reference, ""
     if not family.checkpoint.weight_bytes:
         return None, "the checkpoint's weights are not on this machine"
     if not float32_fits(family):
         return None, "a float32 reference does not fit in memory"
+    engine = reference.engine if reference.can(Capability.NOISE) else HfEngine()
     try:
         return make_side(engine, family, "float32", options, cached=True), ""
     except EngineError:

@@ -12,7 +12,7 @@ from harness.core.job import Job
 from harness.core.options import Options
 from harness.engines.base import Capability, Engine, Side
 from harness.engines.vllm import VllmEngine
-from harness.environments import has_nvidia_gpu
+from harness.environments.gpu import has_nvidia_gpu
 from harness.families import Family, family_for
 from harness.methods import method_for
 from harness.workers.settings import package_versions
@@ -53,10 +53,10 @@ def default_candidate(family: Family, notes: list[str]) -> Engine:
     return VllmEngine(last)
 
 
-def default_dtype(options: Options, family: Family) -> str:
+def default_dtype(options: Options, family: Family, recorded: str = "") -> str:
     if options.dtype != "auto":
         return options.dtype
-    return family.checkpoint.dtype if has_nvidia_gpu() else "float32"
+    return recorded or (family.checkpoint.dtype if has_nvidia_gpu() else "float32")
 
 
 def make_side(

@@ -29,8 +29,8 @@ DEFAULTS = {"float16": (0.02, 0.3), "bfloat16": (0.12, 2.0), "quantised": (0.3, 
 def choose_allowance(evidence: Evidence, errors: Mapping[int, Errors]) -> Allowance:
     """`errors` are the run's own, by case index."""
     terms, noise = evidence.terms, evidence.noise
-    if terms.tolerance is not None:
-        return given_allowance(terms.tolerance)
+    if (given := terms.tolerance) is not None:
+        return Allowance(given, given, "tolerance", f"--tolerance {given:g}, for every logprob")
     if terms.quantised:
         return default_allowance("quantised", terms.layers, "quantisation is meant to change the values")
     if noise is None:
@@ -39,10 +39,6 @@ def choose_allowance(evidence: Evidence, errors: Mapping[int, Errors]) -> Allowa
         why = f"Transformers in {terms.noisy_dtype} gave no noise that could be used"
         return default_allowance(terms.noisy_dtype, terms.layers, why)
     return measured_allowance(noise, errors, both_noisy=terms.reference_dtype == terms.dtype)
-
-
-def given_allowance(tolerance: float) -> Allowance:
-    return Allowance(tolerance, tolerance, "tolerance", f"--tolerance {tolerance:g}, for every logprob")
 
 
 def default_allowance(kind: str, layers: int, why: str) -> Allowance:

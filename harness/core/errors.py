@@ -1,5 +1,9 @@
 """The two ways in which a check fails to reach a verdict. A message names the cause and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 
 class InputError(ValueError):
     """Bad input or usage. The command exits with 2."""
@@ -7,3 +11,15 @@ class InputError(ValueError):
 
 class EngineError(RuntimeError):
     """An engine could not run. The command exits with 3."""
+
+
+@contextmanager
+def loaded(point: Any) -> Iterator[Any]:
+    """What an entry point names. Any error in loading it, or in the block that checks it, is bad input."""
+    try:
+        yield point.load()
+    except Exception as error:
+        raise InputError(
+            f"The entry point {point.name} = {point.value} in {point.group} cannot be loaded "
+            f"({type(error).__name__}: {error}). Repair or uninstall its package."
+        ) from error

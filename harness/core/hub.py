@@ -6,6 +6,9 @@ import re
 from functools import cache
 from pathlib import Path, PurePosixPath
 
+import huggingface_hub as hub
+from huggingface_hub import errors
+
 from harness.core.checkpoint import WEIGHT_SUFFIXES, Checkpoint
 from harness.core.errors import EngineError, InputError
 
@@ -41,9 +44,6 @@ def find_checkpoint(
 
 @cache
 def _download(name: str, revision: str | None, weights: bool) -> Path:
-    import huggingface_hub as hub
-    from huggingface_hub import errors
-
     try:
         info = hub.model_info(name, revision=revision, timeout=LOOKUP_SECONDS)
     except Exception as error:
@@ -65,9 +65,6 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
 
 
 def _from_cache(name: str, revision: str | None, error: Exception) -> Path:
-    import huggingface_hub as hub
-    from huggingface_hub import errors
-
     for file in ("config.json", "tokenizer_config.json"):
         if isinstance(found := hub.try_to_load_from_cache(name, file, revision=revision), str):
             return Path(found).parent

@@ -15,7 +15,8 @@ import psutil
 
 from harness.engines.process import Launcher, Worker, worker_variables
 from harness.engines.scratch import scratch_folder
-from harness.environments import Environment, gpu_memory, has_nvidia_gpu
+from harness.environments import Environment
+from harness.environments.gpu import gpu_memory, has_nvidia_gpu
 
 IDLE_ENGINES = 4
 LAUNCHERS = 5

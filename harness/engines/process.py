@@ -20,7 +20,8 @@ from typing import Any
 from harness.core.errors import EngineError
 from harness.core.files import cache_folder
 from harness.engines.scratch import scratch_folder
-from harness.environments import Environment, has_nvidia_gpu
+from harness.environments import Environment
+from harness.environments.gpu import has_nvidia_gpu
 
 LOGS_KEPT = 100
 LOG_LINES_SHOWN = 20

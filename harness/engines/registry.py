@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from harness.core.errors import InputError
+from harness.core.errors import InputError, loaded
 from harness.engines.base import Capability, Engine
 from harness.engines.hf import HfEngine
 from harness.engines.recording import RecordedEngine
@@ -47,16 +47,10 @@ def engine_named(text: str) -> Engine | None:
 
 def _installed(name: str) -> type[Engine] | None:
     for point in entry_points(group=ENTRY_POINT_GROUP, name=name):
-        try:
-            engine = point.load()
+        with loaded(point) as engine:
             if not (isinstance(engine, type) and issubclass(engine, Engine)) or engine.__abstractmethods__:
                 raise TypeError("it is not a subclass of harness.Engine with a `start` method")
             if Capability.GENERATE not in engine.capabilities:
                 raise TypeError("its `capabilities` lack Capability.GENERATE")
-        except Exception as error:
-            raise InputError(
-                f"The entry point {point.name} = {point.value} in {ENTRY_POINT_GROUP} cannot be loaded "
-                f"({type(error).__name__}: {error}). Repair or uninstall its package."
-            ) from error
         return engine
     return None

@@ -74,11 +74,8 @@ class ServerSession(Session):
         gaps = np.diff(self._generate(request, uuid.uuid4().hex).logprobs.values.astype(float)) * 2**11
         if not gaps.size or np.mean(np.abs(gaps - gaps.round()) < 0.02) < 0.5:
             return "float32"
-        return (
-            "float16"
-            if self._checkpoint.dtype == "float16" or np.mean(gaps.round() % 16 == 0) < 0.5
-            else "bfloat16"
-        )
+        is_finer = self._checkpoint.dtype == "float16" or np.mean(gaps.round() % 16 == 0) < 0.5
+        return "float16" if is_finer else "bfloat16"
 
     def generate(self, jobs: Sequence[Job], spool: Path | None) -> Traces:
         # A server's prefix cache cannot be reset, but a new salt finds nothing in it.
@@ -190,10 +187,8 @@ class ServerSession(Session):
         if request.images and self._sends_processor_args:
             body["mm_processor_kwargs"] = self._processor_args
         body.update(logprobs=True, top_logprobs=request.num_logprobs)
-        return "/v1/chat/completions", {
-            **body,
-            "messages": messages if request.images else plain_messages(messages),
-        }
+        body["messages"] = messages if request.images else plain_messages(messages)
+        return "/v1/chat/completions", body
 
     def _refusal(self, error: Rejected) -> Trace:
         if "logprobs" in str(error):
@@ -220,11 +215,8 @@ def _read_generation(answer: Mapping[str, Any]) -> Trace:
         entries = [[entry, *entry["top_logprobs"]] for entry in choice["logprobs"]["content"]]
         named = [{entry["token"]: entry["logprob"] for entry in row} for row in entries]
     else:
-        prompt_ids, text, named = (
-            choice["prompt_token_ids"],
-            choice["text"],
-            choice["logprobs"]["top_logprobs"],
-        )
+        prompt_ids, text = choice["prompt_token_ids"], choice["text"]
+        named = choice["logprobs"]["top_logprobs"]
     rows = [
         {int(name.removeprefix("token_id:")): _finite(value) for name, value in row.items()} for row in named
     ]

@@ -13,7 +13,7 @@ from typing import Any
 
 from harness.core.errors import EngineError, InputError
 from harness.environments import probe
-from harness.environments.gpu import gpu_memory, has_nvidia_gpu
+from harness.environments.gpu import has_nvidia_gpu
 from harness.environments.libstdcxx import newer_libstdcxx, too_old
 from harness.environments.recipes import (
     COMMUNITY_BUILD,
@@ -23,25 +23,7 @@ from harness.environments.recipes import (
     parse_version,
     vllm_recipe,
 )
-from harness.environments.store import (
-    StoredEnvironment,
-    environments_folder,
-    list_environments,
-    provide,
-    remove_environment,
-)
-
-__all__ = [
-    "Environment",
-    "StoredEnvironment",
-    "gpu_memory",
-    "has_nvidia_gpu",
-    "list_environments",
-    "missing_remedy",
-    "remove_environment",
-    "resolve_environment",
-    "validate_where",
-]
+from harness.environments.store import environments_folder, provide
 
 _PACKAGES = {"hf": "transformers", "vllm": "vllm"}
 _PROBE_SECONDS = 60

@@ -18,13 +18,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar
 
-from harness.core.errors import InputError
+from harness.core.errors import InputError, loaded
 from harness.families.base import Family
 
 if TYPE_CHECKING:
     from harness.core.checkpoint import Checkpoint
 
-__all__ = ["Family", "family_for", "family_named", "register_family", "tiny_names", "write_tiny"]
+__all__ = ["Family", "family_for", "register_family", "write_tiny"]
 
 ENTRY_POINT_GROUP = "vllm_parity.families"
 
@@ -49,25 +49,11 @@ def family_for(checkpoint: Checkpoint) -> Family:
     return chosen(checkpoint)
 
 
-def family_named(name: str) -> type[Family]:
-    families: list[type[Family]] = [*_families(), Family]
-    for family in families:
-        if family.name == name:
-            return family
-    known = ", ".join(sorted({family.name for family in families}))
-    raise InputError(f"There is no family named {name!r}. Choose one of: {known}.")
-
-
-def tiny_names() -> list[str]:
-    """The names that `write_tiny` takes."""
-    return sorted(_tiny_writers())
-
-
 def write_tiny(name: str, folder: Path | str, seed: int = 0) -> Path:
     """Write the family's tiny checkpoint as `folder`, which appears whole or not at all."""
     family = _tiny_writers().get(name)
     if family is None:
-        known = ", ".join(tiny_names())
+        known = ", ".join(sorted(_tiny_writers()))
         raise InputError(f"There is no tiny checkpoint for {name!r}. Choose one of: {known}.")
     if seed < 0:
         raise InputError(f"The seed {seed} is negative. Give 0 or more.")
@@ -118,14 +104,8 @@ def _installed() -> list[type[Family]]:
     """An entry point names a family, or a module that defines or registers some."""
     families = []
     for point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda point: point.name):
-        try:
-            found = point.load()
+        with loaded(point) as found:
             families += _defined_in(found) if isinstance(found, ModuleType) else [_validate(found)]
-        except Exception as error:
-            raise InputError(
-                f"The entry point {point.name} = {point.value} in {ENTRY_POINT_GROUP} cannot be loaded "
-                f"({type(error).__name__}: {error}). Repair or uninstall its package."
-            ) from error
     return families
 
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import base64
 import functools
-import hashlib
 import io
 import stat
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,18 +16,15 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from harness.core.case import Picture
 from harness.core.errors import InputError
-from harness.core.files import digest, store
+from harness.core.files import store
 from harness.media.base import Medium
 from harness.media.pixels import MAX_PIXELS, normalise, orientation, quirks, rescale_image_size, upright
 
 _PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16"}
 # Pillow reads these back from no format. They only arise in memory.
 _STAND_IN_MODES = {"HSV": "RGB", "YCbCr": "RGB", "RGBX": "RGB", "RGBa": "RGBA", "La": "LA"}
-_CACHED_IMAGES = 8
-_CACHED_PIXELS = 64_000_000
 
 _lock = threading.RLock()
-_decoded: dict[tuple[str, bool], tuple[Image.Image, list[str]]] = {}
 
 
 def picture_from_file(path: str | Path) -> Picture:
@@ -73,11 +69,21 @@ def store_image(image: Image.Image, folder: Path) -> Path:
     return _store(image, orientation(image), folder)
 
 
-def prepare_picture(picture: Picture, size_factor: float, raw: bool, folder: Path) -> tuple[Path, list[str]]:
-    """The file that both engines get, and what they would treat differently in the original."""
-    image, found = _decode_cached(picture, raw)
-    scaled = image if size_factor == 1 else rescale_image_size(image, size_factor)
-    return _store(scaled, orientation(image), folder), list(found)
+def picture_preparer(raw: bool, folder: Path) -> Callable[[Picture, float], tuple[Path, list[str]]]:
+    """For a picture and a size factor: the file that both engines get, and the original's quirks."""
+
+    @functools.lru_cache(maxsize=2)  # Each picture is asked for at several sizes in a row.
+    def decoded(picture: Picture) -> tuple[Image.Image, list[str]]:
+        image = open_picture(picture)
+        return image if raw else normalise(image), quirks(image)
+
+    @functools.cache
+    def prepare(picture: Picture, size_factor: float) -> tuple[Path, list[str]]:
+        image, found = decoded(picture)
+        scaled = image if size_factor == 1 else rescale_image_size(image, size_factor)
+        return _store(scaled, orientation(image), folder), found
+
+    return prepare
 
 
 def thumbnail(image_or_path: Image.Image | str | Path, side: int = 160) -> str:
@@ -144,38 +150,6 @@ def _unreadable(label: str | Path, error: Exception) -> InputError:
         return InputError(f"Image {label} does not exist. Check its path.")
     reason = getattr(error, "strerror", None) or error
     return InputError(f"Image {str(label)[:300]} cannot be read: {reason}. Check its path and permissions.")
-
-
-def _decode_cached(picture: Picture, raw: bool) -> tuple[Image.Image, list[str]]:
-    """Keep the last few images, by content, because each is asked for at several sizes in a row."""
-    source = picture.source
-    if callable(source):
-        return _decode_for_engines(picture, raw)
-    key = (_content_key(source), raw)
-    with _lock:
-        entry = _decoded.pop(key, None) or _decode_for_engines(picture, raw)
-        _decoded[key] = entry
-        while (
-            len(_decoded) > _CACHED_IMAGES
-            or sum(image.width * image.height for image, _ in _decoded.values()) > _CACHED_PIXELS
-        ):
-            del _decoded[next(iter(_decoded))]
-    return entry
-
-
-def _decode_for_engines(picture: Picture, raw: bool) -> tuple[Image.Image, list[str]]:
-    image = open_picture(picture)
-    return image if raw else normalise(image), quirks(image)
-
-
-def _content_key(source: Path | bytes) -> str:
-    if isinstance(source, bytes):
-        return digest(source)
-    try:
-        with source.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise _unreadable(source, error) from None
 
 
 def _store(image: Image.Image, turn: int, folder: Path) -> Path:

@@ -82,7 +82,7 @@ def place_on_machine(node: Any) -> tuple[int, int]:
 def take_share(place: int, count: int) -> None:
     """Keep this worker, and the engines that it starts, to its own GPUs and its share of the cores."""
     from harness.engines.process import usable_cores
-    from harness.environments import gpu_memory
+    from harness.environments.gpu import gpu_memory
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

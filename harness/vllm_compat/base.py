@@ -53,7 +53,8 @@ class Runner:
         self._session = None
         self._close()
 
-    def _run(self, prompts: Sequence[Any], media: dict[str, Any], **fields: Any) -> list[Trace]:
+    def _run(self, prompts: Sequence[Any], given: tuple[Any, Any, Any], **fields: Any) -> list[Trace]:
+        media = dict(zip(("image", "video", "audio"), given, strict=True))
         if not self._close.alive:
             raise InputError("This runner is closed. Use it inside its `with` block.")
         if isinstance(prompts, str):

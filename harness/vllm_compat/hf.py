@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import gc
 from collections.abc import Sequence
 from pathlib import Path
@@ -81,9 +80,7 @@ class HfRunner(Runner):
         audios: Any = None,
     ) -> list[tuple[list[int], str]]:
         """Each prompt with its output, as ids and as text."""
-        traces = self._run(
-            prompts, {"image": images, "video": videos, "audio": audios}, max_tokens=max_tokens
-        )
+        traces = self._run(prompts, (images, videos, audios), max_tokens=max_tokens)
         whole = [trace.prompt_ids + trace.output_ids for trace in traces]
         return [(ids, self._decode(ids, skip_special_tokens=True)) for ids in whole]
 
@@ -107,7 +104,7 @@ class HfRunner(Runner):
         """
         traces = self._run(
             prompts,
-            {"image": images, "video": videos, "audio": audios},
+            (images, videos, audios),
             max_tokens=max_tokens,
             num_logprobs=num_logprobs or 0,
             stop=list(stop_strings or ()),
@@ -135,14 +132,9 @@ class HfRunner(Runner):
         return super()._decoder_prompt(given) if self._family.takes_audio else given
 
     def _generate(self, requests: list[Request]) -> list[Trace]:
-        """One at a time and greedy, so a repeat has the same output and is run once."""
-        distinct = {request.key(): request for request in requests}
         if self._backend is None:
-            traces = super()._generate(list(distinct.values()))
-        else:
-            traces = [trace for _, trace in self._backend.generate(list(distinct.values()), None)]
-        by_key = dict(zip(distinct, traces, strict=True))
-        return [copy.deepcopy(by_key[request.key()]) for request in requests]
+            return super()._generate(requests)
+        return [trace for _, trace in self._backend.generate(requests, None)]
 
     def _decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         if self._backend is not None:

@@ -67,9 +67,7 @@ class VllmRunner(Runner):
         audios: Any = None,
     ) -> list[tuple[list[int], str]]:
         """Each prompt with its output, as ids and as text."""
-        traces = self._run(
-            prompts, {"image": images, "video": videos, "audio": audios}, max_tokens=max_tokens
-        )
+        traces = self._run(prompts, (images, videos, audios), max_tokens=max_tokens)
         return [
             (
                 trace.prompt_ids + trace.output_ids,
@@ -94,7 +92,7 @@ class VllmRunner(Runner):
         """`(token_ids, text, logprobs)` for each prompt, and the prompt's logprobs too if asked for."""
         traces = self._run(
             prompts,
-            {"image": images, "video": videos, "audio": audios},
+            (images, videos, audios),
             max_tokens=max_tokens,
             num_logprobs=num_logprobs or 0,
             num_prompt_logprobs=num_prompt_logprobs,

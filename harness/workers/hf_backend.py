@@ -38,7 +38,8 @@ class Backend:
         **options: Any,
     ) -> None:
         self.dtype = getattr(torch, dtype)
-        self.config, self.processor, self.model = pkgutil.resolve_name(loader)(folder, self.dtype, **options)
+        load = pkgutil.resolve_name(loader)
+        self.config, self.processor, self.model = load(folder, self.dtype, loading.Asked(**options))
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.processor_args = processor_args or {}
         backend = self.processor_args.get("backend")

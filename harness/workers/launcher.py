@@ -87,13 +87,9 @@ def launch(module: str, control: int, preload: bool) -> None:
             os.dup2(log, 1)
             os.dup2(log, 2)
             os.set_inheritable(channel, False)
-            keep(lifeline, partial(run_engine, module, channel), channel)
+            keep(lifeline, partial(serve, module, channel), channel)
         for descriptor in descriptors:
             os.close(descriptor)
-
-
-def run_engine(module: str, channel: int) -> None:
-    serve(module, socket.socket(fileno=channel))
 
 
 def main() -> None:

@@ -28,7 +28,9 @@ def import_engine(module: str) -> Any:
         gc.enable()
 
 
-def serve(module: str, channel: socket.socket) -> None:
+def serve(module: str, descriptor: int) -> None:
+    channel = socket.socket(fileno=descriptor)
+
     def send(**message: Any) -> None:
         channel.sendall(json.dumps(message, default=_encode).encode() + b"\n")
 

@@ -11,7 +11,8 @@ import pytest
 
 from harness import environments
 from harness.core.errors import EngineError, InputError
-from harness.environments import list_environments, recipes, remove_environment, resolve_environment
+from harness.environments import recipes, resolve_environment
+from harness.environments.store import list_environments, remove_environment
 
 FAKE_UV = """
 import json, os, pathlib, sys, time, venv

@@ -11,7 +11,7 @@ from harness import families
 from harness.core.case import Turn
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
-from harness.families import Family, family_for, family_named, register_family, write_tiny
+from harness.families import Family, family_for, register_family, write_tiny
 
 
 @pytest.fixture(autouse=True)
@@ -50,14 +50,14 @@ def test_the_model_type_selects_the_family(family_of):
     assert type(family_of("unheard_of")) is Family
 
 
-def test_an_unknown_name_lists_the_known_ones():
+def test_an_unknown_name_lists_the_known_ones(tmp_path):
     with pytest.raises(InputError, match=r"'lava'.*llava-next"):
-        family_named("lava")
+        write_tiny("lava", tmp_path)
 
 
 def test_finding_the_families_imports_no_engine():
     code = (
-        "import sys; from harness.families import family_named; family_named('llava'); "
+        "import sys; from harness.families import _built_in; assert _built_in(); "
         "print(sorted({'torch', 'transformers', 'vllm'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
@@ -68,7 +68,7 @@ def test_a_users_family_wins_and_the_latest_wins_most(family_of):
     assert register_family(first) is first
     assert type(family_of("llama")) is first
     register_family(second)
-    assert type(family_of("llama")) is family_named("mine") is second
+    assert type(family_of("llama")) is second
 
 
 @pytest.mark.parametrize(

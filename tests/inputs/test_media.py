@@ -14,7 +14,7 @@ from harness.media import image as media
 from harness.media.image import (
     open_picture,
     picture_from_file,
-    prepare_picture,
+    picture_preparer,
     store_image,
     thumbnail,
 )
@@ -47,14 +47,13 @@ def read(path):
 
 
 def prepared(picture, folder, factor=1.0, raw=False):
-    path, notes = prepare_picture(picture, factor, raw, folder)
+    path, notes = picture_preparer(raw, folder)(picture, factor)
     return read(path), notes
 
 
 @pytest.fixture
 def decodes(monkeypatch):
     calls, decode = [], media._decode
-    monkeypatch.setattr(media, "_decoded", {})
     monkeypatch.setattr(media, "_decode", lambda *args: calls.append(args) or decode(*args))
     return calls
 
@@ -109,8 +108,9 @@ def test_pillows_own_limit_neither_applies_nor_changes(tmp_path, monkeypatch, su
 
 def test_a_file_is_decoded_once_to_check_it_and_once_for_all_sizes(tmp_path, decodes):
     noise().save(tmp_path / "a.png")
+    prepare = picture_preparer(False, tmp_path)
     for factor in (0.25, 0.5, 1.0):
-        prepare_picture(picture_from_file(tmp_path / "a.png"), factor, False, tmp_path)
+        prepare(picture_from_file(tmp_path / "a.png"), factor)
     assert len(decodes) == 2
 
 
@@ -210,7 +210,7 @@ def test_a_palette_with_alpha_is_stored(tmp_path):
 def test_bytes_functions_and_files_give_one_stored_file(tmp_path):
     picture = saved(noise(), tmp_path / "a.png")
     pictures = [picture, Picture("b", picture.source.read_bytes()), Picture("c", noise)]
-    assert len({prepare_picture(each, 0.5, False, tmp_path)[0] for each in pictures}) == 1
+    assert len({picture_preparer(False, tmp_path)(each, 0.5)[0] for each in pictures}) == 1
 
 
 def test_rescaling_rounds_down_and_then_transposes():
@@ -221,7 +221,7 @@ def test_rescaling_rounds_down_and_then_transposes():
 @pytest.mark.parametrize("factor", [0, -1, float("nan"), float("inf"), 2000, 1e308])
 def test_bad_size_factors_are_refused(tmp_path, factor):
     with pytest.raises(InputError, match="factor"):
-        prepare_picture(Picture("a", noise), factor, False, tmp_path)
+        prepared(Picture("a", noise), tmp_path, factor)
 
 
 def test_thumbnail_is_a_small_jpeg_and_leaves_the_image_alone():

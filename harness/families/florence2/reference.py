@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -44,25 +45,15 @@ _MARKS = ["od", "/od", "ocr", "/ocr", *(f"loc_{place}" for place in range(1000))
 _MARKS += [*_LATER_MARKS.split(), *_LAST_MARKS.split()]
 
 
-def load(
-    folder: str,
-    dtype: torch.dtype,
-    *,
-    trust_remote_code: bool,
-    weights: bool = True,
-    auto_cls: Any = None,
-    model_kwargs: dict[str, Any] | None = None,
-) -> tuple[Any, Any, Any]:
+def load(folder: str, dtype: torch.dtype, asked: loading.Asked) -> tuple[Any, Any, Any]:
     """As `loading.load`. One class reads either layout, so `auto_cls` has nothing to choose."""
     if not hasattr(transformers, "Florence2ForConditionalGeneration"):
         raise ValueError(f"Transformers {transformers.__version__} has no Florence-2. Use hf@4.56.2 or later")
     stored = read_json(folder, "config.json")
     if not has_microsoft_layout(stored):
-        return loading.load(
-            folder, dtype, trust_remote_code=trust_remote_code, weights=weights, model_kwargs=model_kwargs
-        )
+        return loading.load(folder, dtype, replace(asked, auto_cls=None))
     config, processor = native_config(stored), _processor(folder)
-    if not weights:
+    if not asked.weights:
         return config, processor, None
     renamed = {native_name(name): value for name, value in read_weights(folder).items()}
     if lacking := [name for name in (PROJECTION, SHARED) if name not in renamed]:
@@ -71,7 +62,8 @@ def load(
     for name in TIED:
         renamed.setdefault(name, renamed[SHARED])
     bias = renamed.pop("final_logits_bias", None)
-    model = from_weights(transformers.Florence2ForConditionalGeneration, config, renamed, dtype, model_kwargs)
+    model_class = transformers.Florence2ForConditionalGeneration
+    model = from_weights(model_class, config, renamed, dtype, asked.model_kwargs)
     if bias is not None and bias.any():
         # Microsoft's model adds it to the logits. Transformers' class has no place for it.
         model.lm_head.bias = torch.nn.Parameter(bias.flatten().to(model.lm_head.weight))

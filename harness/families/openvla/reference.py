@@ -40,36 +40,18 @@ class Processor:
         return transformers.BatchFeature(inputs, tensor_type=return_tensors)
 
 
-def load(
-    folder: str,
-    dtype: torch.dtype,
-    *,
-    trust_remote_code: bool,
-    weights: bool = True,
-    auto_cls: Any = None,
-    model_kwargs: dict[str, Any] | None = None,
-) -> tuple[Any, Any, Any]:
+def load(folder: str, dtype: torch.dtype, asked: loading.Asked) -> tuple[Any, Any, Any]:
     """As `loading.load`."""
     stored = read_json(folder, "config.json")
     placeholders = [openvla.placeholder_id(stored)] * openvla.patches(stored)
-    if trust_remote_code and stored.get("auto_map"):
+    if asked.trust_remote_code and stored.get("auto_map"):
         _check_version()
-        config, theirs, model = loading.load(
-            folder,
-            dtype,
-            trust_remote_code=True,
-            weights=weights,
-            auto_cls=auto_cls,
-            model_kwargs=model_kwargs,
-        )
+        config, theirs, model = loading.load(folder, dtype, asked)
         if model is not None:
             model.register_forward_pre_hook(partial(_drop_placeholders, len(placeholders)), with_kwargs=True)
         prepare = theirs.image_processor
-        return (
-            config,
-            Processor(theirs.tokenizer, lambda i: prepare(i)["pixel_values"][0], placeholders),
-            model,
-        )
+        processor = Processor(theirs.tokenizer, lambda i: prepare(i)["pixel_values"][0], placeholders)
+        return config, processor, model
 
     config = own_config(stored)
     # Given the text model's config, it has no reason to ask for the checkpoint's code.
@@ -78,11 +60,11 @@ def load(
     )
     settings = read_json(folder, "preprocessor_config.json")
     processor = Processor(tokenizer, partial(openvla.pixels, settings=settings), placeholders)
-    if not weights:
+    if not asked.weights:
         return config, processor, None
     from harness.families.openvla.model import Prismatic
 
-    model = Prismatic.from_weights(config, read_weights(folder), dtype, model_kwargs)
+    model = Prismatic.from_weights(config, read_weights(folder), dtype, asked.model_kwargs)
     if generation := read_json(folder, "generation_config.json"):
         model.generation_config = transformers.GenerationConfig(**generation)
     return config, processor, model.to(loading.device()).eval()

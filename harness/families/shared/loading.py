@@ -7,6 +7,7 @@ called as `model(**inputs, use_cache=False).logits`, and its processor as `proce
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,45 +28,36 @@ AUTO_CLASSES = (
 )
 
 
+@dataclass(frozen=True)
+class Asked:
+    trust_remote_code: bool
+    weights: bool = True
+    auto_cls: Any = None
+    model_kwargs: dict[str, Any] | None = None
+
+
 def device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def load(
-    folder: str,
-    dtype: torch.dtype,
-    *,
-    trust_remote_code: bool,
-    weights: bool = True,
-    auto_cls: Any = None,
-    model_kwargs: dict[str, Any] | None = None,
-) -> tuple[Any, Any, Any]:
-    """The config, the processor (a text model's is its tokenizer) and, if `weights`, the model."""
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+def load(folder: str, dtype: torch.dtype, asked: Asked) -> tuple[Any, Any, Any]:
+    """The config, the processor (a text model's is its tokenizer) and, if asked for, the model."""
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=asked.trust_remote_code)
     has_processor = any(Path(folder).glob("*processor_config.json"))
     loader = transformers.AutoProcessor if has_processor else transformers.AutoTokenizer
-    processor = loader.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    if not weights:
-        return config, processor, None
-    return config, processor, load_model(folder, config, dtype, trust_remote_code, auto_cls, model_kwargs)
+    processor = loader.from_pretrained(folder, trust_remote_code=asked.trust_remote_code)
+    return config, processor, _load_model(folder, config, dtype, asked) if asked.weights else None
 
 
-def load_model(
-    folder: str,
-    config: Any,
-    dtype: torch.dtype,
-    trust_remote_code: bool,
-    auto_cls: Any = None,
-    model_kwargs: dict[str, Any] | None = None,
-) -> Any:
+def _load_model(folder: str, config: Any, dtype: torch.dtype, asked: Asked) -> Any:
     arguments: dict[str, Any] = {DTYPE_ARGUMENT: dtype}
     if getattr(getattr(config, "text_config", config), "attn_logit_softcapping", None):
         arguments["attn_implementation"] = "eager"  # The default kernel leaves the soft cap out.
     if torch.cuda.device_count() > 1 and transformers.utils.is_accelerate_available():
         arguments["device_map"] = "auto"
-    arguments.update(model_kwargs or {})
-    model, report = (auto_cls or _model_class(config, trust_remote_code)).from_pretrained(
-        folder, trust_remote_code=trust_remote_code, output_loading_info=True, **arguments
+    arguments.update(asked.model_kwargs or {})
+    model, report = (asked.auto_cls or _model_class(config, asked.trust_remote_code)).from_pretrained(
+        folder, trust_remote_code=asked.trust_remote_code, output_loading_info=True, **arguments
     )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
