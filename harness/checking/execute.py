@@ -53,15 +53,15 @@ class Executor:
         return plan
 
     def execute(self, plan: CheckPlan) -> Evidence:
-        """An engine's failure ends the run early, and is among the evidence's incidents."""
+        """An engine's failure ends the run early, and what was gathered by then is kept."""
         evidence = Evidence(plan.terms, list(plan.jobs), notes=list(plan.notes))
         try:
             self._gather(plan, evidence)
         except (EngineError, OSError) as error:
-            evidence.incidents.append(describe_failure(error))
+            evidence.failure = describe_failure(error)
         except KeyboardInterrupt:
             raise CutShort(evidence) from None
-        evidence.incidents += self.incidents(plan)
+        evidence.incidents = self.incidents(plan)
         return evidence
 
     def incidents(self, plan: CheckPlan) -> list[str]:

@@ -27,7 +27,7 @@ def judge(evidence: Evidence) -> Result:
     result = ReadableResult(terms.model, dtype=terms.dtype, family=terms.family, command=terms.command)
     result.reference, result.candidate = evidence.reference, evidence.candidate
     result.tokens, result.pictures = dict(evidence.tokens), dict(evidence.pictures)
-    result.errors = list(evidence.incidents)
+    result.errors = [] if evidence.failure is None else [evidence.failure]
 
     observed = {seen.job.index: seen for seen in evidence.observations}
     errors = {index: found for index, seen in observed.items() if (found := method.measure(seen))}
@@ -43,6 +43,7 @@ def judge(evidence: Evidence) -> Result:
         result.cases.append(case)
         if seen := observed.get(job.index):
             _judge_case(result, seen, terms, errors.get(job.index), mean_is_over)
+    result.errors += evidence.incidents
 
     _summarise_stages(result, evidence)
     result.notes = [*evidence.notes, *map(sentence, _notes(evidence, list(observed.values())))]

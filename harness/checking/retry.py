@@ -55,7 +55,7 @@ class Retrier:
         evidence, index = self.executor.execute(retry), self.plan.jobs[number].index
         seen = next((seen for seen in evidence.observations if seen.job.index == index), None)
         if seen is None:
-            raise EngineError("\n".join(evidence.incidents) or "The case did not run again.")
+            raise EngineError(evidence.failure or "The case did not run again.")
         errors, stage = retry.method.measure(seen), self.result.stage
         found = compare_case(seen, evidence.terms, errors, self.result.allowance, mean_is_over=True)
         if retry.method.failure(seen.pair) or (stage and found.get(stage)):

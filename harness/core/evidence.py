@@ -136,8 +136,10 @@ class Evidence:
     """Why there is no noise, if there is none."""
     media_probe: tuple[StoredTrace, StoredTrace] | None = None
     """The reference on one prompt, with two different images or clips."""
+    failure: str | None = None
+    """What ended the run early."""
     incidents: list[str] = field(default_factory=list)
-    """What ended the run early, and the crashes that an engine was started again after."""
+    """Crashes that an engine was started again after."""
     notes: list[str] = field(default_factory=list)
     tokens: dict[int, str] = field(default_factory=dict)
     """The text of each token id that a result may show."""

@@ -129,6 +129,7 @@ def test_a_planned_case_that_never_ran_is_no_pass(pairs, data):
 @given(st.lists(any_pair, max_size=4))
 def test_a_run_with_an_incident_has_no_verdict(pairs):
     assert judge(replace(evidence(pairs), incidents=["vLLM was killed."])).verdict == "error"
+    assert judge(replace(evidence(pairs), failure="")).verdict == "error"
 
 
 @seeded
