@@ -117,7 +117,8 @@ def test_its_recording_is_replayed(parity, llava):
 
 def test_result_attributes_and_json_fields(llava):
     def spoil(model):
-        model.language_model.model.layers[1].mlp.down_proj.weight.data.mul_(1.1)
+        mlp = model.language_model.model.layers[1].mlp
+        mlp.register_forward_hook(lambda _module, _inputs, output: output * 1.1)
 
     with harness.VllmRunner(llava) as runner:
         runner.apply_model(spoil)
