@@ -156,6 +156,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     code = COULD_NOT_RUN
     try:
+        _retire_results(sys.argv[1:])
         code = cli(standalone_mode=False) or 0
     except click.ClickException as error:
         code = BAD_INPUT
@@ -169,6 +170,17 @@ def main() -> None:
         traceback.print_exc()
     finally:
         sys.exit(code)  # Even if printing the error failed, as it does into a closed pipe.
+
+
+def _retire_results(words: list[str]) -> None:
+    """First of all, since even a misspelt flag must not leave the last run's pass for CI to read."""
+    if words[:1] != ["check"] or {"-h", "--help"} & set(words):
+        return
+    from harness.report.saving import retire
+
+    given = check.make_context("check", words[1:], resilient_parsing=True, ignore_unknown_options=True).params
+    for path in filter(None, (given.get("json_path"), given.get("html_path"))):
+        retire(path)
 
 
 def _publish(result: Result, json_path: Path | None, html_path: Path | None) -> None:

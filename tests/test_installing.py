@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -46,3 +47,14 @@ def test_an_installed_copy_checks_the_vllm_that_is_there(tmp_path, source):
     assert "EQUIVALENT" in call(python.with_name("vllm-parity"), *check, cwd=tmp_path)
     (tmp_path / "test_mine.py").write_text(USERS_TEST)
     assert "1 passed" in call(python, "-m", "pytest", "-m", "core_model", "test_mine.py", cwd=tmp_path)
+
+
+def test_installed_on_its_own_it_has_all_that_the_reference_needs(tmp_path):
+    call(*UV, "venv", "--python", sys.executable, "env", cwd=tmp_path)
+    # The versions that vLLM runs with, as limits on what is installed and not as a list of it.
+    pins = [f"{name}=={version(name)}" for name in ("torch", "torchvision", "transformers", "pillow")]
+    (tmp_path / "pins.txt").write_text("\n".join(pins))
+    call(*UV, "pip", "install", "--python", "env/bin/python", "--constraints", "pins.txt", ROOT, cwd=tmp_path)
+    check = ["check", "HuggingFaceTB/SmolVLM-256M-Instruct", "--size-factors", "0.25", "--max-tokens", 4]
+    candidate = ["--candidate", f"vllm@{sys.executable}"]
+    assert "EQUIVALENT" in call(tmp_path / "env/bin/vllm-parity", *check, *candidate, cwd=tmp_path)

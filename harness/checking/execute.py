@@ -10,7 +10,7 @@ from harness.checking.observe import Observer
 from harness.checking.plan import CheckPlan
 from harness.compare.guards import responds
 from harness.compare.values import measure
-from harness.core.errors import EngineError
+from harness.core.errors import EngineError, out_of_memory
 from harness.core.evidence import COARSEST_FIRST, CaseNoise, Evidence, Noise
 from harness.core.job import BATCH_SIZE, Job, rounds
 from harness.core.progress import Progress
@@ -57,7 +57,7 @@ class Executor:
         evidence = Evidence(plan.terms, list(plan.jobs), notes=list(plan.notes))
         try:
             self._gather(plan, evidence)
-        except (EngineError, OSError) as error:
+        except (EngineError, OSError, MemoryError) as error:
             evidence.failure = describe_failure(error)
         except KeyboardInterrupt:
             raise CutShort(evidence) from None
@@ -103,7 +103,8 @@ class Executor:
             if trace.failure:
                 raise EngineError(f"Transformers in {plan.noisy_dtype} broke on {job.name}: {trace.failure}")
             if trace.ran and exact[job.index].ran:
-                errors = measure(exact[job.index].logprobs, trace.logprobs, job.request.num_logprobs)
+                k = job.request.num_logprobs
+                errors = measure(exact[job.index].logprobs, trace.logprobs, k, trace.output_ids)
                 noise[job.index] = CaseNoise(errors.mean, errors.worst, len(errors))
             self.progress.show("Measuring the rounding noise", len(noise), len(cases))
         return Noise(plan.noisy_dtype, noise)
@@ -207,4 +208,4 @@ def _groups(jobs: Sequence[Job], sessions: set[Session]) -> Iterator[list[list[J
 def describe_failure(error: Exception) -> str:
     if isinstance(error, OSError):
         return f"{error}. Free some disk space, or set TMPDIR to a folder that has some."
-    return str(error)
+    return str(out_of_memory("The run") if isinstance(error, MemoryError) else error)

@@ -53,6 +53,7 @@ def make_jobs(
         cases = [(case if case.images else _with_blank_image(case), is_own) for case, is_own in cases]
     prepare = picture_preparer(options.raw_images, spool)
     jobs = [job for case, is_own in cases for job in _jobs(case, is_own, options, family, spool, prepare)]
+    jobs.sort(key=lambda job: job.is_extra)
     return select([replace(job, index=index) for index, job in enumerate(jobs)], options.only)
 
 
@@ -69,12 +70,16 @@ def _with_blank_image(case: Case) -> Case:
 
 def as_recorded(jobs: list[Job], recorded: Sequence[Job], notes: list[str]) -> list[Job]:
     """The jobs, with a recording's own files where another library made those from the same source."""
+    old_of = {job.index: job.request for job in recorded}
+    if recorded and any(job.is_extra and job.index not in old_of for job in jobs):
+        jobs = [job for job in jobs if job.index in old_of or not job.is_extra]
+        notes.append("The recording only scored its cases' answers. Record it again to check generating too.")
     swaps = {
         path: old
         for job in jobs
-        if job.index < len(recorded)
+        if job.index in old_of
         for medium, files in media_of(job.request)
-        for path, old in zip(files, getattr(recorded[job.index].request, medium.field), strict=False)
+        for path, old in zip(files, getattr(old_of[job.index], medium.field), strict=False)
         if Path(path).name != Path(old).name and medium.alike(path, old)
     }
     if swaps:
@@ -161,7 +166,7 @@ def _jobs(
     spool: Path,
     prepare: Callable[[Picture, float], tuple[Path, list[str]]],
 ) -> Iterator[Job]:
-    """One job for each answer that the case brings, and one that generates if it ends with a question."""
+    """One job for each answer that the case brings, and one that generates an answer to its last question."""
     _check_fit(case, family)
     turns = [
         replace(turn, text=turn.text + family.default_prompt)
@@ -176,8 +181,9 @@ def _jobs(
         for at, turn in enumerate(turns)
         if score_answers and at and turn.role == "assistant"
     ]
-    if turns[-1].role != "assistant":
-        asks.append((case.name, turns, None))
+    is_answered = turns[-1].role == "assistant"
+    if len(turns) > is_answered:
+        asks.append((case.name, turns[: len(turns) - is_answered], None))
     for name, asked, answer in asks:
         shown = prepared[: sum(turn.text.count(IMAGE_MARK) for turn in asked)]
         prompt = family.prompt(asked)
@@ -205,4 +211,5 @@ def _jobs(
             size_factor=case.size_factor if shown else None,
             quirks=sorted({quirk for _, quirks in shown for quirk in quirks}),
             raw=options.raw_images,
+            is_extra=is_answered and answer is None,
         )

@@ -61,7 +61,7 @@ def compare_case(
 ) -> dict[Stage, Finding | None]:
     """The stages at which a case can be compared, earliest first, each with its difference if it has one."""
     pair, method = seen.pair, METHODS[terms.method]
-    if pair.reference.failure is not None or pair.candidate.failure is not None:
+    if any(not trace.ran and trace.refusal is None for trace in (pair.reference, pair.candidate)):
         return {}
     found: dict[Stage, Finding | None] = {"prompt": case_prompt_finding(seen, terms.placeholder_id)}
     if seen.pixels_compared:
@@ -155,6 +155,10 @@ def _notes(evidence: Evidence, observations: Sequence[Observation]) -> Iterator[
         yield Remark("some_refused", {"count": refused})
     if cut := sum(map(_is_cut, observations)):
         yield Remark("some_cut", {"count": cut})
+    if unseen := sum(
+        s.pair.reference.from_front_end or s.pair.candidate.from_front_end for s in observations
+    ):
+        yield Remark("front_end_pixels", {"count": unseen})
     candidate = evidence.candidate
     wants_split = any(job.schedule == "split" for job in evidence.jobs)
     if wants_split and candidate and not candidate.settings.get("splits prefills"):

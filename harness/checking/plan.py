@@ -98,6 +98,15 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     if not options.model:
         raise InputError("No model was given. Name one on the Hub or a folder: vllm-parity check MODEL.")
 
+    if options.candidate_model and candidate and candidate.preset.model not in ("", options.candidate_model):
+        raise InputError(
+            f"The candidate has already run or loaded {candidate.preset.model}, so --candidate-model cannot "
+            "change that. Leave it out, or name an engine as the candidate."
+        )
+    # A runner that was opened at a revision brings it to the other side.
+    pinned = next((p.revision for p in presets if p.revision and p.model == options.model), None)
+    options = replace(options, revision=options.revision or pinned)
+
     loads = [engine is None or Capability.LOAD in engine.capabilities for engine in (reference, candidate)]
     needs_weights = (loads[0] and not one_sided) or (loads[1] and not options.candidate_model)
     family, candidate_family = find_families(options, needs_weights)
@@ -108,7 +117,6 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     else:
         jobs = make_jobs(options, own_cases, family, processor_args, folder)
         jobs = as_recorded(jobs, recorded.jobs, notes)
-    notes += [] if one_sided else _notes(options, family, jobs)
 
     told = replace(options, processor_args=processor_args)
     dtype = default_dtype(options, candidate_family, recorded.dtype)
@@ -117,6 +125,8 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
         is_exact = Capability.NOISE in reference.capabilities
         dtype = "float32" if is_exact and float32_fits(family) else theirs.dtype
         ours = make_side(reference, family, dtype, told, jobs, cached=is_exact)
+    notes += _set_aside(options, ours, theirs, jobs)
+    notes += [] if one_sided else _notes(options, family, jobs, theirs)
     exact = _float32_reference(ours, family, told)
     return CheckPlan(options, method_for(options), family, tuple(jobs), ours, theirs, *exact, tuple(notes))
 
@@ -160,11 +170,28 @@ def _processor_args(
     return lighter
 
 
-def _notes(options: Options, family: Family, jobs: Sequence[Job]) -> Iterator[str]:
+def _set_aside(options: Options, reference: Side, candidate: Side, jobs: Sequence[Job]) -> Iterator[str]:
+    """The options that reach neither side."""
+    for kind, flag in (("engine_args", "--engine-arg"), ("processor_args", "--processor-arg")):
+        applied = [getattr(side, kind) for side in (reference, candidate) if side.can(Capability.GENERATE)]
+        given = {key: value for key, value in getattr(options, kind).items() if key != "revision"}
+        if lost := [
+            key for key, value in given.items() if not any((key, value) in a.items() for a in applied)
+        ]:
+            yield f"{flag} {', '.join(lost)} was set aside: no side is an engine that starts with it."
+    if options.processor_args and not any(job.request.files for job in jobs):
+        yield "--processor-arg was set aside: no case has an image or audio."
+    if options.images and options.size_factors == ():
+        yield "The images were set aside, since an empty list of size factors asks for prompts with no image."
+    elif options.size_factors and not any(job.request.images for job in jobs):
+        yield "--size-factors was set aside: no case has an image."
+
+
+def _notes(options: Options, family: Family, jobs: Sequence[Job], candidate: Side) -> Iterator[str]:
     """What a user should know about the plan that is no difference in itself."""
     if options.candidate_model:
         yield f"The candidate ran another checkpoint: {options.candidate_model}."
-    yield from method_for(options).notes(family.checkpoint)
+    yield from method_for(options).notes(family.checkpoint, candidate)
     if needs_blank_image(options, family):
         yield "This model cannot run without an image, so with no size factors its prompts got a blank one."
     if family.text_only_note and not all(job.request.images for job in jobs):

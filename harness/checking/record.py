@@ -43,8 +43,8 @@ def record(options: Options, path: Path) -> list[str]:
 def _unfit(executor: Executor, plan: CheckPlan, traced: list[tuple[Job, Trace]]) -> str | None:
     """Why agreement with this recording would prove nothing."""
     for job, trace in traced:
-        if trace.failure:
-            return f"The engine broke on {job.name}: {trace.failure}"
+        if trace.failure or trace.skipped:
+            return f"The engine could not run {job.name}: {trace.failure or trace.skipped}"
         if not job.request.allowed_ids and not math.isfinite(trace.logprobs.values.sum()):
             return f"The engine gave NaN or infinity on {job.name}. Try another --dtype."
     if not any(trace.output_ids for _, trace in traced):

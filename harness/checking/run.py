@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from harness.checking.execute import CutShort, Executor, describe_failure
 from harness.checking.explain import explain
 from harness.checking.judge import judge
-from harness.checking.plan import make_plan
+from harness.checking.plan import CheckPlan, make_plan
 from harness.checking.retry import Retrier
 from harness.core.errors import EngineError
 from harness.core.evidence import Evidence
@@ -40,7 +40,7 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
             executor = Executor(stack)
             plan = executor.with_dtypes(plan)
             try:
-                evidence = executor.execute(plan)
+                evidence = _at_one_time(executor, plan)
             except CutShort as cut:
                 result = judge(cut.evidence)
                 raise
@@ -50,7 +50,7 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
                 _investigate(Retrier(executor, plan, result))
             elif options.explain and result.verdict == "equivalent":
                 result.notes.append("Nothing differs, so there is no location to name.")
-    except (EngineError, OSError) as error:
+    except (EngineError, OSError, MemoryError) as error:
         result.verdict = "error"
         result.errors.append(describe_failure(error))
     except KeyboardInterrupt:
@@ -60,6 +60,14 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
     finally:
         result.seconds = time.monotonic() - began
     return result
+
+
+def _at_one_time(executor: Executor, plan: CheckPlan) -> Evidence:
+    """A chat template may print the date. If that changed between the two sides' turns, both run again."""
+    before, evidence = plan.family.checkpoint.clock(), executor.execute(plan)
+    if plan.family.checkpoint.clock() != before and judge(evidence).stage == "prompt":
+        evidence = executor.execute(plan)
+    return evidence
 
 
 def _investigate(retrier: Retrier) -> None:

@@ -21,8 +21,7 @@ from harness.workers.settings import package_versions
 def find_families(options: Options, needs_weights: bool = True) -> tuple[Family, Family]:
     """The model's and the candidate's, with their checkpoints on this machine."""
 
-    def find(model: str, weights: bool) -> Family:
-        revision = options.engine_args.get("revision") if model == options.model else None
+    def find(model: str, revision: str | None, weights: bool) -> Family:
         family = family_for(
             find_checkpoint(model, revision, weights=weights and method_for(options).runs_model)
         )
@@ -35,8 +34,13 @@ def find_families(options: Options, needs_weights: bool = True) -> tuple[Family,
             )
         return family
 
-    family = find(options.model, needs_weights)
-    return family, find(options.candidate_model, True) if options.candidate_model else family
+    theirs = options.engine_args.get("revision")
+    if options.candidate_model:
+        return find(options.model, options.revision, needs_weights), find(
+            options.candidate_model, theirs, True
+        )
+    family = find(options.model, options.revision or theirs, needs_weights)
+    return family, find(options.model, theirs, True) if options.revision and theirs else family
 
 
 def default_candidate(family: Family, notes: list[str]) -> Engine:

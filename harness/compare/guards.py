@@ -23,7 +23,7 @@ RESPONSE = 1e-3
 """Another image must move some logprob by this many nats."""
 
 
-def all_refused(evidence: Evidence, *_: object) -> Remark | None:
+def mostly_refused(evidence: Evidence, *_: object) -> Remark | None:
     everything = evidence.observations
     with_media = [seen for seen in everything if seen.job.request.files]
     if not everything:
@@ -31,6 +31,10 @@ def all_refused(evidence: Evidence, *_: object) -> Remark | None:
     for code, cases in (("all_refused", everything), ("all_media_refused", with_media)):
         if cases and not any(seen.pair.ran for seen in cases):
             return Remark(code, {"words": cases[0].pair.candidate.refusal})
+    for cases in (everything, with_media):
+        if len(refused := [seen for seen in cases if seen.pair.refused]) > len(cases) / 2:
+            facts = {"count": len(refused), "total": len(cases), "words": refused[0].pair.candidate.refusal}
+            return Remark("mostly_refused", facts)
     return None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -71,11 +72,12 @@ def who_follows(reference: bool, candidate: bool, what: str) -> Remark:
 def pixel_finding(
     reference: Sequence[np.ndarray], candidate: Sequence[np.ndarray], dtypes: Sequence[str]
 ) -> Finding | None:
-    """Engines batch and pad the same values differently, so those are compared as one run of values."""
+    """Engines batch and pad the same tiles differently, so only a tile's own shape has to agree."""
     ours, theirs = flatten(reference), flatten(candidate)
-    if len(ours) != len(theirs):
+    is_padded = len(ours) != len(theirs)
+    if is_padded:
         ours, theirs = ours[ours != 0], theirs[theirs != 0]  # Padding, if that is all that differs.
-    if len(ours) != len(theirs):
+    if len(ours) != len(theirs) or not (is_padded or _same_tiles(reference, candidate)):
         shapes = {"reference": [t.shape for t in reference], "candidate": [t.shape for t in candidate]}
         return Finding("pixels", code="pixel_shapes", facts=shapes)
     allowed = PIXEL_SLACK + sum(ROUNDING.get(dtype, 0.0) for dtype in dtypes) * np.abs(ours)
@@ -89,6 +91,15 @@ def pixel_finding(
     facts |= {"reference": ours[worst].item(), "candidate": theirs[worst].item()}
     size, allowance = float(gaps[worst]), float(allowed[worst])
     return Finding("pixels", size=size, allowance=allowance, code="pixel_values", facts=facts)
+
+
+def _same_tiles(reference: Sequence[np.ndarray], candidate: Sequence[np.ndarray]) -> bool:
+    """By their rows and columns, or by the length of a patch if a side keeps a plain list of patches."""
+    axes = 2 if all(tensor.ndim > 2 for tensor in (*reference, *candidate)) else 1
+    ours, theirs = (
+        [shape for shape, _ in groupby(t.shape[-axes:] for t in side)] for side in (reference, candidate)
+    )
+    return ours == theirs
 
 
 def few_levels_apart(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +18,7 @@ class Errors:
     means: np.ndarray
     """The mean absolute difference over the candidate's top k."""
     worsts: np.ndarray
-    """The largest over both sides' top k."""
+    """The largest over both sides' top k and the output's own token."""
     worst_tokens: np.ndarray
     agreements: np.ndarray
     """Whether both sides rank the same token first."""
@@ -36,10 +37,10 @@ class Errors:
         return float(self.worsts.max(initial=0.0))
 
 
-def measure(reference: Logprobs, candidate: Logprobs, k: int) -> Errors:
-    rows = [
-        _position(ours, theirs, k) for ours, theirs in zip(reference.rows(), candidate.rows(), strict=True)
-    ]
+def measure(reference: Logprobs, candidate: Logprobs, k: int, tokens: Sequence[int] = ()) -> Errors:
+    """`tokens` is the output itself, which for a given answer may lie outside both sides' top k."""
+    both = zip(reference.rows(), candidate.rows(), strict=True)
+    rows = [_position(ours, theirs, k, tokens[at : at + 1]) for at, (ours, theirs) in enumerate(both)]
     return Errors(*np.array(rows, dtype=float).reshape(-1, 5).T)
 
 
@@ -49,7 +50,9 @@ def value_of(row: dict[int, float], token: int, k: int) -> float:
     return row.get(token, values[min(k, len(values)) - 1])
 
 
-def _position(reference: dict[int, float], candidate: dict[int, float], k: int) -> tuple[float, ...]:
+def _position(
+    reference: dict[int, float], candidate: dict[int, float], k: int, own: Sequence[int]
+) -> tuple[float, ...]:
     if not all(map(math.isfinite, [*reference.values(), *candidate.values()])):
         return math.inf, math.inf, next(iter(candidate)), False, math.inf
 
@@ -61,7 +64,10 @@ def _position(reference: dict[int, float], candidate: dict[int, float], k: int) 
         return abs(difference) if token in candidate else max(0.0, -difference)
 
     top = list(candidate)[:k]
-    gaps = {token: gap(token) for token in [*top, *list(reference)[:k]]}
+    gaps = {
+        token: gap(token)
+        for token in [*top, *list(reference)[:k], *(t for t in own if t in reference and t in candidate)]
+    }
     worst = max(gaps, key=gaps.__getitem__)
     # A tie for first place has no wrong order.
     agree = candidate.get(next(iter(reference))) == candidate[top[0]]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -56,12 +58,23 @@ class Checkpoint:
         return nested or self.read("preprocessor_config.json")
 
     @cached_property
+    def chat_templates(self) -> str:
+        """The text of all that it has."""
+        configs = ("chat_template.json", "tokenizer_config.json", "processor_config.json")
+        stored = [self.read(name).get("chat_template") or "" for name in configs]
+        files = [path.read_text(errors="replace") for path in self.folder.glob("chat_template.jinja")]
+        return "".join(map(str, [*stored, *files]))
+
+    @property
     def has_chat_template(self) -> bool:
-        files = ("chat_template.jinja", "chat_template.json")
-        configs = ("tokenizer_config.json", "processor_config.json")
-        return any((self.folder / name).is_file() for name in files) or any(
-            self.read(name).get("chat_template") for name in configs
-        )
+        return bool(self.chat_templates)
+
+    def clock(self) -> list[str]:
+        """What its chat templates would read from the clock now. Nothing, if they do not look."""
+        if "strftime_now" not in self.chat_templates:
+            return []
+        formats = re.findall(r"""strftime_now\(\s*\\?["'](.*?)\\?["']""", self.chat_templates)
+        return [time.strftime(form) for form in ("%F", *formats)]
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -95,8 +108,19 @@ class Checkpoint:
 
     @property
     def context(self) -> int | None:
-        """The most tokens that its config allows."""
-        return self._first("max_position_embeddings", "n_positions", "max_target_positions", "seq_length")
+        """The most tokens that its config allows. Some kinds of rope scaling stretch the stated number."""
+        stated = self._first("max_position_embeddings", "n_positions", "max_target_positions", "seq_length")
+        rope = self.text_config.get("rope_parameters") or self.text_config.get("rope_scaling") or {}
+        stretches = rope.get("rope_type", rope.get("type")) in ("linear", "dynamic")
+        is_stretched_already = "gemma3" in self.config.get("model_type", "")
+        return stated and int(
+            stated * ((rope.get("factor") or 1) if stretches and not is_stretched_already else 1)
+        )
+
+    @property
+    def has_experts(self) -> bool:
+        names = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+        return (self._first(*names) or 0) > 1
 
     @property
     def layers(self) -> int:

@@ -13,6 +13,10 @@ class EngineError(RuntimeError):
     """An engine could not run. The command exits with 3."""
 
 
+def out_of_memory(what: str) -> EngineError:
+    return EngineError(f"{what} does not fit in the memory that is free. Free some, or give a smaller input.")
+
+
 @contextmanager
 def loaded(point: Any) -> Iterator[Any]:
     """What an entry point names. Any error in loading it, or in the block that checks it, is bad input."""

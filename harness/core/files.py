@@ -24,6 +24,7 @@ def cache_folder() -> Path:
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only if the block ends without an error."""
+    path = Path(os.path.realpath(path))  # A link is written through, not replaced.
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:

@@ -22,6 +22,8 @@ def find_checkpoint(
     """Both engines read the one folder that this gives, so they cannot get different revisions."""
     path = Path(name).expanduser()
     if name and path.is_dir():
+        if revision:
+            raise InputError(f"{name} is a folder, so it has no revision {revision}. Leave the revision out.")
         checkpoint = Checkpoint(name, path.resolve())
     elif path.is_file():
         raise InputError(f"{name} is a file. Give the checkpoint's folder, or its name on the Hub.")

@@ -25,6 +25,8 @@ class Job:
     """What the engines treat differently in its images' files."""
     raw: bool = False
     """Its images are handed over with those quirks."""
+    is_extra: bool = False
+    """It generates for a case that brings its own answer. These come last, and older recordings lack them."""
 
 
 def rounds(jobs: Sequence[Job]) -> list[list[Job]]:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.errors import InputError
+from harness.core.secrets import hide
 
 DTYPES = {
     "auto": "auto",
@@ -87,6 +88,11 @@ class Options:
     candidate_model: str | None = _option(
         None, "Another checkpoint for the candidate.", "MODEL", **_CHECK_ONLY
     )
+    revision: str | None = _option(
+        None,
+        "MODEL's branch, tag or commit on the Hub. The candidate has it too, unless it has its own.",
+        "REV",
+    )
     dtype: str = _option(
         "auto",
         "auto, float32, float16 or bfloat16. auto is float32 on a CPU and the checkpoint's own on a GPU.",
@@ -145,6 +151,10 @@ class Options:
             _check_positive(factor, float, "a size factor")
         for name, flag in FLAGS.items():
             value = getattr(self, name)
+            if value == "" and not flag.repeatable:
+                raise InputError(
+                    f"--{flag.name} is empty, as an unset shell variable leaves it. Give a value."
+                )
             if flag.parse is parse_arguments:
                 settle({name: dict(value or {})})
             elif flag.repeatable:
@@ -186,10 +196,10 @@ class Options:
             if flag.parse is parse_factors:
                 values = [",".join(f"{factor:g}" for factor in value)]
             elif flag.parse is parse_arguments:
-                values = [f"{key}={json.dumps(entry, default=repr)}" for key, entry in value.items()]
+                values = [f"{key}={json.dumps(entry, default=repr)}" for key, entry in hide(value).items()]
             for entry in values:
                 words += [f"--{flag.name}", str(entry)] if isinstance(entry, str | Path | Real) else []
-        return shlex.join(words)
+        return " ".join(map(_quoted, words))
 
 
 FLAGS: dict[str, Flag] = {
@@ -210,6 +220,16 @@ def given_options(values: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in given.items()
         if value is not None and value is not False and value != ()
     }
+
+
+def _quoted(word: str) -> str:
+    """For a shell, on one line. What a terminal would hide or obey is spelled in bash's $'...' form."""
+    if word.isprintable():
+        return shlex.quote(word)
+    data = word.encode(errors="surrogatepass")
+    return (
+        "$'" + "".join(chr(b) if 32 <= b < 127 and chr(b) not in "'\\" else f"\\x{b:02x}" for b in data) + "'"
+    )
 
 
 def _check_positive(value: Any, kind: type, name: str) -> None:

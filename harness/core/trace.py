@@ -118,10 +118,14 @@ class Trace:
     """The engine's words, if it turned the input down. Nothing else is set then."""
     failure: str | None = None
     """Why the engine broke on this input. Nothing else is set then."""
+    skipped: str | None = None
+    """Why we did not give it the input. Nothing else is set then."""
+    from_front_end: bool = False
+    """Its pixels are those that the processor made, as the ones that reached the model could not be seen."""
 
     @property
     def ran(self) -> bool:
-        return self.refusal is None and self.failure is None
+        return self.refusal is None and self.failure is None and self.skipped is None
 
     def to_json(self) -> dict[str, Any]:
         data = {item.name: getattr(self, item.name) for item in fields(self)}

@@ -50,6 +50,7 @@ class Preset:
     """What is already settled about an engine that has run, or is running. A plan adopts it."""
 
     model: str = ""
+    revision: str | None = None
     dtype: str = ""
     processor_args: dict[str, Any] | None = None
     jobs: Sequence[Job] = ()

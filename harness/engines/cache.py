@@ -114,7 +114,8 @@ class CachedSession(Session):
         return [arguments, _fingerprint(command, json.dumps(variables)), on_gpu]
 
     def _path(self, *key: Any) -> Path:
-        return self._folder / f"{digest(json.dumps([self._identity, key], sort_keys=True).encode())}.zip"
+        whole = [self._identity, self.side.checkpoint.clock(), key]
+        return self._folder / f"{digest(json.dumps(whole, sort_keys=True).encode())}.zip"
 
     def _write(self, path: Path, document: Any, files: Sequence[str] = ()) -> None:
         with suppress(OSError):

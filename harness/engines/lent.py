@@ -19,7 +19,8 @@ class LentEngine(Engine):
     @property
     def preset(self) -> Preset:
         side = self._side
-        return Preset(dtype=side.dtype, processor_args=side.processor_args, patched=self._session.patched)
+        name, commit, patched = side.checkpoint.name, side.checkpoint.revision, self._session.patched
+        return Preset(name, commit, side.dtype, side.processor_args, patched=patched)
 
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
         return replace(self._side.engine.accept(self._side, jobs), engine=self)

@@ -16,6 +16,7 @@ from harness.core.errors import EngineError, InputError
 from harness.core.job import Job
 from harness.core.progress import say
 from harness.core.result import Setup
+from harness.core.secrets import hide
 from harness.core.trace import Capture, Target, Trace, load_array
 from harness.engines.base import Capability, Engine, Session, Side, Traces
 from harness.engines.capacity import DTYPE_BYTES, GIB, Capacity, round_up
@@ -112,7 +113,7 @@ class LocalSession(Session):
             **(self._described or {}),
             model=self.side.checkpoint.name,
             checkpoint=self.side.checkpoint.identity,
-            arguments={name: values for name, values in arguments.items() if values},
+            arguments=hide({name: values for name, values in arguments.items() if values}),
         )
 
     def start(self) -> Worker:

@@ -60,6 +60,7 @@ def worker_variables(environment: Environment) -> dict[str, str]:
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "RAY_USAGE_STATS_ENABLED": "0",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_PARITY_SCRATCH": str(scratch_folder()),
         "PYTHONUNBUFFERED": "1",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_import_folder()), os.environ.get("PYTHONPATH")])),
     }

@@ -15,6 +15,7 @@ from harness.core.errors import InputError
 from harness.core.evidence import Noise
 from harness.core.job import Job
 from harness.core.result import Setup
+from harness.core.secrets import hide
 from harness.core.trace import Trace
 from harness.engines.base import Capability, Engine, Preset, Session, Side, Traces
 from harness.engines.bundle import Damaged, in_folder, portable, read_bundle, restore, write_bundle
@@ -36,7 +37,7 @@ class RecordedEngine(Engine):
     def preset(self) -> Preset:
         recording, setup = self._recording, self._recording.setup
         processor_args = setup.arguments.get("processor", {})
-        return Preset(setup.model, setup.dtype, processor_args, recording.jobs, recording.noise)
+        return Preset(setup.model, None, setup.dtype, processor_args, recording.jobs, recording.noise)
 
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
         recorded = {job.index: job.request.key() for job in self._recording.jobs}
@@ -55,12 +56,14 @@ class Replay(Session):
     def __init__(self, side: Side, recording: Recording) -> None:
         super().__init__(side)
         self._recording = recording
+        self._traces = {job.index: trace for job, trace in zip(recording.jobs, recording.traces, strict=True)}
 
     def setup(self) -> Setup:
-        return replace(self._recording.setup, recorded=True)
+        setup = self._recording.setup
+        return replace(setup, arguments=hide(setup.arguments), recorded=True)
 
     def generate(self, jobs: Sequence[Job], spool: Path | None) -> Traces:
-        return ((job, self._recording.traces[job.index]) for job in jobs)
+        return ((job, self._traces[job.index]) for job in jobs)
 
 
 @dataclass(frozen=True)
@@ -102,10 +105,12 @@ class Recording:
 
     @classmethod
     def _from_document(cls, document: dict[str, Any], folder: Path) -> Recording:
-        jobs = []
-        for index, job in enumerate(TypeAdapter(list[Job]).validate_python(document["cases"])):
-            request = job.request.with_files(lambda name: in_folder([name], folder)[0])
-            jobs.append(replace(job, index=index, request=request))
+        jobs = [
+            replace(job, request=job.request.with_files(lambda name: in_folder([name], folder)[0]))
+            for job in TypeAdapter(list[Job]).validate_python(document["cases"])
+        ]
+        if len({job.index for job in jobs}) != len(jobs):
+            raise Damaged("two cases have one index")
         traces = [restore(case["trace"], folder) for case in document["cases"]]
         setup = TypeAdapter(Setup).validate_python(document["setup"])
         noise = document["noise"] and TypeAdapter(Noise).validate_python(document["noise"])

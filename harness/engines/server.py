@@ -18,6 +18,7 @@ import numpy as np
 from harness.core.errors import EngineError, InputError
 from harness.core.job import Job
 from harness.core.result import Setup
+from harness.core.secrets import hide
 from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt
 from harness.engines.base import Capability, Engine, Session, Side, Traces
 from harness.engines.server_client import Client, Rejected, server_url
@@ -61,7 +62,7 @@ class ServerSession(Session):
         with suppress(Rejected, EngineError, KeyError, TypeError):
             version = str(self._client.call("/version")["version"])
         settings = {"served model": self._model["id"], "context": self._model.get("max_model_len")}
-        arguments = {"processor": self._processor_args} if self._processor_args else {}
+        arguments = {"processor": hide(self._processor_args)} if self._processor_args else {}
         name, url = self._checkpoint.name, self._client.url
         if (dtype := self.side.dtype) == "auto":
             dtype = self._guess_dtype()

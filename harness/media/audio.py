@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.core.errors import InputError
+from harness.core.errors import InputError, out_of_memory
 from harness.core.files import store
 from harness.media.base import Medium
 
 SAMPLE_RATE = 16_000
 _MAX_SECONDS = 3600
+_BLOCK = 1 << 20
 _HEADER = struct.Struct("<4s4x8s4xHHI6xH4sI")
 
 
@@ -48,7 +49,7 @@ def load_audio(source: Path | tuple[np.ndarray, int]) -> tuple[np.ndarray, int]:
 def resample(samples: np.ndarray, rate: int, new_rate: int = SAMPLE_RATE) -> np.ndarray:
     import soxr
 
-    return samples if rate == new_rate else soxr.resample(samples.astype(np.float64), rate, new_rate, "VHQ")
+    return samples if rate == new_rate else soxr.resample(np.asarray(samples, np.float32), rate, new_rate)
 
 
 def read_wav(path: str | Path) -> tuple[np.ndarray, int]:
@@ -84,7 +85,13 @@ def _read(path: Path) -> tuple[np.ndarray, int]:
             raise InputError(f"Audio {path} does not exist or is not a file. Check its path.")
         with path.open("rb") as file, soundfile.SoundFile(file) as sound:
             _check_length(f"Audio {path}", sound.frames / sound.samplerate)
-            return sound.read(dtype="float32"), sound.samplerate
+            # A block at a time, so that only one channel's worth is ever held.
+            samples, end = np.zeros(sound.frames, np.float32), 0
+            while len(block := sound.read(min(_BLOCK, len(samples) - end), "float32", always_2d=True)):
+                samples[end : (end := end + len(block))] = block.mean(axis=1)
+            return samples[:end], sound.samplerate
+    except MemoryError:
+        raise out_of_memory(f"Audio {path}") from None
     except OSError as error:
         raise InputError(f"Audio {path} cannot be read: {error.strerror}. Check its path.") from None
     except (soundfile.SoundFileError, TypeError):  # TypeError: a .raw file, which states no sample rate.
@@ -98,14 +105,13 @@ def _check_length(label: str, seconds: float) -> None:
 
 def _wav_bytes(samples: np.ndarray) -> bytes:
     """Written here because libsndfile puts the time of day into every float WAV."""
-    data = samples.astype("<f4").tobytes()
+    data = np.ascontiguousarray(samples, "<f4")
     ieee_float, channels, width = 3, 1, 4
-    form = struct.pack("<HHIIHH", ieee_float, channels, SAMPLE_RATE, SAMPLE_RATE * width, width, 8 * width)
-    return _chunk(b"RIFF", b"WAVE" + _chunk(b"fmt ", form) + _chunk(b"data", data))
-
-
-def _chunk(name: bytes, body: bytes) -> bytes:
-    return name + struct.pack("<I", len(body)) + body
+    form = struct.pack(
+        "<IHHIIHH", 16, ieee_float, channels, SAMPLE_RATE, SAMPLE_RATE * width, width, 8 * width
+    )
+    sizes = [struct.pack("<I", data.nbytes + more) for more in (36, 0)]
+    return b"".join([b"RIFF", sizes[0], b"WAVEfmt ", form, b"data", sizes[1], data.data])
 
 
 AUDIO = Medium(

@@ -15,7 +15,7 @@ from pathlib import Path
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from harness.core.case import Picture
-from harness.core.errors import InputError
+from harness.core.errors import InputError, out_of_memory
 from harness.core.files import store
 from harness.media.base import Medium
 from harness.media.pixels import MAX_PIXELS, normalise, orientation, quirks, rescale_image_size, upright
@@ -134,6 +134,8 @@ def _decode(source: Path | io.BytesIO, label: str) -> Image.Image:
         raise InputError(
             f"Image {label} is over the limit of {MAX_PIXELS // 10**6} megapixels. Scale it down first."
         ) from None
+    except MemoryError:
+        raise out_of_memory(f"Image {label}") from None
     except UnidentifiedImageError:
         raise InputError(
             f"{label} is not an image that can be read. Save it as JPEG, PNG, WebP, GIF, TIFF or BMP."

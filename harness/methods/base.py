@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.compare.guards import Guard, all_refused
+from harness.compare.guards import Guard, mostly_refused
 from harness.compare.values import Errors
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import EngineError
@@ -48,7 +48,7 @@ class Method(ABC):
     name: str
     runs_model = True
     """If so, it needs weights, and its values need an allowance."""
-    guards: Sequence[Guard] = (all_refused,)
+    guards: Sequence[Guard] = (mostly_refused,)
 
     @abstractmethod
     def is_chosen(self, options: Options) -> bool: ...
@@ -57,7 +57,7 @@ class Method(ABC):
         """Raise InputError if the side lacks a capability that this method needs."""
 
     @abstractmethod
-    def notes(self, checkpoint: Checkpoint) -> Iterator[str]:
+    def notes(self, checkpoint: Checkpoint, candidate: Side) -> Iterator[str]:
         """What the method leaves out, for the result to say."""
 
     def pairs(self, sessions: Sessions, rounds: Rounds) -> Pairs:
@@ -82,6 +82,8 @@ class Method(ABC):
         for side, trace in (("candidate", pair.candidate), ("reference", pair.reference)):
             if trace.failure is not None:
                 return Remark("broke", {"side": side, "words": trace.failure})
+            if trace.skipped is not None:
+                return Remark("skipped", {"words": trace.skipped})
         return None
 
     def measure(self, seen: Observation) -> Errors | None:

@@ -17,7 +17,7 @@ from harness.core.job import Job
 from harness.core.options import Options
 from harness.core.result import Allowance, Finding, Remark, Stage
 from harness.core.trace import Target, Trace
-from harness.engines.base import Capability, Session, Traces
+from harness.engines.base import Capability, Session, Side, Traces
 from harness.methods.base import Method, Pairs, Rounds, Sessions
 
 # Each key of generation_config.json with the value at which it does nothing.
@@ -33,13 +33,14 @@ ONLY_TRANSFORMERS = {
     "forced_eos_token_id": None,
     "stop_strings": [],
 }
+CONFIG_ARGUMENTS = ("generation_config", "override_generation_config")
 SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
 
 
 class Greedy(Method):
     name = "greedy"
     guards = (
-        guards.all_refused,
+        guards.mostly_refused,
         guards.too_few_positions,
         guards.too_noisy,
         guards.flat_logits,
@@ -49,8 +50,19 @@ class Greedy(Method):
     def is_chosen(self, options: Options) -> bool:
         return True
 
-    def notes(self, checkpoint: Checkpoint) -> Iterator[str]:
-        return _generation_notes(checkpoint)
+    def notes(self, checkpoint: Checkpoint, candidate: Side) -> Iterator[str]:
+        yield from dict.fromkeys([*_generation_notes(checkpoint), *_generation_notes(candidate.checkpoint)])
+        if names := [name for name in CONFIG_ARGUMENTS if candidate.engine_args.get(name, "vllm") != "vllm"]:
+            yield (
+                f"The sampling defaults in {' and '.join(names)} were not checked. Each request here is "
+                "greedy, and sets its own sampling."
+            )
+        ours, theirs = checkpoint.generation_config, candidate.checkpoint.generation_config
+        if changed := sorted(k for k in ours | theirs if ours.get(k) != theirs.get(k) and "version" not in k):
+            yield (
+                f"The candidate's generation config differs in {', '.join(changed)}. Only its end tokens "
+                "apply here, so its users' outputs can differ where this check's do not."
+            )
 
     def answer(self, sessions: Sessions, rounds: Rounds, candidate: dict[int, Trace]) -> Pairs:
         can_score = sessions.reference.side.can(Capability.EXACT_SCORES)
@@ -75,7 +87,7 @@ class Greedy(Method):
         # Steered tokens lie far from the model's own choice, and old vLLMs report them after the steering.
         if not pair.ran or request.allowed_ids or self.failure(pair):
             return None
-        return measure(pair.reference_rows, pair.candidate_rows, request.num_logprobs)
+        return measure(pair.reference_rows, pair.candidate_rows, request.num_logprobs, pair.tokens)
 
     def compare(
         self, seen: Observation, errors: Errors | None, allowance: Allowance, mean_is_over: bool

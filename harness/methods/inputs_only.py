@@ -27,7 +27,7 @@ class InputsOnly(Method):
                 "--inputs-only needs engines that show their pixels, which a server does not. Leave it out."
             )
 
-    def notes(self, checkpoint: Checkpoint) -> Iterator[str]:
+    def notes(self, checkpoint: Checkpoint, candidate: Side) -> Iterator[str]:
         yield "No weights were loaded, so the model, sampling and text stages were left out."
 
     def answer(self, sessions: Sessions, rounds: Rounds, candidate: dict[int, Trace]) -> Pairs:

@@ -21,7 +21,7 @@ from harness.engines.registry import engine_named, find_engine
 from harness.engines.scratch import scratch_folder
 from harness.pytest_plugin.placement import plain_id
 from harness.report.saving import check_writable
-from harness.report.terminal import headline
+from harness.report.terminal import ReadableResult, headline
 
 
 class Parity:
@@ -33,11 +33,15 @@ class Parity:
         """As `harness.check`, but raises unless the verdict is `equivalent`. `--parity-...` options win."""
         __tracebackhide__ = True
         self._checks += 1
-        chosen = self._with_baseline(Options(str(model), **overridden(options, self._command_line)))
         try:
-            result = run_check(chosen)
+            result = run_check(
+                self._with_baseline(Options(str(model), **overridden(options, self._command_line)))
+            )
         except Interrupted as interrupted:
             self._keep(interrupted.result)
+            raise
+        except BaseException as error:
+            self._keep(ReadableResult(str(model), errors=[f"{type(error).__name__}: {error}"]))
             raise
         self._keep(result)
         if result.verdict == "equivalent":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -57,7 +58,10 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[OPTIONS] = {}
     if any(value is not None and value is not False for value in [*values.values(), *files.values()]):
         from harness.pytest_plugin.fixture import validate
+        from harness.report.saving import retire
 
+        for path in filter(None, () if hasattr(config, "workerinput") else files.values()):
+            retire(Path(path))
         try:
             config.stash[OPTIONS] = given_options(values)
             validate(config.stash[OPTIONS], {} if hasattr(config, "workerinput") else files)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import signal
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,16 @@ class Summary:
         self._entries: list[dict[str, Any]] = []
         self._lines: list[str] = []
 
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        """CI cancels a job with SIGTERM. Treated as Ctrl-C, it leaves time to save the finished results."""
+        is_free = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        if any(self._files.values()) and is_free and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            session.config.add_cleanup(self._restore_sigterm)
+
+    def _restore_sigterm(self) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._entries += map(json.loads, getattr(report, "parity_results", ()))
 
@@ -26,7 +38,7 @@ class Summary:
         # Workers finish in any order, and the files must not depend on it.
         self._entries.sort(key=lambda entry: entry["test"])
         try:
-            self._write_files()
+            self._write_files(passed=session.exitstatus == pytest.ExitCode.OK)
             if self._entries and (path := os.environ.get("GITHUB_STEP_SUMMARY")):
                 self._write_job_summary(Path(path))
         except OSError as error:
@@ -50,7 +62,7 @@ class Summary:
         verdicts = [entry["verdict"] for entry in self._entries]
         return ", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in reversed(WORST_FIRST))
 
-    def _write_files(self) -> None:
+    def _write_files(self, passed: bool) -> None:
         if not any(self._files.values()):
             return
         from harness.core.files import write_atomic
@@ -61,6 +73,8 @@ class Summary:
         results = [{**entry["result"], "test": entry["test"]} for entry in self._entries]
         if path := self._files["json"]:
             verdict = min((result["verdict"] for result in results), key=WORST_FIRST.index, default="error")
+            if verdict == "equivalent" and not passed:
+                verdict = "error"  # A test failed outside a check, or the run was cut short.
             stage = min(filter(None, (result["stage"] for result in results)), key=STAGES.index, default=None)
             cases = [
                 {"test": result["test"], **{key: case[key] for key in ("name", "verdict", "stage")}}

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 
 from harness.core.result import Explanation, Result
-from harness.report.terminal import printable, render
+from harness.report.terminal import one_line, printable, render
 
 
 def fenced(text: str, language: str = "text") -> str:
@@ -21,6 +21,6 @@ def bug_report(result: Result, explanation: Explanation) -> str:
         for side, setup in (("reference", result.reference), ("candidate", result.candidate))
         if setup
     ]
-    body = [found, explanation.summary, *(f"- {line}" for line in explanation.evidence), *setups]
+    body = [found, *map(one_line, [explanation.summary, *(f"- {e}" for e in explanation.evidence), *setups])]
     title = f"### The engines differ at the `{result.stage}` stage"
     return "\n\n".join([title, fenced("\n".join(body)), "To reproduce:", fenced(explanation.reproduce, "sh")])

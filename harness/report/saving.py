@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,9 +20,23 @@ def check_writable(path: Path, option: str, spared: Sequence[object] = ()) -> No
     """Find out before a long run that its output has nowhere to go, or would replace a `spared` file."""
     if any(isinstance(other, str | Path) and Path(other).resolve() == path.resolve() for other in spared):
         raise InputError(f"{option} would replace {path}, which this command also uses. Name another file.")
-    existing = next(folder for folder in path.absolute().parents if folder.exists())
+    existing = next(folder for folder in path.resolve().parents if folder.exists())
     if (path.exists() and not path.is_file()) or not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InputError(f"{path} cannot be written. Give {option} a file in a folder that you can write to.")
+
+
+def retire(path: Path) -> None:
+    """Replace an earlier run's result by one with no verdict, so that it is never taken for this run's."""
+    with suppress(OSError, ValueError):
+        if not path.is_file():
+            return
+        with path.open("rb") as file:
+            start = file.read(2000)
+        unfinished = Result("", errors=["The run that was to write this file did not get that far."])
+        if re.match(rb'\{"format": \d+, "(model|verdict)": ', start):
+            save_json(unfinished, path)
+        elif start.startswith(b"<!doctype html>") and b" vllm-parity</title>" in start:
+            save_html([unfinished], path)
 
 
 def save_json(result: Result, path: Path) -> None:

@@ -11,6 +11,7 @@ from harness.core.result import STAGES, Explanation, Finding, Result, Stage
 FINDINGS_SHOWN = 3
 ERRORS_SHOWN = 6
 WIDTH = 110
+UNPRINTABLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 INDENT = " " * 12
 
 
@@ -42,6 +43,8 @@ def render(result: Result) -> str:
     lines += [f"Error: {error}" for error in result.errors[:ERRORS_SHOWN]]
     if len(result.errors) > ERRORS_SHOWN:
         lines.append(f"... and {len(result.errors) - ERRORS_SHOWN} more errors, which --json keeps.")
+    # Only our own lines start at the margin, so that no name or message can pose as a verdict.
+    lines = [line.replace("\n", "\n    ") for line in lines]
     if result.explanation:
         lines += _explanation(result.explanation)
     elif result.verdict == "different" and result.command:
@@ -55,16 +58,22 @@ def headline(result: Result) -> str:
         title += f" at stage {result.stage}"
     elif result.verdict == "equivalent" and not result.stages["model"].checked:
         title += f" in {' and '.join(stage for stage in STAGES if result.stages[stage].checked)} only"
+    if refused := sum(case.outcome == "refused" for case in result.cases):
+        title += f" ({refused} of {len(result.cases)} cases refused by both sides)"
     sides = " against ".join(setup.label for setup in (result.candidate, result.reference) if setup)
-    return f"{title}: {', '.join(filter(None, [result.model, sides, result.dtype]))}"
+    return one_line(f"{title}: {', '.join(filter(None, [result.model, sides, result.dtype]))}")
 
 
 def printable(text: str) -> str:
     """Models and users write text too. None of it may steer a terminal."""
     return "".join(
-        ascii(char)[1:-1] if char != "\n" and unicodedata.category(char) in ("Cc", "Cf", "Cs") else char
+        ascii(char)[1:-1] if char != "\n" and unicodedata.category(char) in UNPRINTABLE else char
         for char in text
     )
+
+
+def one_line(text: str) -> str:
+    return text.replace("\n", "\\n")
 
 
 def _stage(result: Result, stage: Stage) -> Iterator[str]:
@@ -88,7 +97,7 @@ def _stage(result: Result, stage: Stage) -> Iterator[str]:
 
 
 def _finding(result: Result, finding: Finding, prefix: str) -> Iterator[str]:
-    name = "" if finding.case is None else f"{result.cases[finding.case].name}, "
+    name = "" if finding.case is None else f"{one_line(result.cases[finding.case].name)}, "
     first, *rest = finding.message.splitlines()
     yield f"{INDENT}{prefix}{name}{first}"
     for line in [*rest, *finding.causes]:
@@ -96,7 +105,9 @@ def _finding(result: Result, finding: Finding, prefix: str) -> Iterator[str]:
 
 
 def _explanation(explanation: Explanation) -> list[str]:
-    lines = _labelled("Explanation", explanation.summary) + [f"  - {line}" for line in explanation.evidence]
+    lines = _labelled("Explanation", explanation.summary) + [
+        f"  - {one_line(e)}" for e in explanation.evidence
+    ]
     return [*lines, f"Reproduce: {explanation.reproduce}", "For a bug report:", "", explanation.bug_report]
 
 

@@ -56,6 +56,7 @@ SENTENCES = {
     # Why a case has no verdict.
     "broke": "the {side} broke on it: {words}",
     "logprobs_missing": "the {side} did not give logprobs for all of its tokens",
+    "skipped": "it was not compared, since {words}. Shorten it, or leave it out",
     "unscored": "its tokens could not be scored: {words}",
     "no_tokens": "it gave no tokens",
     # Why a run has none.
@@ -64,6 +65,8 @@ SENTENCES = {
     "all_refused": "Nothing was compared: both sides refuse every case ({words}). Give inputs that the model "
     "takes.",
     "all_media_refused": "Both sides refuse every image or clip ({words}). Give one that the model takes.",
+    "mostly_refused": "Too little was compared: both sides refuse {count} of {total} cases ({words}). Give "
+    "inputs that the model takes.",
     "too_few_positions": "Too few positions to judge: {count}, where {dtype} needs {least}. Add cases, raise "
     "--max-tokens, or use prompts that the model answers at length.",
     "too_noisy": "Rounding alone moves this model's logprobs by {noise:.2g} nats in {dtype}, which would "
@@ -77,10 +80,12 @@ SENTENCES = {
     # Notes.
     "case_refused": "Both sides refuse it: {words}",
     "case_cut": "Neither side can score the other's tokens, so only the first {count} were compared.",
-    "some_refused": "Both sides refuse {count} of the cases, which counts as agreement.",
+    "some_refused": "Both sides refuse {count} of the cases, so those were not compared.",
     "some_cut": "In {count} cases the outputs part and neither side can score the other's, so the rest was "
     "not compared.",
     "not_split": "The candidate's prefill budget cannot be lowered, so no prompt was split across steps.",
+    "front_end_pixels": "In {count} cases the tensors that reached vLLM's model could not be seen, so the "
+    "pixels stage used those that its processor made. A later change to them shows only in the logprobs.",
     "same_engine": "Both sides are the same engine with the same settings, so this shows only that it "
     "repeats itself.",
     "change": "{name}: {old:setting} -> {new:setting}",

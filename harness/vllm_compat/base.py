@@ -76,7 +76,8 @@ class Runner:
             traces = self._generate(requests)
         for number, trace in enumerate(traces):
             if not trace.ran:
-                raise EngineError(f"Prompt {number} could not be run: {trace.refusal or trace.failure}")
+                why = trace.refusal or trace.failure or trace.skipped
+                raise EngineError(f"Prompt {number} could not be run: {why}")
         return traces
 
     def _generate(self, requests: list[Request]) -> list[Trace]:

@@ -48,6 +48,7 @@ def check_logprobs_close(
         near_tie_tol: Also take a token that is not in the other side's top k, if the side that chose it
             has the other's token within this many nats of it.
         atol: Up to and at that position, logprobs that both sides give may differ by at most this.
+            Outputs that never part must also be of one length.
     """
     __tracebackhide__ = True
     if num_outputs_0_skip_tokens < 0:
@@ -75,6 +76,13 @@ def check_logprobs_close(
                 raise AssertionError(f"Output {number}, token {position}: {problem}{texts}")
             if parted is not None:
                 break
+        # Rows are counted, since a sanitizer may have added or removed tokens.
+        lengths = len((one[2] or [])[num_outputs_0_skip_tokens:]), len(other[2] or [])
+        if atol is not None and parted is None and (lengths[0] != lengths[1] or not lengths[0]):
+            raise AssertionError(
+                f"Output {number}: {name_0} has logprobs for {lengths[0]} tokens and {name_1} for "
+                f"{lengths[1]}, so atol cannot be checked to the end{texts}"
+            )
         if warn_on_mismatch and (parted is not None or one[1] != other[1]):
             what = "the texts differ" if parted is None else f"the outputs part at token {parted}"
             warnings.warn(f"Output {number}: {what}{texts}", stacklevel=2)
@@ -144,6 +152,8 @@ def _value_problem(ours: Row | None, theirs: Row | None, atol: float | None) -> 
 def _prompt_problem(ours: Any, theirs: Any, atol: float | None) -> str | None:
     if (ours is None) != (theirs is None):
         return "only one side has prompt logprobs"
+    if atol is not None and len(ours or []) != len(theirs or []):
+        return f"the prompts have {len(ours)} and {len(theirs)} tokens"
     for position, (one, other) in enumerate(zip(ours or [], theirs or [], strict=False)):
         if (one is None) != (other is None) or (one and one.keys() != other.keys()):
             return f"at token {position} of the prompt, the best tokens differ: {one} against {other}"

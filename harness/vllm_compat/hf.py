@@ -46,9 +46,11 @@ class HfRunner(Runner):
         model_kwargs: dict[str, Any] | None = None,
         skip_tokenizer_init: bool = False,
         trust_remote_code: bool = False,
+        revision: str | None = None,
     ) -> None:
         """`skip_tokenizer_init` changes nothing: the tokenizer is always the processor's own."""
-        super().__init__(model, dtype=dtype, trust_remote_code=trust_remote_code)
+        revision = revision or (model_kwargs or {}).get("revision")
+        super().__init__(model, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code)
         self._backend = None
         if self._options.reference != "hf":
             self._session = self._start(self._side(self._options.reference, self._family))

@@ -16,7 +16,7 @@ from harness.core.trace import Logprobs, Request, Target, Trace, save_array
 from harness.families.shared import loading
 from harness.workers import activations, hf_inputs
 from harness.workers.precision import full_float32, perturbing
-from harness.workers.serve import describe_error, is_refusal
+from harness.workers.serve import not_run
 from harness.workers.settings import config_settings, package_versions
 from harness.workers.tensors import media_tensors, to_array, watch_codes
 from harness.workers.text import answer_ids, find_end
@@ -42,6 +42,7 @@ class Backend:
         self.config, self.processor, self.model = load(folder, self.dtype, loading.Asked(**options))
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.processor_args = processor_args or {}
+        hf_inputs.check_arguments(self.processor, self.processor_args)
         backend = self.processor_args.get("backend")
         if backend and hasattr(getattr(self.processor, "image_processor", None), "backend"):
             # It is chosen when the image processor loads. In a call it is ignored.
@@ -121,15 +122,14 @@ class Backend:
         try:
             inputs = hf_inputs.prepare(processor, self.tokenizer, request, self.processor_args)
         except Exception as error:
-            if not is_refusal(error):
-                raise
-            return Trace(refusal=describe_error(error)), {}
+            return not_run(error), {}
         ids = inputs["input_ids"][0].tolist() if "input_ids" in inputs else None
         prompt_ids = self._decoder_prompt(request) if self.has_encoder else ids or []
         if not prompt_ids:
             return Trace(refusal="the prompt has no tokens"), {}
         if self.context is not None and len(prompt_ids) >= self.context:
-            return Trace(refusal=f"{len(prompt_ids)} tokens do not fit the context of {self.context}"), {}
+            # Transformers has no limit of its own, so this is our choice and not its refusal.
+            return Trace(skipped=f"its {len(prompt_ids)} tokens do not fit the context of {self.context}"), {}
         tensors = media_tensors(inputs) if spool else []
         pixels = [save_array(spool, to_array(tensor)) for tensor in tensors if spool] or None
         return Trace(prompt_ids, ids if self.has_encoder else None, pixels), inputs

@@ -10,11 +10,19 @@ import gc
 import importlib
 import inspect
 import json
+import logging
 import socket
+import sys
 import traceback
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
-from harness.core.trace import Request, Target
+from harness.core.secrets import hide, secrets_in
+from harness.core.trace import Request, Target, Trace
+
+_REJECTIONS = {"ValueError", "VLLMClientError"}
+_secrets: set[str] = set()
 
 
 def import_engine(module: str) -> Any:
@@ -43,6 +51,7 @@ def serve(module: str, descriptor: int) -> None:
                 arguments[name] = [kind(**item) for item in arguments[name]]
         try:
             if call["method"] == "load":
+                _keep_out_of_log(secrets_in(arguments))
                 backend = import_engine(module).Backend(**arguments)
                 value = backend.describe()
             else:
@@ -53,7 +62,7 @@ def serve(module: str, descriptor: int) -> None:
                 value = None
             send(done=value)
         except Exception as error:
-            traceback.print_exc()
+            print(hide(traceback.format_exc(), _secrets), file=sys.stderr)
             send(error=describe_error(error), needs=getattr(error, "needs", None))
 
 
@@ -65,9 +74,39 @@ class ContextTooShort(Exception):
         self.needs = needs
 
 
-def is_refusal(error: Exception) -> bool:
-    """Whether an error in preparing an input speaks of the input, and not of the machine or the install."""
-    return not isinstance(error, (MemoryError, OSError, ImportError, AttributeError, ContextTooShort))
+def not_run(error: Exception) -> Trace:
+    """The trace of an input that could not be prepared. It is a refusal only if the engine meant that."""
+    chain: list[BaseException] = [error]
+    while chain[-1].__cause__ is not None:
+        chain.append(chain[-1].__cause__)
+    if any(isinstance(link, (MemoryError, OSError, ImportError, ContextTooShort)) for link in chain):
+        raise error
+    # vLLM wraps a processor's crash in a ValueError, so the whole chain counts.
+    if all(map(_is_rejection, chain)):
+        return Trace(refusal=describe_error(error))
+    print(hide("".join(traceback.format_exception(error)), _secrets), file=sys.stderr)
+    return Trace(failure=describe_error(error))
+
+
+def _is_rejection(error: BaseException) -> bool:
+    """A chat template rejects with a plain TemplateError. Its subclasses are a template's own bugs."""
+    kinds = [kind.__name__ for kind in type(error).__mro__]
+    return kinds[0] == "TemplateError" or bool(_REJECTIONS.intersection(kinds))
+
+
+def _keep_out_of_log(secrets: Iterable[str]) -> None:
+    """vLLM logs the arguments that it is started with."""
+    _secrets.update(secrets)
+    make = logging.getLogRecordFactory()
+
+    def hidden(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make(*args, **kwargs)
+        with suppress(TypeError, ValueError):  # Logging itself reports a message that cannot be formatted.
+            record.msg, record.args = hide(record.getMessage(), _secrets), ()
+        return record
+
+    if _secrets:
+        logging.setLogRecordFactory(hidden)
 
 
 def describe_error(error: BaseException) -> str:
@@ -75,8 +114,8 @@ def describe_error(error: BaseException) -> str:
     root = error
     while root.__cause__ is not None:
         root = root.__cause__
-    text = f"{type(error).__name__}: {str(error)[:1500]}"
-    return text if root is error else f"{text} (from {type(root).__name__}: {str(root)[:1000]})"
+    ours, first = (f"{type(each).__name__}: {hide(str(each), _secrets)[:1500]}" for each in (error, root))
+    return ours if root is error else f"{ours} (from {first})"
 
 
 def _encode(value: Any) -> Any:

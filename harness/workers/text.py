@@ -46,8 +46,10 @@ def find_end(
             return "end token", count, text(count - 1)
         if request.stop:
             so_far = text(count)
-            if found := [so_far.index(stop) for stop in request.stop if stop in so_far]:
-                return "stop string", count, so_far[: min(found)]
+            if found := [stop for stop in request.stop if stop in so_far]:
+                # The first to be complete wins, as it would if the text came a character at a time.
+                first = min(found, key=lambda stop: so_far.index(stop) + len(stop))
+                return "stop string", count, so_far[: so_far.index(first)]
         if count >= limit:
             return "length", count, text(count)
     return "unfinished", len(output_ids), text(len(output_ids))

@@ -10,6 +10,7 @@ import dataclasses
 import inspect
 import math
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -54,6 +55,10 @@ def on_cpu() -> bool:
 def start(arguments: dict[str, Any]) -> Any:
     if IS_VERSION_0_8:
         _prepare_for_florence2(arguments["model"])
+    # vLLM leaves a file for its process group in the temporary folder, so it is given one that we remove.
+    # Its sockets stay where they were, since their paths must be short.
+    os.environ.setdefault("VLLM_RPC_BASE_PATH", tempfile.gettempdir())
+    tempfile.tempdir = os.environ.get("VLLM_PARITY_SCRATCH") or tempfile.tempdir
     return vllm.LLM(**arguments)
 
 

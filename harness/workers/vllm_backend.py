@@ -14,7 +14,7 @@ import vllm
 from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt, save_array
 from harness.media import media_of
 from harness.workers import vllm_api, vllm_probes
-from harness.workers.serve import ContextTooShort, describe_error, is_refusal
+from harness.workers.serve import ContextTooShort, not_run
 from harness.workers.settings import config_settings, package_versions
 from harness.workers.tensors import to_array
 from harness.workers.text import answer_ids, plain_messages
@@ -136,7 +136,7 @@ class Backend:
                     vllm_api.add_request(self.llm, name, rendered, **self._sampling(pending))
                     running[name] = pending
             except Exception as error:
-                pending.trace = _refused(error)
+                pending.trace = not_run(error)
             yield None if name in running else (index, pending.trace)
         for finished in vllm_api.steps(self.llm):
             if finished and spool:
@@ -153,7 +153,7 @@ class Backend:
         try:
             rendered = vllm_api.render(self.llm, **self._prompt(request))
         except Exception as error:
-            return Pending(index, request, _refused(error), [], None), None
+            return Pending(index, request, not_run(error), [], None), None
         if scored is None and request.answer is not None and self.weights:
             scored = answer_ids(vllm_api.tokenizer(self.llm), request)
         prompt_ids = pad_prompt(list(rendered.decoder["prompt_token_ids"]), request.length)
@@ -211,7 +211,10 @@ class Backend:
     def _with_media(self, pending: Pending) -> Trace:
         pixels = [path for item in pending.media for path in item.get("pixels", [])]
         codes = [item["codes"] for item in pending.media if "codes" in item]
-        return replace(pending.trace, pixels=pixels or None, codes=codes or None)
+        unseen = (
+            bool(pixels) and self.weights and not all(item.get("reached_model") for item in pending.media)
+        )
+        return replace(pending.trace, pixels=pixels or None, codes=codes or None, from_front_end=unseen)
 
     def _finish(self, pending: Pending, output: Any) -> Trace:
         trace, [completion] = self._with_media(pending), output.outputs
@@ -243,12 +246,6 @@ class Backend:
             stop_at=len(completion.token_ids),
             text=completion.text,
         )
-
-
-def _refused(error: Exception) -> Trace:
-    if not is_refusal(error):
-        raise error
-    return Trace(refusal=describe_error(error))
 
 
 def _text_or_ids(prompt: Any) -> dict[str, Any]:

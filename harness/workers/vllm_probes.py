@@ -64,7 +64,7 @@ class MediaProbe:
         for key, parts in pieces:
             files = [save_array(self.spool, values[begin:end].reshape(shape)) for shape, begin, end in parts]
             items.append(self.seen.setdefault(key, {}))
-            items[-1]["pixels"] = files
+            items[-1].update(pixels=files, reached_model=True)
         return items
 
 

@@ -38,7 +38,9 @@ def evidence(pairs, dtype="float32", requests=None, **terms):
     requests = requests or [Request(prompt=f"prompt {number}") for number in range(len(pairs))]
     jobs = [Job(number, f"case {number}", request) for number, request in enumerate(requests)]
     observations = [
-        Observation(job, each, texts=(each.reference.text, each.candidate.text) if each.ran else None)
+        Observation(
+            job, each, texts=(each.reference.text, each.candidate.text) if each.candidate.text else None
+        )
         for job, each in zip(jobs, pairs, strict=True)
     ]
     noise = Noise(dtype, {job.index: CaseNoise(NOISE[dtype], 4 * NOISE[dtype], 32) for job in jobs})

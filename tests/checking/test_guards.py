@@ -80,3 +80,10 @@ def test_a_trace_never_responds_to_itself(best):
 
 def test_a_difference_stands_however_little_was_compared():
     assert judge(evidence([pair(0.5, length=1)])).verdict == "different"
+
+
+def test_most_cases_must_be_compared():
+    assert "refuse 19 of 20 cases" in objection(evidence([pair(), *[refused()] * 19]))
+    requests = [Request(prompt=text) for text in "abcd"] + [WITH_IMAGE] * 3
+    made = evidence([*[pair()] * 5, refused(), refused()], requests=requests, probes_media=False)
+    assert "refuse 2 of 3 cases" in objection(made)

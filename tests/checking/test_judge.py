@@ -12,6 +12,7 @@ from made_up import NOISE, REFUSAL, evidence, pair, refused, seeded, trace
 from harness.checking.judge import judge
 from harness.compare.pairing import generated_pair, scored_pair
 from harness.core.evidence import CaseNoise, Evidence, Noise, Pair
+from harness.core.options import Options
 from harness.core.result import Finding
 from harness.core.serial import plain
 from harness.core.trace import Logprobs, Request, Trace
@@ -29,6 +30,7 @@ DIFFERING = {
 BROKEN = {
     "the candidate broke": Pair(trace(), Trace(failure="SIGSEGV")),
     "the reference broke": Pair(Trace(failure=""), REFUSAL),
+    "was not compared": Pair(Trace(skipped="it is too long"), REFUSAL),
     "no tokens": pair(length=0),
     "candidate did not give logprobs": pair(logprobs=Logprobs()),
     "reference did not give logprobs": scored_pair(trace(length=31), trace()),
@@ -75,7 +77,8 @@ def test_the_earliest_stage_is_named_whatever_the_order_of_the_cases():
 def test_a_case_that_both_sides_refuse_is_counted_and_is_no_difference():
     result = judge(evidence([*HEALTHY, refused()]))
     assert (result.verdict, result.cases[3].outcome) == ("equivalent", "refused")
-    assert result.notes == ["Both sides refuse 1 of the cases, which counts as agreement."]
+    assert str(result).startswith("EQUIVALENT (1 of 4 cases refused by both sides)")
+    assert result.notes == ["Both sides refuse 1 of the cases, so those were not compared."]
 
 
 def test_a_repeated_case_counts_once_in_the_mean():
@@ -111,10 +114,10 @@ def test_inputs_only_compares_no_output():
 
 @seeded
 @given(st.lists(any_pair, max_size=6))
-def test_a_pass_needs_every_case_healthy_or_refused_and_one_healthy(pairs):
+def test_a_pass_needs_every_case_healthy_or_refused_and_half_healthy(pairs):
     is_healthy = [any(each is healthy for healthy in HEALTHY) for each in pairs]
     earned = any(is_healthy) and all(ok or each.refused for ok, each in zip(is_healthy, pairs, strict=True))
-    assert (judge(evidence(pairs)).verdict == "equivalent") == earned
+    assert (judge(evidence(pairs)).verdict == "equivalent") == (earned and 2 * sum(is_healthy) >= len(pairs))
 
 
 @seeded
@@ -154,3 +157,28 @@ def test_stored_evidence_gives_the_same_result(tmp_path_factory, pairs, dtype):
     made, path = evidence(pairs, dtype), tmp_path_factory.getbasetemp() / "evidence.json.gz"
     made.save(path)
     assert judge(Evidence.load(path)).to_json() == judge(made).to_json()
+
+
+def test_an_answers_own_token_counts_outside_both_top_ks():
+    def scored(own):
+        rows = [{**row, 99: own} for row in trace().logprobs.rows()]
+        return trace(output_ids=[99] * 32, logprobs=Logprobs.from_rows(rows), stop="answer", text=None)
+
+    requests = [Request(prompt="a", answer="b")]
+    result = judge(evidence([scored_pair(scored(-12.0), scored(-17.6))], requests=requests))
+    assert (result.stage, result.figures.worst) == ("model", pytest.approx(5.6))
+
+
+@pytest.mark.parametrize("line_break", ["\n", "\r", "\u2028", "\x85"])
+def test_no_text_of_a_users_or_an_engines_can_pose_as_a_verdict(line_break):
+    forged = f"x{line_break}EQUIVALENT: model"
+    command = Options("model", prompts=[forged]).command()
+    for odd in (Pair(trace(), Trace(failure=forged)), Pair(trace(), Trace(refusal=forged))):
+        made = evidence([odd, pair(0.5)], command=command)
+        made.jobs[0], made.notes = replace(made.jobs[0], name=forged), [forged]
+        made.terms = replace(made.terms, model=forged)
+        assert not any(line.startswith("EQUIVALENT") for line in str(judge(made)).splitlines())
+
+
+def test_pixels_from_the_front_end_are_said_to_be():
+    assert "those that its processor made" in judge(evidence([pair(from_front_end=True)])).notes[0]

@@ -1,23 +1,30 @@
 """Plans, and engines from entry points. The engine here is a fake: it tests our side of the protocol."""
 
 import dataclasses
+import importlib
 import json
+import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import soundfile
 
 import harness
+from harness.checking import sides
 from harness.checking.jobs import as_recorded
 from harness.checking.plan import make_plan
+from harness.core import checkpoint
+from harness.core.checkpoint import Checkpoint
 from harness.core.job import Job
 from harness.core.options import FLAGS, Options, given_options
 from harness.core.trace import MEDIA_FIELDS, Request
 from harness.media import MEDIA
 from harness.media.audio import prepare_audio
 
+DATA = Path(__file__).parent.parent / "data"
 PLUGIN = """
 from contextlib import nullcontext
 from harness import Capability, Engine, Logprobs, Session, Setup, Trace
@@ -99,6 +106,23 @@ def test_an_engine_that_cannot_serve_is_bad_input(installed, weighted, options, 
         harness.check(weighted, **options)
 
 
+def test_a_run_across_midnight_is_made_again(installed, model, monkeypatch):
+    (model / "chat_template.jinja").write_text("{{ strftime_now('%d %b') }}")
+    days = [25]
+    monkeypatch.setattr(checkpoint, "time", SimpleNamespace(strftime=lambda form: f"{form} {days[0]}"))
+    session = importlib.import_module("steady_plugin").SteadySession
+    generate = session.generate
+
+    def until_midnight(*arguments):
+        yield from (
+            (job, dataclasses.replace(trace, prompt_ids=days[:])) for job, trace in generate(*arguments)
+        )
+        days[0] = 26
+
+    monkeypatch.setattr(session, "generate", until_midnight)
+    assert harness.check(model, reference="steady", candidate="steady")
+
+
 def test_an_entry_point_cannot_pose_as_vllm(installed, weighted, tmp_path):
     plan = make_plan(Options(weighted, candidate="vllm"), tmp_path)
     assert type(plan.candidate.engine).__name__ == "VllmEngine"
@@ -136,11 +160,92 @@ def test_every_option_has_a_flag_and_every_media_field_a_medium():
     assert [medium.field for medium in MEDIA.values()] == list(MEDIA_FIELDS)
 
 
+@pytest.mark.parametrize("name", ["candidate_model", "cases", "candidate", "reference", "revision", "suite"])
+def test_an_option_that_a_shell_left_empty_is_refused(name):
+    with pytest.raises(harness.InputError, match="is empty"):
+        Options("model", **{name: ""})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"revision": "v2"}, "is a folder, so it has no revision"),
+        ({"engine_args": {"revision": "v2"}}, "is a folder, so it has no revision"),
+        ({"candidate": DATA / "recording-format-1.parity", "candidate_model": "other"}, "cannot change that"),
+    ],
+)
+def test_an_option_that_cannot_apply_is_refused(weighted, options, words):
+    with pytest.raises(harness.InputError, match=words):
+        harness.check(weighted, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"candidate": "hf", "engine_args": {"block_size": 8}}, "--engine-arg block_size was set aside"),
+        ({"processor_args": {"size": 8}}, "--processor-arg was set aside"),
+        ({"size_factors": [0.5]}, "--size-factors was set aside"),
+        (
+            {"images": [harness.IMAGE_ASSETS[0]], "prompts": ["a"], "size_factors": []},
+            "images were set aside",
+        ),
+        (
+            {"engine_args": {"override_generation_config": {"top_k": 3}}},
+            "override_generation_config were not",
+        ),
+    ],
+)
+def test_an_option_that_reaches_neither_side_is_said_to_be_set_aside(weighted, tmp_path, options, words):
+    assert words in " ".join(make_plan(Options(weighted, **options), tmp_path).notes)
+    assert not make_plan(Options(weighted), tmp_path).notes
+
+
+def test_the_candidates_own_generation_config_gets_a_note(weighted, tmp_path):
+    other = shutil.copytree(weighted, tmp_path / "other")
+    (other / "generation_config.json").write_text('{"temperature": 0.2, "do_sample": true}')
+    notes = make_plan(Options(weighted, candidate_model=other), tmp_path).notes
+    assert "differs in do_sample, temperature" in " ".join(notes)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"revision": "a"}, [("m", "a")]),
+        ({"engine_args": {"revision": "b"}}, [("m", "b")]),
+        ({"revision": "a", "engine_args": {"revision": "b"}}, [("m", "a"), ("m", "b")]),
+        ({"revision": "a", "candidate_model": "c"}, [("m", "a"), ("c", None)]),
+        ({"engine_args": {"revision": "b"}, "candidate_model": "c"}, [("m", None), ("c", "b")]),
+    ],
+)
+def test_a_revision_reaches_the_checkpoints_that_it_is_for(model, monkeypatch, options, expected):
+    asked = []
+
+    def find(name, revision, **_):
+        asked.append((name, revision))
+        return Checkpoint(name, model)
+
+    monkeypatch.setattr(sides, "find_checkpoint", find)
+    sides.find_families(Options("m", **options))
+    assert asked == expected
+
+
+def test_an_answer_is_scored_and_its_question_is_also_generated_from(weighted, tmp_path):
+    (tmp_path / "a.csv").write_text("question,answer\nWhat is 6 times 7?,Forty-two.\nAnd 2 times 2?,\n")
+    jobs = make_plan(Options(weighted, cases=tmp_path / "a.csv"), tmp_path).jobs
+    assert [(job.request.prompt, job.request.answer) for job in jobs] == [
+        ("What is 6 times 7?", "Forty-two."),
+        ("And 2 times 2?", None),
+        ("What is 6 times 7?", None),
+    ]
+    notes = []
+    assert as_recorded(list(jobs), jobs[:2], notes) == list(jobs[:2])
+    assert "Record it again" in notes[0]
+
+
 @pytest.mark.parametrize(("volume", "is_swapped"), [(1.0, True), (0.9, False)])
 def test_a_clip_that_another_resampler_made_still_matches_its_recording(tmp_path, volume, is_swapped):
-    data = Path(__file__).parent.parent / "data"
-    samples, rate = soundfile.read(data / "clip-22050.wav")
-    stored = prepare_audio(data / "clip-as-recorded-format-1.wav", tmp_path)
+    samples, rate = soundfile.read(DATA / "clip-22050.wav")
+    stored = prepare_audio(DATA / "clip-as-recorded-format-1.wav", tmp_path)
     fresh = prepare_audio((np.float32(volume) * samples, rate), tmp_path)
     recorded, asked = ([Job(0, "clip", Request(prompt="", audio=[str(path)]))] for path in (stored, fresh))
     notes = []

@@ -139,3 +139,10 @@ def test_noise_that_overflowed_is_not_used():
 def test_a_padded_prompt_has_its_length_and_keeps_its_ends(ids, length):
     padded = pad_prompt(ids, length)
     assert (len(padded), padded[0], padded[-1]) == (max(length, len(ids)), ids[0], ids[-1])
+
+
+def test_the_same_values_in_another_shape_differ():
+    tile = np.random.default_rng(0).uniform(0.1, 1, (1, 3, 4, 6)).astype(np.float32)
+    assert pixel_finding([tile], [tile.reshape(1, 3, 6, 4)], ["float32"] * 2).code == "pixel_shapes"
+    assert pixel_finding([tile.reshape(6, 12)], [tile.reshape(12, 6)], ["float32"] * 2).code == "pixel_shapes"
+    assert pixel_finding([tile.reshape(6, 12)], list(tile.reshape(2, 3, 12)), ["float32"] * 2) is None

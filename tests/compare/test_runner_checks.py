@@ -66,3 +66,11 @@ def test_outputs_are_equal_only_in_both_ids_and_text(other):
     check_outputs_equal(outputs_0_lst=[([1], "x")], outputs_1_lst=[((1,), "x")], name_0="a", name_1="b")
     with pytest.raises(AssertionError, match="differ"):
         check_outputs_equal(outputs_0_lst=[([1], "x")], outputs_1_lst=[other], name_0="a", name_1="b")
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+@pytest.mark.parametrize("order", [1, -1])
+def test_atol_does_not_pass_an_output_that_was_cut_short(kept, order):
+    sides = [([1, 1], "", [ROW, ROW]), ([1] * kept, "", [ROW] * kept)][::order]
+    with pytest.raises(AssertionError, match="cannot be checked to the end"):
+        close(*sides, atol=0.1)

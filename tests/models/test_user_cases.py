@@ -54,7 +54,8 @@ def test_a_case_file_with_answers_turns_and_stop_strings(find_model, sign, tmp_p
     (tmp_path / "cases.jsonl").write_text("\n".join(map(json.dumps, rows)))
     result = harness.check(find_model("tiny qwen2-vl"), cases=tmp_path / "cases.jsonl")
     assert result, result
-    first, second, stops = result.cases
+    first, second, stops, generated = result.cases
+    assert (generated.name, len(generated.images), result.stages["sampling"].checked) == ("chat", 2, 2)
     assert "".join(result.tokens[token] for token in first.token_ids) == "A sign.<|im_end|>\n"
     assert (len(first.images), len(second.images)) == (1, 2)
     assert len(stops.token_ids) < 32

@@ -180,3 +180,23 @@ def test_a_family_from_a_conftest_and_options_reach_the_runners(pytester, llama)
                 assert str(runner.model.dtype) == "torch.float16"
     """)
     pytester.runpytest_subprocess("--parity-dtype=half").assert_outcomes(passed=1)
+
+
+def test_a_runs_json_is_no_pass_if_a_check_had_bad_input(pytester):
+    pytester.makepyfile("def test_it(parity): parity.check('./no/such/model')")
+    pytester.runpytest_subprocess("--parity-json=run.json").assert_outcomes(failed=1)
+    assert verdicts("run.json")[::3] == (
+        "error",
+        ["test_a_runs_json_is_no_pass_if_a_check_had_bad_input.py::test_it"],
+    )
+
+
+def test_sigterm_keeps_the_finished_results_and_is_no_pass(pytester, llama):
+    pytester.makepyfile(f"""
+        import os, signal, time
+        def test_one(parity): parity.check({llama!r}, candidate="hf", only=["soup"], max_tokens=4)
+        def test_two(): os.kill(os.getpid(), signal.SIGTERM) or time.sleep(30)
+    """)
+    result = pytester.runpytest_subprocess("--parity-json=run.json", "--parity-record=baselines")
+    verdict, _, [case], _ = verdicts("run.json")
+    assert (result.ret, verdict, case["verdict"]) == (pytest.ExitCode.INTERRUPTED, "error", "equivalent")

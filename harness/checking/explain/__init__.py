@@ -115,7 +115,9 @@ class Inquiry:
             for name, values in exact.values.items()
             if name in noisy.values
         }
-        errors = measure(ours.trace.logprobs, theirs.trace.logprobs, job.request.num_logprobs)
+        errors = measure(
+            ours.trace.logprobs, theirs.trace.logprobs, job.request.num_logprobs, target.output_ids
+        )
         allowance = self.result.allowance
         return locate(
             ours,

@@ -1,0 +1,40 @@
+"""What a worker decides by itself, tried with no engine."""
+
+from types import SimpleNamespace
+
+import jinja2
+import pytest
+
+from harness.core.trace import Request
+from harness.workers.serve import not_run
+from harness.workers.text import find_end
+
+
+def wrapped(cause):
+    error = ValueError("Failed to apply the processor")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    "error", [ValueError("too wide"), jinja2.TemplateError("roles"), wrapped(ValueError())]
+)
+def test_an_engines_own_rejection_is_a_refusal(error):
+    assert (not_run(error).failure, bool(not_run(error).refusal)) == (None, True)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [TypeError(), KeyError(), AssertionError(), jinja2.UndefinedError(), wrapped(ZeroDivisionError())],
+)
+def test_a_crash_is_no_refusal(error):
+    assert (not_run(error).refusal, bool(not_run(error).failure)) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("stops", "text"),
+    [(["ital", "capital"], "The cap"), (["capital", "ital"], "The "), (["capital", "api"], "The c")],
+)
+def test_of_overlapping_stop_strings_the_first_to_end_wins(stops, text):
+    tokenizer = SimpleNamespace(decode=lambda ids, **_: "".join(["The", " capital"][token] for token in ids))
+    assert find_end(tokenizer, Request(stop=stops), [], [0, 1], [], 9) == ("stop string", 2, text)
