@@ -10,6 +10,7 @@ covers the stage and the verdict. Locations need engines, and so does a change t
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 import tempfile
 import warnings
@@ -23,9 +24,11 @@ import harness
 from benchmarks.evidence import Store
 from benchmarks.faults import FAULTS, Fault, where_found
 from benchmarks.healthy import healthy_results
+from benchmarks.hidden_faults import HIDDEN_FAULTS
 
 OTHER_RULES = ("top 5", "worst 0.06", "mean 0.1")
 CLEAR_OF_NOISE = 1.5
+CASE_CLEAR_OF_NOISE = 3
 
 
 def other_rules(result: Any) -> dict[str, bool]:
@@ -66,24 +69,37 @@ def row(*cells: object) -> None:
 def run_faults(faults: list[Fault], dtype: str, models: Path, store: Store) -> Iterator[str]:
     """Prints a table, and yields what falls short of the project's claims."""
     print(f"\n## Faults in {dtype}\n")
-    row("fault", "model", "expected", "found", "placed at", "mean error", "over noise", *OTHER_RULES)
-    row(*["---"] * 10)
+    row(
+        "fault",
+        "model",
+        "expected",
+        "found",
+        "placed at",
+        "mean error",
+        "over noise",
+        "worst case",
+        *OTHER_RULES,
+    )
+    row(*["---"] * 11)
     counts: Counter[str] = Counter()
     for fault in faults:
-        explain = dtype == "float32" and fault.stage == "model" and not store.rejudges
+        explain = dtype == "float32" and fault.stage != fault.where and not store.rejudges
         check = partial(fault.check, models, dtype, explain=explain)
         result = store.result(f"fault {fault.name} {fault.model} {dtype}", check)
-        if result.verdict == "error" or result.figures is None:
+        if result.figures is None or (result.verdict == "error" and dtype == "float32"):
             yield f"{fault.name} in {dtype}: {result}"
             continue
         ratio = result.figures.mean / (result.allowance.noise or float("nan"))
         others, place = other_rules(result), where_found(result)
         caught = result.stage == fault.stage
-        required = dtype == "float32" or fault.stage != "model" or ratio >= CLEAR_OF_NOISE
+        by_case = max((case.mean_error or 0) / (case.noise or math.inf) for case in result.cases)
+        is_clear = (ratio >= CLEAR_OF_NOISE or by_case >= CASE_CLEAR_OF_NOISE) and result.verdict != "error"
+        required = dtype == "float32" or fault.stage != "model" or is_clear
         counts.update([name for name, failed in others.items() if failed])
         counts.update(
             {
                 "caught at the right stage": caught,
+                "no verdict": result.verdict == "error",
                 "required": required,
                 "required and caught": required and caught,
             }
@@ -94,7 +110,8 @@ def run_faults(faults: list[Fault], dtype: str, models: Path, store: Store) -> I
             counts["placed" if place == fault.where else "placed wrongly" if place else "unsure"] += 1
             if place not in (fault.where, None):
                 yield f"{fault.name} was placed at {place}: {result.explanation.summary}"
-        found = result.stage or ("missed" if required else "below the noise")
+        passed = "missed" if required else "below the noise"
+        found = result.stage or ("no verdict" if result.verdict == "error" else passed)
         marks = ("caught" if failed else "-" for failed in others.values())
         row(
             fault.name,
@@ -104,6 +121,7 @@ def run_faults(faults: list[Fault], dtype: str, models: Path, store: Store) -> I
             place or "-",
             f"{result.figures.mean:.2g}",
             f"{ratio:.3g}",
+            f"{by_case:.3g}",
             *marks,
         )
     print(f"\nOf {len(faults)}: {dict(counts)}")
@@ -116,19 +134,27 @@ def run_healthy(dtypes: list[str], match: str, seed: int, models: Path, store: S
         "dtype",
         "runs",
         "false alarms",
+        "no verdict",
         "most of mean allowed",
         "most of worst allowed",
         *OTHER_RULES,
     )
-    row(*["---"] * 9)
+    row(*["---"] * 10)
+    totals: Counter[str] = Counter()
     for name, dtype, results in healthy_results(dtypes, match, seed, models, store):
-        alarms = [result for result in results if result.verdict != "equivalent"]
+        alarms = [result for result in results if result.verdict == "different"]
+        undecided = [result for result in results if result.verdict == "error"]
+        totals.update({"runs": len(results), "false alarms": len(alarms), "no verdict": len(undecided)})
+        yield from (f"{name} did not run: {result}" for result in undecided if not result.figures)
         yield from (f"A false alarm on {name}: {result}" for result in alarms)
         judged = [result for result in results if result.figures]
         mean = max((result.figures.mean / result.allowance.mean for result in judged), default=0)
         worst = max((result.figures.worst / result.allowance.worst for result in judged), default=0)
-        others = (sum(other_rules(result)[rule] for result in results) for rule in OTHER_RULES)
-        row(name, dtype, len(results), len(alarms), f"{mean:.0%}", f"{worst:.0%}", *others)
+        others = {rule: sum(other_rules(result)[rule] for result in results) for rule in OTHER_RULES}
+        totals.update(others)
+        counts = len(results), len(alarms), len(undecided)
+        row(name, dtype, *counts, f"{mean:.0%}", f"{worst:.0%}", *others.values())
+    print(f"\nIn all: {dict(totals)}")
 
 
 def main() -> int:
@@ -145,7 +171,7 @@ def main() -> int:
     shortfalls: list[str] = []
     with tempfile.TemporaryDirectory() as folder:
         if arguments.part != "healthy":
-            faults = [fault for fault in FAULTS if arguments.match in f"{fault.name} {fault.model}"]
+            faults = [f for f in (*FAULTS, *HIDDEN_FAULTS) if arguments.match in f"{f.name} {f.model}"]
             for dtype in [arguments.dtype] if arguments.dtype else ["float32", "bfloat16"]:
                 shortfalls += run_faults(faults, dtype, Path(folder), store)
         if arguments.part != "faults":

@@ -69,3 +69,60 @@ def replace_text(old: str, new: str) -> Edit:
             path.write_text(path.read_text().replace(old, new))
 
     return edit
+
+
+def scale_token(token: str, factor: float) -> Edit:
+    """Its embedding, so that only the cases that have this token are touched."""
+
+    def edit(folder: Path) -> None:
+        row = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"][token]
+        change_weights(lambda weights: weights["model.embed_tokens.weight"][row].mul_(factor))(folder)
+
+    return edit
+
+
+def set_tokenizer(tokenizer_class: str, **pipeline: Any) -> Edit:
+    """Name a class that Transformers builds its own pipeline for, and change the file's."""
+
+    def edit(folder: Path) -> None:
+        set_config("tokenizer_config.json", tokenizer_class=tokenizer_class)(folder)
+        set_config("tokenizer.json", **pipeline)(folder)
+
+    return edit
+
+
+def quantise(*, nothing: bool = False) -> Edit:
+    """To W8A8 in compressed-tensors' format. With `nothing`, its config exempts every layer.
+
+    The weights use half of their range, since 8-bit products overflow on a CPU that has only AVX2.
+    """
+    eight_bits = {"num_bits": 8, "type": "int", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": {**eight_bits, "strategy": "channel"},
+        "input_activations": {**eight_bits, "strategy": "token", "dynamic": True},
+    }
+    config = {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": ["re:.*"] if nothing else ["lm_head"],
+    }
+
+    def to_integers(weights: dict[str, Any]) -> None:
+        import torch
+
+        for name in [name for name in weights if name.endswith("_proj.weight") and not nothing]:
+            scale = weights[f"{name}_scale"] = weights[name].abs().amax(1, keepdim=True) / 63
+            weights[name] = (weights[name] / scale).round().to(torch.int8)
+
+    return in_turn(set_config(quantization_config=config), change_weights(to_integers))
+
+
+def in_turn(*edits: Edit) -> Edit:
+    def edit(folder: Path) -> None:
+        for each in edits:
+            each(folder)
+
+    return edit

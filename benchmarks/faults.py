@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,14 @@ class Fault:
     name: str
     model: str
     where: str
-    """A stage, or for the `model` stage a location: `part`, or `part layer block`."""
+    """A stage, or for the `model` stage a location: `part`, or `part layer block`.
+    It is `model` where no module is at fault."""
     patch: p.Patch | None = None
     edit: e.Edit | None = None
-    suite: str = "quick"
+    suite: str | None = "quick"
+    both: e.Edit | None = None
+    """Changes the checkpoint that both sides load."""
+    options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def stage(self) -> str:
@@ -34,14 +38,18 @@ class Fault:
         model = model_path(self.model, models)
         processor_args = ONE_TILE if self.model == "SmolVLM" else {}
         options = {"dtype": dtype, "suite": self.suite, "processor_args": processor_args, **options}
-        if self.patch:
+        with tempfile.TemporaryDirectory() as folder:
+            if self.both:
+                model = str(shutil.copytree(model, Path(folder, "both")))
+                self.both(Path(model))
+            if self.edit:
+                options["candidate_model"] = shutil.copytree(model, Path(folder, "broken"))
+                self.edit(options["candidate_model"])
+            if not self.patch:
+                return run(model, **options, **self.options)
             with harness.VllmRunner(model, dtype=dtype, mm_processor_kwargs=processor_args) as engine:
                 engine.apply_model(self.patch)
-                return run(model, candidate=engine, **options)
-        assert self.edit
-        with tempfile.TemporaryDirectory() as folder:
-            self.edit(shutil.copytree(model, Path(folder, "broken")))
-            return run(model, candidate_model=Path(folder, "broken"), **options)
+                return run(model, candidate=engine, **options, **self.options)
 
 
 def where_found(result: Any) -> str | None:

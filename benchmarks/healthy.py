@@ -18,11 +18,11 @@ RUNS = {
     "SmolLM2": (4, 6, 3),
     "GPT-2": (3, 4, 0),
     "SmolVLM": (2, 3, 0),
-    "tiny qwen2": (6, 6, 6),
-    "tiny mistral": (6, 6, 6),
-    "tiny gemma2": (6, 6, 0),
-    "tiny llava": (6, 6, 6),
-    "tiny qwen2-vl": (6, 6, 6),
+    "tiny gemma2": (25, 50, 0),
+    **{f"tiny {name}": (20, 40, 20) for name in ("llama", "qwen2", "qwen3", "mistral", "phi3", "olmo2")},
+    **{f"tiny {name}": (20, 40, 20) for name in ("granite", "llava", "qwen2-vl")},
+    **{f"tiny {name}": (30, 30, 10) for name in ("mixtral", "qwen3-moe")},
+    "tiny gpt-oss": (30, 30, 0),
 }
 """In each dtype. vLLM refuses Gemma 2 in float16, and the other two take minutes in it on a CPU."""
 VISION = ("SmolVLM", "tiny llava", "tiny qwen2-vl")
@@ -40,13 +40,18 @@ READERS = ("a child", "a judge", "a sailor", "my aunt", "a nurse", "a poet", "an
 
 
 def fresh_cases(name: str, choose: random.Random) -> dict[str, Any]:
-    """The number of cases varies, since small runs are where a rule is most likely to slip."""
+    """The number and the length of the cases vary, since a rule slips at the extremes."""
 
     def prompt() -> str:
         return choose.choice(FORMS).format(choose.choice(TOPICS), choose.choice(READERS))
 
     if name not in VISION:
-        return {"prompts": [prompt() for _ in range(choose.choice([2, 4, 8, 12]))]}
+        count = choose.choice([2, 4, 8, 12])
+        if name.startswith("tiny"):
+            [count] = choose.choices([count, 1, 24, 200], [86, 5, 8, 1])
+            tokens = choose.choice([32, 32, 32, max(2, -(-48 // count))])
+            return {"prompts": [prompt() for _ in range(count)], "max_tokens": tokens}
+        return {"prompts": [prompt() for _ in range(count)]}
     images = []
     for _ in range(choose.choice([2, 3] if name == "SmolVLM" else [2, 4, 6])):
         image = choose.choice([*IMAGE_ASSETS, PAGE, *PHOTOS]).pil_image

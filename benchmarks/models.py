@@ -13,6 +13,7 @@ REAL = {
     "GPT-2": "openai-community/gpt2",
     "Whisper": "openai/whisper-tiny",
 }
+EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 TINY_TEXT: dict[str, tuple[str, dict[str, Any]]] = {
     "tiny llama": ("llama", {"num_hidden_layers": 4}),
     "tiny llama, 64 layers": ("llama", {"num_hidden_layers": 64}),
@@ -21,6 +22,12 @@ TINY_TEXT: dict[str, tuple[str, dict[str, Any]]] = {
     "tiny qwen2": ("qwen2", {"num_hidden_layers": 3}),
     "tiny qwen3": ("qwen3", {}),
     "tiny gemma2": ("gemma2", {}),
+    "tiny phi3": ("phi3", {}),
+    "tiny olmo2": ("olmo2", {}),
+    "tiny granite": ("granite", {"attention_multiplier": 0.18}),
+    "tiny mixtral": ("mixtral", {**EXPERTS, "head_dim": 32}),
+    "tiny qwen3-moe": ("qwen3_moe", {**EXPERTS, "num_experts": 8, "moe_intermediate_size": 128}),
+    "tiny gpt-oss": ("gpt_oss", {**EXPERTS, "head_dim": 32, "sliding_window": 48}),
 }
 
 

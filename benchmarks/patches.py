@@ -200,3 +200,26 @@ def second_best(_original: Any, _sampler: Any, logits: Any) -> Any:
     """When the best two are close, as a sampler with a little temperature left in it would."""
     top = logits.topk(2, dim=-1)
     return top.indices[:, 1].where(top.values[:, 0] - top.values[:, 1] < 0.3, top.indices[:, 0])
+
+
+def change_prompt_logprobs(change: Callable[[Any], Any]) -> Patch:
+    """`change` gets a row for each position, with the prompt's own token first."""
+
+    def around(original: Any, processor: Any, tensors: Any) -> Any:
+        return original(processor, tensors._replace(logprobs=change(tensors.logprobs.clone())))
+
+    return wrap("vllm.v1.engine.logprobs:LogprobsProcessor._update_prompt_logprobs", around)
+
+
+def zeros_when_cached(model: Any) -> None:
+    """Prompt logprobs from a request that reads the prefix cache, which leaves the cached rows unset."""
+    change_sampling(skip_reading_prefix_cache=False)(model)
+    empty = "vllm.v1.outputs:LogprobsTensors.empty_cpu"
+
+    def zeroed(original: Any, *shape: int) -> Any:
+        tensors = original(*shape)
+        for tensor in tensors[:3]:
+            tensor.zero_()
+        return tensors
+
+    wrap(empty, zeroed)(model)

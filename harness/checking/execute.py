@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from harness.checking.observe import Observer
 from harness.checking.plan import CheckPlan
+from harness.checking.prompts import prompt_plan
 from harness.compare.guards import responds
 from harness.compare.values import measure
 from harness.core.errors import EngineError, out_of_memory
@@ -23,6 +24,8 @@ from harness.media import media_of
 from harness.methods.base import Sessions
 
 FLOAT32_NOISE_CASES = 2
+BEYOND_FLOAT32 = 3e-4
+"""A mean noise, in nats, from which a quantised model is taken to round its activations."""
 
 
 class CutShort(KeyboardInterrupt):
@@ -98,16 +101,25 @@ class Executor:
                 yield from self._session(side).score(jobs, targets, None, perturbed)
 
         exact = exact or {job.index: trace for job, trace in scored(plan.float32_reference)}
-        noise, coarse = {}, plan.low_precision_reference
-        for job, trace in scored(coarse or plan.float32_reference, perturbed=coarse is None):
-            if trace.failure:
-                raise EngineError(f"Transformers in {plan.noisy_dtype} broke on {job.name}: {trace.failure}")
-            if trace.ran and exact[job.index].ran:
-                k = job.request.num_logprobs
-                errors = measure(exact[job.index].logprobs, trace.logprobs, k, trace.output_ids)
-                noise[job.index] = CaseNoise(errors.mean, errors.worst, len(errors))
-            self.progress.show("Measuring the rounding noise", len(noise), len(cases))
-        return Noise(plan.noisy_dtype, noise)
+
+        def noise_of(side: Side) -> Noise:
+            found = {}
+            for job, trace in scored(side, perturbed=side.dtype == "float32"):
+                if trace.failure:
+                    raise EngineError(f"Transformers in {side.dtype} broke on {job.name}: {trace.failure}")
+                if trace.ran and exact[job.index].ran:
+                    k = job.request.num_logprobs
+                    errors = measure(exact[job.index].logprobs, trace.logprobs, k, trace.output_ids)
+                    found[job.index] = CaseNoise(errors.mean, errors.worst, len(errors))
+                self.progress.show("Measuring the rounding noise", len(found), len(cases))
+            return Noise(side.dtype, found)
+
+        noise = noise_of(plan.low_precision_reference or plan.float32_reference)
+        is_exact = noise.dtype == "float32" and noise.usable
+        if is_exact and plan.family.checkpoint.quantised and noise.mean > BEYOND_FLOAT32:
+            # One float32 step tips a few activations to the next level, by chance. bfloat16 tips them all.
+            return noise_of(replace(plan.float32_reference, dtype="bfloat16"))
+        return noise
 
     def probe_media(self, side: Side, traced: Sequence[tuple[Job, Trace]]) -> tuple[Trace, Trace] | None:
         """Two traces of one prompt with different images or clips. None if no such case ran."""
@@ -170,11 +182,14 @@ class Executor:
         if evidence.terms.probes_media:
             ran = [(seen.job, seen.pair.reference) for seen in evidence.observations if seen.pair.ran]
             evidence.media_probe = self.probe_media(plan.reference, ran)
+        if further := prompt_plan(plan, evidence):
+            evidence.prompts = Evidence(further.terms, list(further.jobs), tokens=evidence.tokens)
+            self._gather(further, evidence.prompts)
 
     def _noise(self, plan: CheckPlan, evidence: Evidence) -> tuple[Noise | None, str]:
         """The noise, or why there is none."""
         is_reference = plan.float32_reference == plan.reference
-        for side in (plan.reference, plan.candidate) if not is_reference else ():
+        for side in () if is_reference or plan.follows else (plan.reference, plan.candidate):
             if (recorded := side.engine.preset.noise) and recorded.dtype == plan.noisy_dtype:
                 return recorded, ""
         if plan.float32_reference is None:
@@ -183,7 +198,7 @@ class Executor:
         chosen = list(
             {seen.job.request.key(): (seen, errors.worst) for seen, errors in measured if errors}.values()
         )
-        if plan.noisy_dtype == "float32":
+        if plan.noisy_dtype == "float32" and not plan.family.checkpoint.quantised:
             # Each case costs a forward pass, and the allowance matters most where the error is largest.
             chosen = sorted(chosen, key=lambda item: -item[1])[:FLOAT32_NOISE_CASES]
         pairs = [(seen.job, seen.pair) for seen, _ in chosen]

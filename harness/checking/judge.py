@@ -11,12 +11,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.compare.inputs import case_prompt_finding
-from harness.compare.noise import choose_allowance
+from harness.compare.guards import routing_doubt
+from harness.compare.inputs import case_prompt_finding, tokenizer_findings
+from harness.compare.noise import Limit, case_limits, choose_allowance, own_noise, run_mean
 from harness.compare.setups import changes
 from harness.compare.values import Errors
 from harness.core.evidence import Evidence, Observation, Terms
-from harness.core.result import STAGES, Allowance, CaseResult, Figures, Finding, Remark, Result, Stage
+from harness.core.result import (
+    IN_PROMPT,
+    STAGES,
+    Allowance,
+    CaseResult,
+    Figures,
+    Finding,
+    Remark,
+    Result,
+    Stage,
+)
 from harness.methods import METHODS
 from harness.report.terminal import ReadableResult
 from harness.report.wording import in_words, sentence
@@ -31,22 +42,27 @@ def judge(evidence: Evidence) -> Result:
 
     observed = {seen.job.index: seen for seen in evidence.observations}
     errors = {index: found for index, seen in observed.items() if (found := method.measure(seen))}
-    mean = mean_error([(observed[index], found) for index, found in errors.items()])
     if observed and method.runs_model:
         result.allowance = choose_allowance(evidence, errors)
+    limits, noise = {}, own_noise(evidence)
     if errors and result.allowance:
-        result.figures = _figures(list(errors.values()), mean, result.allowance)
-    mean_is_over = result.allowance is not None and mean > result.allowance.mean
+        result.figures = _figures(evidence, errors, result.allowance)
+        limits = case_limits(evidence, errors, result.allowance)
     for job in evidence.jobs:
         case = CaseResult(job.name, verdict="error", outcome="not compared", error="the run ended before it")
         case.prompt, case.images, case.size_factor = job.prompt, job.images, job.size_factor
         result.cases.append(case)
         if seen := observed.get(job.index):
-            _judge_case(result, seen, terms, errors.get(job.index), mean_is_over)
+            case.noise = noise[job.index].mean if job.index in noise else None
+            _judge_case(result, seen, terms, errors.get(job.index), limits.get(job.index))
+    unprompted = _judge_prompts(result, evidence) if result.figures else None
     result.errors += evidence.incidents
+    if doubt := routing_doubt(evidence, errors, result):
+        _withdraw(result, doubt)
 
     _summarise_stages(result, evidence)
     result.notes = [*evidence.notes, *map(sentence, _notes(evidence, list(observed.values())))]
+    result.notes += [sentence(unprompted)] if unprompted else []
     if result.reference and result.candidate and (result.reference.recorded or result.candidate.recorded):
         changed = changes(result.reference, result.candidate)
         result.changes = [sentence(Remark("change", {"name": n, "old": a, "new": b})) for n, a, b in changed]
@@ -57,7 +73,11 @@ def judge(evidence: Evidence) -> Result:
 
 
 def compare_case(
-    seen: Observation, terms: Terms, errors: Errors | None, allowance: Allowance | None, mean_is_over: bool
+    seen: Observation,
+    terms: Terms,
+    errors: Errors | None,
+    allowance: Allowance | None,
+    limit: Limit | None = None,
 ) -> dict[Stage, Finding | None]:
     """The stages at which a case can be compared, earliest first, each with its difference if it has one."""
     pair, method = seen.pair, METHODS[terms.method]
@@ -70,26 +90,20 @@ def compare_case(
         quirks = [Remark(quirk) for quirk in seen.job.quirks]
         found = {stage: f and replace(f, remarks=[*f.remarks, *quirks]) for stage, f in found.items()}
     if allowance and pair.ran and not method.failure(pair):
-        found |= method.compare(seen, errors, allowance, mean_is_over)
+        found |= method.compare(seen, errors, allowance, limit or Limit(allowance.mean, allowance.worst))
+    if terms.requantised and (changed := found.get("model")):
+        changed.remarks.append(Remark("requantised"))
+    if not terms.overrides_tokenizer:
+        found |= {stage: found.get(stage) or own for stage, own in tokenizer_findings(seen).items()}
     return found
 
 
-def mean_error(measured: Sequence[tuple[Observation, Errors]]) -> float:
-    """A case that is repeated counts once, as it does in the noise."""
-    by_request: dict[str, list[np.ndarray]] = {}
-    for seen, errors in measured:
-        by_request.setdefault(seen.job.request.key(), []).append(errors.means)
-    total = sum(np.mean([means.sum() for means in repeats]) for repeats in by_request.values())
-    positions = sum(np.mean([len(means) for means in repeats]) for repeats in by_request.values())
-    return float(total / positions) if positions else 0.0
-
-
 def _judge_case(
-    result: Result, seen: Observation, terms: Terms, errors: Errors | None, mean_is_over: bool
+    result: Result, seen: Observation, terms: Terms, errors: Errors | None, limit: Limit | None
 ) -> None:
     """Fill in the result's last case."""
     case, number, pair = result.cases[-1], len(result.cases) - 1, seen.pair
-    for stage, finding in compare_case(seen, terms, errors, result.allowance, mean_is_over).items():
+    for stage, finding in compare_case(seen, terms, errors, result.allowance, limit).items():
         result.stages[stage].checked += 1
         if finding:
             result.stages[stage].differing += 1
@@ -116,6 +130,47 @@ def _judge_case(
         )
 
 
+def _judge_prompts(result: Result, evidence: Evidence) -> Remark | None:
+    """The prompts' own tokens are judged apart, so that neither they nor the outputs dilute the other."""
+    if (prompts := evidence.prompts) is None:
+        return None if evidence.failure else Remark("no_prompts")
+    method, numbers = METHODS[prompts.terms.method], {job.index: at for at, job in enumerate(evidence.jobs)}
+    errors = {seen.job.index: found for seen in prompts.observations if (found := method.measure(seen))}
+    allowance = choose_allowance(prompts, errors)
+    limits, refusal = case_limits(prompts, errors, allowance), None
+    if errors:
+        result.prompt_allowance, result.prompt_figures = allowance, _figures(prompts, errors, allowance)
+    for seen in prompts.observations:
+        index, number = seen.job.index, numbers[seen.job.index]
+        case = result.cases[number]
+        if failure := method.failure(seen.pair):
+            case.verdict, case.error = "error", f"asked for its prompt's logprobs, {sentence(failure)}"
+            result.errors.append(f"{case.name}: {case.error}")
+        elif index not in errors:
+            refusal = seen.pair.candidate.refusal or seen.pair.reference.refusal
+        elif finding := method.compare(seen, errors[index], allowance, limits[index])["model"]:
+            if any(known.case == number and known.stage == "model" for known in result.findings):
+                continue
+            place = seen.job.request.prompt_positions[finding.position or 0]
+            worded = in_words(replace(finding, case=number, position=place), result.tokens)
+            result.findings.append(replace(worded, code=IN_PROMPT, message=f"prompt {worded.message}"))
+            result.stages["model"].differing += 1
+            case.verdict, case.stage = "different", min("model", case.stage or "model", key=STAGES.index)
+    return Remark("prompts_refused", {"words": refusal}) if refusal else None
+
+
+def _withdraw(result: Result, doubt: Remark) -> None:
+    """The differences in logprobs may be no fault, so the cases that have them get no verdict."""
+    for finding in result.findings:
+        case = result.cases[finding.case or 0]
+        case.verdict, case.stage, case.error = "error", None, "its difference may come from routing"
+    result.findings = []
+    for summary in (result.stages["model"], result.stages["sampling"]):
+        summary.checked = summary.differing = 0
+        summary.detail = "no verdict"
+    result.errors.append(sentence(doubt))
+
+
 def _is_cut(seen: Observation) -> bool:
     """Whether the outputs part, and nothing after that could be compared."""
     pair = seen.pair
@@ -124,12 +179,13 @@ def _is_cut(seen: Observation) -> bool:
     )
 
 
-def _figures(measured: list[Errors], mean: float, allowance: Allowance) -> Figures:
+def _figures(evidence: Evidence, by_case: Mapping[int, Errors], allowance: Allowance) -> Figures:
+    measured = list(by_case.values())
     worsts = np.concatenate([errors.worsts for errors in measured])
     return Figures(
         positions=len(worsts),
         over=int((worsts > allowance.worst).sum()),
-        mean=mean,
+        mean=run_mean(evidence, by_case),
         p99=float(np.quantile(worsts, 0.99, method="higher")),
         worst=float(worsts.max()),
         top1_agreement=float(np.concatenate([errors.agreements for errors in measured]).mean()),
@@ -159,6 +215,8 @@ def _notes(evidence: Evidence, observations: Sequence[Observation]) -> Iterator[
         s.pair.reference.from_front_end or s.pair.candidate.from_front_end for s in observations
     ):
         yield Remark("front_end_pixels", {"count": unseen})
+    if evidence.terms.overrides_tokenizer and any(map(tokenizer_findings, observations)):
+        yield Remark("tokenizer_overridden")
     candidate = evidence.candidate
     wants_split = any(job.schedule == "split" for job in evidence.jobs)
     if wants_split and candidate and not candidate.settings.get("splits prefills"):

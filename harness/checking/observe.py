@@ -51,6 +51,7 @@ class Observer:
             counts = [prepared.placeholders for prepared in self._recipe(job)]
             if counts and None not in counts:
                 seen = replace(seen, recipe_placeholders=sum(filter(None, counts)))
+        shown.update(*(ours.disputed_ids or ()), *(theirs.disputed_ids or ()))
         tokens = self._evidence.tokens
         tokens.update({token: self._family.checkpoint.token_text(token) for token in shown - tokens.keys()})
         self._evidence.observations.append(seen)

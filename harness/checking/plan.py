@@ -40,15 +40,24 @@ class CheckPlan:
     notes: tuple[str, ...]
     is_retry: bool = False
     """A retry is judged by the first run's allowance, and has no pass to earn."""
+    follows: bool = False
+    """It was made from another plan's evidence, and no further plan is made from its own."""
 
     @property
     def quantised(self) -> bool:
         return bool(self.candidate.checkpoint.quantised or self.candidate.engine_args.get("quantization"))
 
     @property
+    def requantised(self) -> bool:
+        ours, theirs = (
+            side.checkpoint.quantisation or side.engine_args.get("quantization")
+            for side in (self.reference, self.candidate)
+        )
+        return bool(theirs) and ours != theirs
+
+    @property
     def measures_noise(self) -> bool:
-        is_given = self.is_retry or self.options.tolerance is not None or self.quantised
-        return self.method.runs_model and not is_given
+        return self.method.runs_model and not self.is_retry and self.options.tolerance is None
 
     @property
     def noisy_dtype(self) -> str:
@@ -72,18 +81,21 @@ class CheckPlan:
             self.reference.dtype,
             self.options.tolerance,
             self.quantised,
+            self.requantised,
+            checkpoint.has_experts,
+            checkpoint.overrides_tokenizer,
             checkpoint.layers,
             checkpoint.text_config.get("vocab_size"),
             self.family.placeholder_id(),
             shows_pixels=self.reference.can(Capability.PIXELS) and self.candidate.can(Capability.PIXELS),
-            probes_media=self.method.runs_model and is_live and not self.is_retry,
+            probes_media=self.method.runs_model and is_live and not self.follows,
             command=self.options.command(),
         )
 
     def retry(self, jobs: Sequence[Job], **engine_args: Any) -> CheckPlan:
         """A plan for some of the cases again, with more arguments for the candidate."""
         candidate = replace(self.candidate, engine_args=self.candidate.engine_args | engine_args)
-        return replace(self, jobs=tuple(jobs), candidate=candidate, is_retry=True)
+        return replace(self, jobs=tuple(jobs), candidate=candidate, is_retry=True, follows=True)
 
 
 def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> CheckPlan:

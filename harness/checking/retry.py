@@ -9,7 +9,7 @@ from harness.checking.judge import compare_case
 from harness.checking.plan import CheckPlan
 from harness.core.errors import EngineError
 from harness.core.job import Job, rounds
-from harness.core.result import Remark, Result
+from harness.core.result import IN_PROMPT, Remark, Result
 from harness.engines.base import Capability
 from harness.report.wording import sentence
 
@@ -27,7 +27,13 @@ class Retrier:
     def worst_cases(self) -> list[int]:
         """The numbers of the cases that differ at the result's stage, worst first."""
         found = [f for f in self.result.findings if f.stage == self.result.stage and f.case is not None]
-        return [finding.case or 0 for finding in sorted(found, key=lambda finding: -(finding.size or 0))]
+        found.sort(key=lambda finding: (finding.code == IN_PROMPT, -(finding.size or 0)))
+        return list(dict.fromkeys(finding.case or 0 for finding in found))
+
+    @property
+    def only_in_prompts(self) -> bool:
+        """Running a case again shows nothing of such a difference."""
+        return all(f.code == IN_PROMPT for f in self.result.findings if f.stage == self.result.stage)
 
     def round_of(self, job: Job) -> list[Job]:
         return next(jobs for jobs in rounds(self.plan.jobs) if job in jobs)
@@ -36,7 +42,8 @@ class Retrier:
         """Add to the worst findings whether they need their batch, their warm cache or their split."""
         if not self.plan.candidate.can(Capability.GENERATE):
             return
-        for number in self.worst_cases()[:CASES_RETRIED]:
+        generated = {finding.case for finding in self.result.findings if finding.code != IN_PROMPT}
+        for number in [number for number in self.worst_cases() if number in generated][:CASES_RETRIED]:
             job = self.plan.jobs[number]
             was_alone = job.schedule != "split" and len(self.round_of(job)) == 1
             self.executor.progress.show("Running a differing case alone")
@@ -57,7 +64,7 @@ class Retrier:
         if seen is None:
             raise EngineError(evidence.failure or "The case did not run again.")
         errors, stage = retry.method.measure(seen), self.result.stage
-        found = compare_case(seen, evidence.terms, errors, self.result.allowance, mean_is_over=True)
+        found = compare_case(seen, evidence.terms, errors, self.result.allowance)
         if retry.method.failure(seen.pair) or (stage and found.get(stage)):
             return True
         # One case's mean is noisy, so dipping under the allowance is not yet going away.

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from harness.compare.values import Errors
 from harness.core.evidence import Evidence, Observation
-from harness.core.result import Allowance, Remark
+from harness.core.result import IN_PROMPT, Allowance, Remark, Result
 from harness.core.trace import Trace
 
 Guard = Callable[[Evidence, Sequence[Observation], Allowance | None], Remark | None]
@@ -19,6 +20,11 @@ FLAT = 1.5
 """Logits are flat if, on average, the best token is within this many nats of a uniform guess."""
 WIDEST_ALLOWANCE = 1.0
 """A mean error, in nats. A run that could not see this much proves nothing."""
+WIDEST_WITH_EXPERTS = 2.0
+"""A worst error, in nats. Only a changed route in the noise's own run widens it further."""
+BEYOND_ROUTING = 10
+"""A changed route moves some positions. It does not put most of them at this many times the noise."""
+ROUTED_CODES = ("logprobs", IN_PROMPT, "not_others_best")
 RESPONSE = 1e-3
 """Another image must move some logprob by this many nats."""
 
@@ -49,6 +55,30 @@ def too_noisy(evidence: Evidence, _: object, allowance: Allowance | None) -> Rem
     if allowance and allowance.source == "measured" and allowance.mean > WIDEST_ALLOWANCE:
         return Remark("too_noisy", {"noise": allowance.noise, "dtype": evidence.terms.noisy_dtype})
     return None
+
+
+def routed_noise(evidence: Evidence, _: object, allowance: Allowance | None) -> Remark | None:
+    if _routes_coarsely(evidence) and allowance and allowance.worst > WIDEST_WITH_EXPERTS:
+        return Remark("routed_noise", {"dtype": evidence.terms.noisy_dtype, "allowed": allowance.worst})
+    return None
+
+
+def routing_doubt(evidence: Evidence, errors: Mapping[int, Errors], result: Result) -> Remark | None:
+    """Unlike a guard, this turns a difference into an error: one that a changed route could explain."""
+    if not (_routes_coarsely(evidence) and result.findings and result.allowance and errors):
+        return None
+    if not all(f.code in ROUTED_CODES and math.isfinite(f.size or 0) for f in result.findings):
+        return None
+    typical = np.median(np.concatenate([found.means for found in errors.values()]))
+    if typical > BEYOND_ROUTING * (result.allowance.noise or result.allowance.mean):
+        return None
+    worst = max(finding.size or 0 for finding in result.findings)
+    return Remark("routing", {"dtype": evidence.terms.noisy_dtype, "worst": worst})
+
+
+def _routes_coarsely(evidence: Evidence) -> bool:
+    terms = evidence.terms
+    return terms.has_experts and terms.noisy_dtype != "float32" and terms.tolerance is None
 
 
 def flat_logits(evidence: Evidence, measured: Sequence[Observation], *_: object) -> Remark | None:

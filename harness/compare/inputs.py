@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
 
+from harness.compare.outputs import text_finding
 from harness.compare.pairing import common_length
 from harness.core.evidence import Observation
-from harness.core.result import Finding, Remark
+from harness.core.result import Finding, Remark, Stage
 from harness.core.trace import Trace
 
 ROUNDING = {"float32": 0.0, "float16": 2.0**-11, "bfloat16": 2.0**-8}
@@ -35,6 +37,17 @@ def case_prompt_finding(seen: Observation, placeholder_id: int | None) -> Findin
         if (wanted := seen.recipe_placeholders) is not None:
             finding.remarks.append(who_follows(ours == wanted, theirs == wanted, f"{wanted} placeholders"))
     return finding
+
+
+def tokenizer_findings(seen: Observation) -> dict[Stage, Finding]:
+    """Where a side's tokenizer departs from the checkpoint's tokenizer.json."""
+    found: dict[Stage, Finding | None] = {}
+    for trace in (seen.pair.candidate, seen.pair.reference) if seen.pair.ran else ():
+        if ids := trace.disputed_ids:
+            found["prompt"] = prompt_finding(ids[1], ids[0], "tokenizer_ids")
+        if texts := trace.disputed_text:
+            found["text"] = text_finding(texts[1], texts[0], "tokenizer_text")
+    return {stage: replace(f, remarks=[Remark("replaced_pipeline")]) for stage, f in found.items() if f}
 
 
 def refusal_finding(reference: Trace, candidate: Trace) -> Finding | None:

@@ -7,18 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from harness.compare.noise import Limit
 from harness.compare.pairing import common_length, parting
 from harness.compare.values import Errors, value_of
 from harness.core.evidence import Pair
-from harness.core.result import Allowance, Finding
+from harness.core.result import Allowance, Finding, Remark
 from harness.core.trace import Request, Trace
 
 TIE = 1e-5
 """Logprobs that came from equal logits may be this far apart."""
 
 
-def model_finding(pair: Pair, errors: Errors, allowance: Allowance, k: int) -> Finding:
-    """Describes the case's worst position. Whether the case differs is decided over the whole run."""
+def model_finding(pair: Pair, errors: Errors, limit: Limit, k: int) -> Finding | None:
+    """Describes the case's worst position, if the case is over its limit."""
+    if errors.worst <= limit.worst and errors.mean <= limit.mean:
+        return None
     position = int(np.argmax(errors.worsts))
     token = int(errors.worst_tokens[position])
     rows = {
@@ -30,7 +33,10 @@ def model_finding(pair: Pair, errors: Errors, allowance: Allowance, k: int) -> F
     # Each value comes with whether it is exact, which it is not for a token outside that side's top k.
     facts |= {side: (value_of(row, token, k), token in row) for side, row in rows.items()}
     code = "not_finite" if broken else "logprobs"
-    return Finding("model", "", None, position, errors.worst, allowance.worst, code=code, facts=facts)
+    finding = Finding("model", "", None, position, errors.worst, limit.worst, code=code, facts=facts)
+    if errors.worst <= limit.worst:
+        finding.remarks.append(Remark("case_mean", {"mean": errors.mean, "allowed": limit.mean}))
+    return finding
 
 
 def sampling_finding(pair: Pair, request: Request, allowance: Allowance) -> Finding | None:
@@ -67,7 +73,7 @@ def _stop_finding(reference: Trace, candidate: Trace) -> Finding | None:
     return Finding("sampling", position=min(reference.stop_at, candidate.stop_at), code="stop", facts=ends)
 
 
-def text_finding(reference: str, candidate: str) -> Finding | None:
+def text_finding(reference: str, candidate: str, code: str = "text") -> Finding | None:
     """For two texts of the same ids."""
     # If an output ends inside a character, a streaming decoder holds the bytes back and others mark them.
     ours, theirs = reference.rstrip("\ufffd"), candidate.rstrip("\ufffd")
@@ -75,4 +81,4 @@ def text_finding(reference: str, candidate: str) -> Finding | None:
         return None
     at = common_length(ours, theirs)
     window = slice(max(0, at - 20), at + 20)
-    return Finding("text", code="text", facts={"reference": ours[window], "candidate": theirs[window]})
+    return Finding("text", code=code, facts={"reference": ours[window], "candidate": theirs[window]})

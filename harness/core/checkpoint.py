@@ -83,6 +83,16 @@ class Checkpoint:
             return _parse_tokenizer((self.folder / "tokenizer.json").read_bytes())
         return None
 
+    @property
+    def overrides_tokenizer(self) -> bool:
+        """Whether its tokenizer_config.json itself asks for another pipeline than tokenizer.json has."""
+        config, pipeline = (
+            self.read("tokenizer_config.json"),
+            str(self.tokenizer and self.tokenizer.normalizer),
+        )
+        drops_prefix = config.get("legacy") is False or config.get("add_prefix_space") is False
+        return bool(config.get("split_special_tokens") or (drops_prefix and "Prepend" in pipeline))
+
     def token_text(self, token: int) -> str:
         text = self.tokenizer.decode([token], skip_special_tokens=False) if self.tokenizer else ""
         return text or f"<{token}>"
@@ -103,8 +113,12 @@ class Checkpoint:
         return "float32"
 
     @property
+    def quantisation(self) -> dict[str, Any]:
+        return self.text_config.get("quantization_config") or self.config.get("compression_config") or {}
+
+    @property
     def quantised(self) -> bool:
-        return bool(self.text_config.get("quantization_config") or self.config.get("compression_config"))
+        return bool(self.quantisation)
 
     @property
     def context(self) -> int | None:

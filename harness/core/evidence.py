@@ -35,6 +35,12 @@ class Terms:
     reference_dtype: str = "float32"
     tolerance: float | None = None
     quantised: bool = False
+    """The candidate is."""
+    requantised: bool = False
+    """It is quantised in a way that the reference is not."""
+    has_experts: bool = False
+    overrides_tokenizer: bool = False
+    """The checkpoint asks for another pipeline than its tokenizer.json has."""
     layers: int = 32
     vocabulary: int | None = None
     placeholder_id: int | None = None
@@ -136,6 +142,8 @@ class Evidence:
     """Why there is no noise, if there is none."""
     media_probe: tuple[StoredTrace, StoredTrace] | None = None
     """The reference on one prompt, with two different images or clips."""
+    prompts: Evidence | None = None
+    """Of a further small plan, which scores the prompts of some cases. Its jobs have their indices."""
     failure: str | None = None
     """What ended the run early."""
     incidents: list[str] = field(default_factory=list)

@@ -20,6 +20,8 @@ FORMAT = 1
 Stage = Literal["prompt", "pixels", "model", "sampling", "text"]
 STAGES: tuple[Stage, ...] = ("prompt", "pixels", "model", "sampling", "text")
 Verdict = Literal["equivalent", "different", "error"]
+IN_PROMPT = "prompt_logprobs"
+"""The code of a finding among a prompt's own tokens. Its position counts from the prompt's start."""
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,8 @@ class CaseResult:
     candidate_text: str | None = None
     mean_error: float | None = None
     worst_error: float | None = None
+    noise: float | None = None
+    """The mean error that rounding alone causes in this case, where it was measured."""
     error: str | None = None
     """Why the case has no verdict."""
     note: str | None = None
@@ -195,6 +199,9 @@ class Result:
     stages: dict[str, StageSummary] = field(default_factory=lambda: {s: StageSummary() for s in STAGES})
     allowance: Allowance | None = None
     figures: Figures | None = None
+    prompt_allowance: Allowance | None = None
+    prompt_figures: Figures | None = None
+    """The same two for the prompts' own tokens, where those were compared."""
     findings: list[Finding] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

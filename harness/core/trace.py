@@ -42,6 +42,12 @@ class Request:
     length: int | None = None
     """Repeat the prompt's own tokens in its middle until it has this many. See `pad_prompt`."""
     skip_special_tokens: bool = True
+    prompt_positions: list[int] = field(default_factory=list)
+    """The prompt's own tokens at these places are scored, and stand as the output in the trace."""
+
+    @property
+    def generates(self) -> bool:
+        return self.answer is None and not self.prompt_positions
 
     @property
     def files(self) -> list[str]:
@@ -122,6 +128,10 @@ class Trace:
     """Why we did not give it the input. Nothing else is set then."""
     from_front_end: bool = False
     """Its pixels are those that the processor made, as the ones that reached the model could not be seen."""
+    disputed_ids: list[list[int]] | None = None
+    """The prompt's text by the engine's tokenizer and by tokenizer.json, if they disagree."""
+    disputed_text: list[str] | None = None
+    """Likewise the output's ids, decoded."""
 
     @property
     def ran(self) -> bool:

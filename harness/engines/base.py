@@ -31,6 +31,8 @@ class Capability(Enum):
     """It gives its top k along tokens that it did not choose."""
     EXACT_SCORES = auto()
     """It also gives the logprob of any token that is asked for, so as a reference it need not generate."""
+    PROMPT_LOGPROBS = auto()
+    """It runs a request that has `prompt_positions`."""
     REPEATABLE = auto()
     """What it computes for a request depends on no batch and no cache."""
     NOISE = auto()

@@ -28,6 +28,7 @@ class HfEngine(LocalEngine):
     def load_arguments(self, side: Side, capacity: Capacity, total_memory: int = 1) -> dict[str, Any]:
         return {
             **super().load_arguments(side, capacity),
+            "hub_name": side.checkpoint.name if side.checkpoint.revision else "",
             "context": side.checkpoint.context,
             "processor_args": side.processor_args,
             "text_skips_processor": side.family.text_skips_processor,

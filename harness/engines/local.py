@@ -36,7 +36,8 @@ class LocalEngine(Engine):
     """Names its module in `harness.workers`, and its environment."""
     title: str
     capabilities = frozenset(
-        {Capability.GENERATE, Capability.LOAD, Capability.SCORE, Capability.PIXELS, Capability.ACTIVATIONS}
+        {Capability.GENERATE, Capability.LOAD, Capability.SCORE, Capability.PROMPT_LOGPROBS}
+        | {Capability.PIXELS, Capability.ACTIVATIONS}
     )
 
     def __init__(self, where: str | None = None) -> None:

@@ -31,7 +31,7 @@ NEUTRAL_DEFAULTS = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequen
 
 
 class ServerEngine(Engine):
-    capabilities = frozenset({Capability.GENERATE, Capability.SCORE})
+    capabilities = frozenset({Capability.GENERATE, Capability.SCORE, Capability.PROMPT_LOGPROBS})
 
     def __init__(self, url: str) -> None:
         self._url = server_url(url)
@@ -116,6 +116,8 @@ class ServerSession(Session):
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _generate(self, request: Request, salt: str) -> Trace:
+        if request.prompt_positions:
+            return self._score(request, [])
         if request.answer is not None:
             tokenizer = self._checkpoint.tokenizer
             tokens = tokenizer.encode(request.answer, add_special_tokens=False).ids if tokenizer else []
@@ -144,10 +146,12 @@ class ServerSession(Session):
 
     def _score(self, request: Request, tokens: list[int]) -> Trace:
         """The OpenAI routes take tokens only without images, so images go by vLLM's token routes."""
-        first = self._generate(replace(request, answer=None, max_tokens=1), uuid.uuid4().hex)
+        plain = replace(request, answer=None, prompt_positions=[], max_tokens=1)
+        first = self._generate(plain, uuid.uuid4().hex)
         if not first.ran:
             return first
         ids, count = first.prompt_ids + tokens, request.num_logprobs
+        places = request.prompt_positions or range(len(first.prompt_ids), len(ids))
         try:
             if request.images:
                 rendered = self._client.call("/v1/chat/completions/render", self._body(request)[1])
@@ -157,9 +161,10 @@ class ServerSession(Session):
             else:
                 body = {"model": self._model["id"], "prompt": ids, "max_tokens": 1, "prompt_logprobs": count}
                 rows = self._client.call("/v1/completions", body)["choices"][0]["prompt_logprobs"]
-            scored = [{int(k): _finite(v["logprob"]) for k, v in row.items()} for row in rows[-len(tokens) :]]
-        except (Rejected, KeyError, TypeError, AttributeError):
-            return Trace()
+            scored = [{int(k): _finite(v["logprob"]) for k, v in rows[at].items()} for at in places]
+        except (Rejected, LookupError, TypeError, AttributeError):
+            return Trace(refusal="the server gives none") if request.prompt_positions else Trace()
+        tokens = [ids[at] for at in places]
         return Trace(
             first.prompt_ids, output_ids=tokens, logprobs=Logprobs.from_rows(scored), stop_at=len(tokens)
         )

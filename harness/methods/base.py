@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.compare.guards import Guard, mostly_refused
+from harness.compare.noise import Limit
 from harness.compare.values import Errors
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import EngineError
@@ -91,7 +92,7 @@ class Method(ABC):
         return None
 
     def compare(
-        self, seen: Observation, errors: Errors | None, allowance: Allowance, mean_is_over: bool
+        self, seen: Observation, errors: Errors | None, allowance: Allowance, limit: Limit
     ) -> dict[Stage, Finding | None]:
         """The later stages that apply to a case that ran, each with its difference if it has one."""
         return {}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.compare import guards
+from harness.compare.noise import Limit
 from harness.compare.outputs import model_finding, sampling_finding, text_finding
 from harness.compare.pairing import generated_pair, parting, scored_pair
 from harness.compare.values import Errors, measure
@@ -42,6 +43,7 @@ class Greedy(Method):
     guards = (
         guards.mostly_refused,
         guards.too_few_positions,
+        guards.routed_noise,
         guards.too_noisy,
         guards.flat_logits,
         guards.blind_to_media,
@@ -90,14 +92,13 @@ class Greedy(Method):
         return measure(pair.reference_rows, pair.candidate_rows, request.num_logprobs, pair.tokens)
 
     def compare(
-        self, seen: Observation, errors: Errors | None, allowance: Allowance, mean_is_over: bool
+        self, seen: Observation, errors: Errors | None, allowance: Allowance, limit: Limit
     ) -> dict[Stage, Finding | None]:
         pair, request = seen.pair, seen.job.request
         found: dict[Stage, Finding | None] = {}
         if errors:
-            is_over = errors.worst > allowance.worst or (mean_is_over and errors.mean > allowance.mean)
-            found["model"] = model_finding(pair, errors, allowance, request.num_logprobs) if is_over else None
-        if request.answer is None:
+            found["model"] = model_finding(pair, errors, limit, request.num_logprobs)
+        if request.generates:
             found["sampling"] = sampling_finding(pair, request, allowance)
         if seen.texts:
             found["text"] = text_finding(*seen.texts)

@@ -6,7 +6,7 @@ import textwrap
 import unicodedata
 from collections.abc import Iterator
 
-from harness.core.result import STAGES, Explanation, Finding, Result, Stage
+from harness.core.result import IN_PROMPT, STAGES, Explanation, Finding, Result, Stage
 
 FINDINGS_SHOWN = 3
 ERRORS_SHOWN = 6
@@ -86,12 +86,18 @@ def _stage(result: Result, stage: Stage) -> Iterator[str]:
             f"{INDENT}p99 {figures.p99:.2g}, worst {figures.worst:.2g} ({allowance.worst:.2g} allowed); "
             f"top-1 agreement {figures.top1_agreement:.1%}; KL {figures.kl:.1g}"
         )
+        if (figures := result.prompt_figures) and (allowance := result.prompt_allowance):
+            yield (
+                f"{INDENT}in prompts: {figures.positions} positions; mean {figures.mean:.2g} "
+                f"({allowance.mean:.2g} allowed), worst {figures.worst:.2g} ({allowance.worst:.2g} allowed)"
+            )
     else:
         yield (
             f"{start}({summary.detail})" if summary.detail and not summary.checked else start + summary.detail
         ).rstrip()
     if stage == result.stage:  # Later stages inherit the difference, so their findings would only distract.
-        findings = sorted((f for f in result.findings if f.stage == stage), key=lambda f: -(f.size or 0))
+        findings = [finding for finding in result.findings if finding.stage == stage]
+        findings.sort(key=lambda finding: (finding.code == IN_PROMPT, -(finding.size or 0)))
         for rank, finding in enumerate(findings[: 1 if stage == "model" else FINDINGS_SHOWN]):
             yield from _finding(result, finding, "worst: " if rank == 0 and finding.size else "")
 

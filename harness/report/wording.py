@@ -38,7 +38,16 @@ SENTENCES = {
     "not_others_best": _NOT_BEST + " the other side's best, {best:token}",
     "stop": "the candidate {candidate:ending}, and the reference {reference:ending}",
     "text": "the same ids read {candidate!r} in the candidate and {reference!r} in the reference",
+    "tokenizer_ids": "Transformers' tokenizer and the checkpoint's tokenizer.json part at token {position}\n"
+    "tokenizer.json: {reference:excerpt}\nTransformers:   {candidate:excerpt}",
+    "tokenizer_text": "the same ids read {candidate!r} by Transformers' tokenizer and {reference!r} by the "
+    "checkpoint's tokenizer.json",
     # Their causes.
+    "replaced_pipeline": "vLLM loads its tokenizer through Transformers, so both sides agree. To have them "
+    "use the file as it is, try PreTrainedTokenizerFast as the tokenizer_class in tokenizer_config.json.",
+    "case_mean": "The case's mean error is {mean:.2g} nats, where {allowed:.2g} is allowed.",
+    "requantised": "The candidate is quantised and the reference is not, or in another way, which changes "
+    "logprobs by design. State how much with --tolerance, or check the quantised checkpoint against itself.",
     "doubled_bos": f"A doubled {_BOS}",
     "extra_bos": f"An extra {_BOS}",
     "placeholders": "The reference has {reference} image placeholders and the candidate {candidate}.",
@@ -71,6 +80,12 @@ SENTENCES = {
     "--max-tokens, or use prompts that the model answers at length.",
     "too_noisy": "Rounding alone moves this model's logprobs by {noise:.2g} nats in {dtype}, which would "
     "hide even a lost layer. Use a finer --dtype, or state a --tolerance.",
+    "routing": "{dtype} gives no verdict for this mixture of experts. Some logprobs differ, by up to "
+    "{worst:.2g} nats, but so they do when rounding sends a token to another expert. Use --dtype float32, or "
+    "state a --tolerance.",
+    "routed_noise": "{dtype} gives no verdict for this mixture of experts. Rounding alone sends tokens to "
+    "other experts, so an error of {allowed:.2g} nats would pass. Use --dtype float32, or state a "
+    "--tolerance.",
     "flat": "The reference's logits are flat: its best token averages {best:.2f} nats, and a uniform guess "
     "{uniform:.2f}. Faults hide in such a model. Use trained weights, or `vllm-parity tiny`.",
     "not_probed": "The run did not show that the images or audio matter to the model. Run the check again.",
@@ -83,6 +98,10 @@ SENTENCES = {
     "some_refused": "Both sides refuse {count} of the cases, so those were not compared.",
     "some_cut": "In {count} cases the outputs part and neither side can score the other's, so the rest was "
     "not compared.",
+    "no_prompts": "The logprobs of the prompts' own tokens were not compared. That takes two live engines, a "
+    "model with no separate encoder, and a prompt that both sides tokenise alike.",
+    "prompts_refused": "The logprobs of some prompts' own tokens were not compared: {words}",
+    "tokenizer_overridden": "The tokenizer departs from tokenizer.json, as tokenizer_config.json asks it to.",
     "not_split": "The candidate's prefill budget cannot be lowered, so no prompt was split across steps.",
     "front_end_pixels": "In {count} cases the tensors that reached vLLM's model could not be seen, so the "
     "pixels stage used those that its processor made. A later change to them shows only in the logprobs.",

@@ -20,6 +20,7 @@ from harness.workers.serve import not_run
 from harness.workers.settings import config_settings, package_versions
 from harness.workers.tensors import media_tensors, to_array, watch_codes
 from harness.workers.text import answer_ids, find_end
+from harness.workers.tokenizer_file import TokenizerFile
 
 # Transformers imports these on first use. Named here, they are imported once, by the launcher.
 _PRELOADED = transformers.AutoProcessor, transformers.AutoModelForCausalLM, transformers.PreTrainedModel
@@ -32,6 +33,7 @@ class Backend:
         dtype: str,
         *,
         loader: str,
+        hub_name: str = "",
         context: int | None = None,
         processor_args: dict[str, Any] | None = None,
         text_skips_processor: bool = False,
@@ -41,6 +43,7 @@ class Backend:
         load = pkgutil.resolve_name(loader)
         self.config, self.processor, self.model = load(folder, self.dtype, loading.Asked(**options))
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        self.tokenizer_file = TokenizerFile(folder, self.tokenizer, hub_name)
         self.processor_args = processor_args or {}
         hf_inputs.check_arguments(self.processor, self.processor_args)
         backend = self.processor_args.get("backend")
@@ -74,10 +77,11 @@ class Backend:
         for index, request in enumerate(requests):
             trace, inputs = self._prepare(request, spool)
             if trace.ran and self.model is not None:
-                if request.answer is None:
+                if request.generates:
                     trace = self._generate(request, trace, inputs)
                 else:
-                    tokens = answer_ids(self.tokenizer, request)
+                    tokens = [trace.prompt_ids[at] for at in request.prompt_positions]
+                    tokens = tokens or answer_ids(self.tokenizer, request)
                     trace = self._score(request, trace, inputs, Target(tokens, [[t] for t in tokens]))
             yield index, trace
 
@@ -120,7 +124,7 @@ class Backend:
     def _prepare(self, request: Request, spool: str | None) -> tuple[Trace, dict[str, Any]]:
         processor = self.tokenizer if self.text_skips_processor and not request.images else self.processor
         try:
-            inputs = hf_inputs.prepare(processor, self.tokenizer, request, self.processor_args)
+            inputs, options = hf_inputs.prepare(processor, self.tokenizer, request, self.processor_args)
         except Exception as error:
             return not_run(error), {}
         ids = inputs["input_ids"][0].tolist() if "input_ids" in inputs else None
@@ -132,7 +136,10 @@ class Backend:
             return Trace(skipped=f"its {len(prompt_ids)} tokens do not fit the context of {self.context}"), {}
         tensors = media_tensors(inputs) if spool else []
         pixels = [save_array(spool, to_array(tensor)) for tensor in tensors if spool] or None
-        return Trace(prompt_ids, ids if self.has_encoder else None, pixels), inputs
+        disputed = self.tokenizer_file.disputed_ids(
+            options.get("text"), options.get("add_special_tokens", True)
+        )
+        return Trace(prompt_ids, ids if self.has_encoder else None, pixels, disputed_ids=disputed), inputs
 
     def _decoder_prompt(self, request: Request) -> list[int]:
         given = request.decoder_prompt or []
@@ -164,17 +171,21 @@ class Backend:
 
     def _score(self, request: Request, trace: Trace, inputs: dict[str, Any], target: Target) -> Trace:
         tokens = target.output_ids
-        if self.has_encoder:
-            inputs = {**inputs, "decoder_input_ids": torch.tensor([trace.prompt_ids + tokens[:-1]])}
-        else:
-            inputs = hf_inputs.extend(inputs, tokens[:-1], self.config.model_type)
+        # The rows of logits that predict the tokens, counted from the end.
+        places = [at - 1 - len(trace.prompt_ids) for at in request.prompt_positions]
+        if not places:
+            places = list(range(-len(tokens), 0))
+            if self.has_encoder:
+                inputs = {**inputs, "decoder_input_ids": torch.tensor([trace.prompt_ids + tokens[:-1]])}
+            else:
+                inputs = hf_inputs.extend(inputs, tokens[:-1], self.config.model_type)
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
-            inputs["logits_to_keep"] = len(tokens)
+            inputs["logits_to_keep"] = -places[0]
         with self._running() as codes:
-            logits = self.model(**self._on_device(inputs), use_cache=False).logits[0, -len(tokens) :]
+            logits = self.model(**self._on_device(inputs), use_cache=False).logits[0]
         rows = [
-            _top(row, request.num_logprobs, [token, *wanted])
-            for row, token, wanted in zip(logits, tokens, target.wanted, strict=True)
+            _top(logits[at], request.num_logprobs, [token, *wanted])
+            for at, token, wanted in zip(places, tokens, target.wanted, strict=True)
         ]
         return self._finish(request, trace, tokens, rows, codes)
 
@@ -227,10 +238,11 @@ class Backend:
         self, request: Request, trace: Trace, tokens: list[int], rows: list[Any], codes: list[list[int]]
     ) -> Trace:
         trace = replace(trace, output_ids=tokens, logprobs=Logprobs.from_rows(rows), codes=codes or None)
-        if request.answer is not None:
+        if not request.generates:
             return replace(trace, stop="answer", stop_at=len(tokens))
         stop, stop_at, text = self._end(request, trace, tokens)
-        return replace(trace, stop=stop, stop_at=stop_at, text=text)
+        disputed = self.tokenizer_file.disputed_text(trace.prompt_ids, tokens, request.skip_special_tokens)
+        return replace(trace, stop=stop, stop_at=stop_at, text=text, disputed_text=disputed)
 
 
 def _top(logits: Any, count: int, wanted: list[int]) -> dict[int, float]:

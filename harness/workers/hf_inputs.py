@@ -22,9 +22,10 @@ _FOR_ANY = ("backend", "use_fast", "text_kwargs", "images_kwargs", "audio_kwargs
 
 def prepare(
     processor: Any, tokenizer: Any, request: Request, processor_args: dict[str, Any]
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The model's inputs, and what the processor was called with."""
     if request.prompt_ids is not None:
-        return _from_ids(request.prompt_ids)
+        return _from_ids(request.prompt_ids), {}
     text = request.prompt
     options: dict[str, Any] = {}
     if request.messages is not None:
@@ -37,8 +38,8 @@ def prepare(
         key: value for key, value in processor(**options, return_tensors="pt").items() if value is not None
     }
     if request.length is not None:
-        return _from_ids(pad_prompt(inputs["input_ids"][0].tolist(), request.length))
-    return inputs
+        inputs = _from_ids(pad_prompt(inputs["input_ids"][0].tolist(), request.length))
+    return inputs, options
 
 
 def check_arguments(processor: Any, arguments: dict[str, Any]) -> None:

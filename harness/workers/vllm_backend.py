@@ -88,6 +88,9 @@ class Backend:
                 pending, _ = self._render(index, request, None, spool)
                 yield index, self._with_media(pending)
             return
+        # Users ask for prompt logprobs with the prompt already in the cache, which vLLM must then pass over.
+        if first := [replace(r, prompt_positions=[], max_tokens=1) for r in requests if r.prompt_positions]:
+            yield from (None for _ in self._run(first, [None] * len(first), spool))
         with vllm_api.prefill_budget(self.llm, SPLIT_BUDGET if schedule == "split" else None):
             yield from self._run(requests, [None] * len(requests), spool)
 
@@ -197,6 +200,8 @@ class Backend:
             # vLLM cannot be asked about given tokens, so it is asked for as many as it will give.
             most = vllm_api.model_config(self.llm).max_logprobs
             return {"max_tokens": 1, "logprobs": most, "prompt_logprobs": most}
+        if request.prompt_positions:
+            return {"max_tokens": 1, "prompt_logprobs": request.num_logprobs}
         return {
             "max_tokens": request.max_tokens,
             "logprobs": request.num_logprobs,
@@ -221,6 +226,10 @@ class Backend:
         # What the engine says that it ran, in case anything after the renderer changed it.
         ran = list(output.prompt_token_ids)
         rows, prompt_rows = _rows(completion.logprobs), _rows(output.prompt_logprobs)
+        if places := pending.request.prompt_positions:
+            own = [ran[at] for at in places if at < len(ran)]
+            chosen = Logprobs.from_rows([prompt_rows[at] for at in places if at < len(prompt_rows)])
+            return replace(trace, prompt_ids=ran, output_ids=own, logprobs=chosen)
         if tokens := pending.scored:
             rows = [*prompt_rows, *rows][-len(tokens) :]
             return replace(

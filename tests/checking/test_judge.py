@@ -78,7 +78,7 @@ def test_a_case_that_both_sides_refuse_is_counted_and_is_no_difference():
     result = judge(evidence([*HEALTHY, refused()]))
     assert (result.verdict, result.cases[3].outcome) == ("equivalent", "refused")
     assert str(result).startswith("EQUIVALENT (1 of 4 cases refused by both sides)")
-    assert result.notes == ["Both sides refuse 1 of the cases, so those were not compared."]
+    assert result.notes[0] == "Both sides refuse 1 of the cases, so those were not compared."
 
 
 def test_a_repeated_case_counts_once_in_the_mean():
@@ -91,7 +91,7 @@ def test_a_repeated_case_counts_once_in_the_mean():
     ("terms", "noise", "source", "words"),
     [
         ({"tolerance": 0.1, "quantised": True}, None, "tolerance", "--tolerance 0.1"),
-        ({"quantised": True}, None, "default", "quantisation"),
+        ({"quantised": True}, None, "default", "default for quantised"),
         ({}, None, "default", "there is no room"),
         (
             {},

@@ -10,6 +10,7 @@ import pytest
 
 import harness
 from benchmarks import edits, patches
+from benchmarks.hidden_faults import HIDDEN_FAULTS
 from harness.checking.record import record
 from harness.core.options import Options
 from harness.engines.bundle import read_bundle
@@ -46,8 +47,8 @@ def test_our_own_limit_on_length_is_no_refusal(llama, broken):
 
 
 def test_lengths_that_rope_scaling_allows_are_compared(llama, broken):
-    scaling = {"rope_type": "linear", "factor": 8.0}
-    model = broken(llama, edits.set_config(max_position_embeddings=128, rope_scaling=scaling))
+    scaled = edits.set_config(rope_scaling={"rope_type": "linear", "factor": 8.0})
+    model = broken(llama, edits.in_turn(edits.set_config(max_position_embeddings=128), scaled))
     result = harness.check(model, prompts=["Long. " * 100], max_tokens=8)
     assert (result.verdict, result.cases[0].outcome) == ("equivalent", "compared"), result
 
@@ -60,7 +61,7 @@ def test_a_template_that_crashes_is_no_refusal(llama, broken):
 
 
 def test_a_vision_template_that_takes_only_strings(llava, broken):
-    template = "{% for m in messages %}{{ m.role + ': ' + m.content }}\n{% endfor %}assistant:"
+    template = "<s>{% for m in messages %}{{ m.role + ': ' + m.content }}\n{% endfor %}assistant:"
     result = harness.check(broken(llava, with_template(template)), size_factors=[0.25], max_tokens=8)
     assert result, result
     assert not result.notes
@@ -100,3 +101,30 @@ def test_no_secret_reaches_a_result_a_recording_or_a_log(llama, tmp_path):
     assert "[hidden]" in "".join(logs)
     assert SECRET not in "".join([stored, *logs])
     assert set(Path(tempfile.gettempdir()).glob("vllm_dist_*")) <= leftovers
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "one token's embedding x 1.5, in 1 of 24 cases",
+        "prompt logprobs a position late, with an image",
+        "prompt logprobs lost where cached",
+        "logprobs of an answer's tokens clamped",
+        "an MLP x 1.02 under a config that quantises nothing",
+        "tokenizer's normaliser dropped on both sides",
+        "tokenizer's decoder dropped on both sides",
+    ],
+)
+def test_a_fault_that_hides_from_generated_logprobs_is_found(name, models):
+    [fault] = [fault for fault in HIDDEN_FAULTS if fault.name == name]
+    result = fault.check(
+        models, "bfloat16" if "24 cases" in name else "float32", explain=fault.where == "model"
+    )
+    assert result.stage == fault.stage, result
+    if fault.where == "model":
+        assert result.location is None
+
+
+def test_a_checkpoint_that_rounds_its_activations_is_held_to_its_own_noise(llama, broken):
+    result = harness.check(broken(llama, edits.quantise()))
+    assert (result.verdict, result.allowance.source) == ("equivalent", "measured"), result

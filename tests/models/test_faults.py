@@ -137,18 +137,11 @@ def test_a_checkpoints_sampling_defaults_are_applied_by_neither_side(llama, brok
         assert "no_repeat_ngram_size" in " ".join(result.notes)
 
 
-@pytest.mark.parametrize(
-    ("target", "value", "words"),
-    [
-        ("harness.checking.plan.float32_fits", lambda _: False, "does not fit in memory"),
-        ("harness.checking.plan.CheckPlan.quantised", True, "quantised"),
-    ],
-)
-def test_where_noise_cannot_be_measured_the_result_says_so(llama, monkeypatch, target, value, words):
-    monkeypatch.setattr(target, value)
+def test_where_noise_cannot_be_measured_the_result_says_so(llama, monkeypatch):
+    monkeypatch.setattr("harness.checking.plan.float32_fits", lambda _: False)
     result = harness.check(llama, dtype="float16")
     assert result.allowance.source == "default"
-    assert words in result.allowance.reason
+    assert "does not fit in memory" in result.allowance.reason
 
 
 @pytest.mark.engine

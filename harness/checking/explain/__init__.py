@@ -25,8 +25,13 @@ def explain(retrier: Retrier) -> None:
     finding = next(f for f in result.findings if f.case == number and f.stage == result.stage)
     retrier.executor.progress.show("Explaining the worst case")
     inquiry = Inquiry(retrier, number)
-    conditions = list(inquiry.conditions())
-    if result.stage == "model":
+    conditions = [] if retrier.only_in_prompts else list(inquiry.conditions())
+    if retrier.only_in_prompts:
+        placement = Placement(
+            "Only the logprobs of the prompt's own tokens differ, and the generated positions agree, so no "
+            f"module is named. {inquiry.job.name}: {finding.message}"
+        )
+    elif result.stage == "model":
         placement = inquiry.place()
     else:
         placement = Placement(

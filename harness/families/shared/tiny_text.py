@@ -49,9 +49,9 @@ def text_config(model_type: str, vocabulary: Vocabulary, **overrides: Any) -> di
 
 
 def write_text_model(folder: Path, model_type: str, seed: int = 0, **config_overrides: Any) -> None:
-    """Write a llama, mistral, qwen2, qwen3 or gemma2. Overrides go into config.json as given."""
+    """Write a model that takes Llama's config. Overrides go into config.json as given."""
     folder.mkdir(parents=True, exist_ok=True)
-    vocabulary = write_tokenizer(folder, template=chat_template())
+    vocabulary = write_tokenizer(folder, template=chat_template(), as_qwen=model_type == "qwen2")
     write_model(folder, text_config(model_type, vocabulary, **config_overrides), vocabulary, seed)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from harness.core.files import write_json
 
@@ -68,17 +68,26 @@ def write_tokenizer(
     added: Sequence[str] = PLAIN_ADDED,
     form: str = f"{BOS} $A",
     template: str | None = None,
+    as_qwen: bool = False,
     **config: Any,
 ) -> Vocabulary:
     """Write tokenizer.json and tokenizer_config.json, which takes `config`, and any chat template.
 
     The ids are BOS, PAD, EOS and UNK (0 to 3), the bytes, the merges, `added` and then `special`.
-    `form` says which special tokens go around an encoded text, `$A`.
+    `form` says which special tokens go around an encoded text, `$A`. Transformers gives Qwen's models
+    Qwen's way of splitting text, whatever the file says, so `as_qwen` has the file say the same.
     """
     merges = [(left, right) for left, right in map(str.split, _MERGES.split(","))]
     pieces = [BOS, PAD, EOS, UNK, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    if as_qwen:
+        from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+
+        words = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.normalizer = normalizers.NFC()
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in added])
     specials = [BOS, PAD, EOS, UNK, *special]
@@ -118,6 +127,7 @@ def write_qwen_tokenizer(folder: Path, special: Sequence[str], image: str) -> Vo
         special=[start, end, *special],
         form="$A",
         template=template,
+        as_qwen=True,
         eos_token=end,
         tokenizer_class="Qwen2Tokenizer",
     )

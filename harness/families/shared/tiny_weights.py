@@ -45,7 +45,8 @@ def randomise(model: Any, seed: int) -> None:
             values = noise
         else:
             gain = SHARPNESS if _SHARPENED.search(name) else 1.0
-            values = noise * gain / parameter[0].numel() ** 0.5
+            is_stacked = "experts" in name and parameter.ndim == 3
+            values = noise * gain / (parameter.shape[-1] if is_stacked else parameter[0].numel()) ** 0.5
         parameter.data.copy_(values)
 
 

@@ -1,0 +1,66 @@
+"""A further small plan, which compares the logprobs of the prompts' own tokens on a sample.
+
+It runs after the cases, because vLLM does not read its prefix cache for a request that asks for these.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from harness.checking.plan import CheckPlan
+from harness.core.evidence import Evidence, Observation
+from harness.core.job import Job
+from harness.core.trace import Request
+from harness.engines.base import Capability
+
+TEXT_CASES = 3
+POSITIONS = 64
+LONGEST_TEXT = 512
+LONGEST_WITH_MEDIA = 2048
+"""An engine holds a row of logits for each token. So text is cut, and longer prompts with images are left."""
+
+T = TypeVar("T")
+
+
+def prompt_plan(plan: CheckPlan, evidence: Evidence) -> CheckPlan | None:
+    """Text prompts from the longest to the shortest, one that is split across steps, and one with images."""
+    can = all(side.can(Capability.PROMPT_LOGPROBS) for side in (plan.reference, plan.candidate))
+    config, placeholder = plan.family.checkpoint.config, evidence.terms.placeholder_id
+    if plan.follows or not can or config.get("is_encoder_decoder"):
+        return None
+    usable = [seen for seen in evidence.observations if _is_usable(plan, seen)]
+    usable.sort(key=lambda seen: -len(seen.pair.reference.prompt_ids))
+    texts = [seen for seen in usable if not seen.job.request.files]
+    distinct = list({tuple(seen.pair.reference.prompt_ids[:LONGEST_TEXT]): seen for seen in texts}.values())
+    chosen = [*_spread(distinct, TEXT_CASES), *[seen for seen in texts if seen.job.schedule == "split"][:1]]
+    # vLLM looks up a logprob for each placeholder too, which must therefore be in the vocabulary.
+    if placeholder is not None and placeholder < (evidence.terms.vocabulary or 0):
+        short = (seen for seen in usable if len(seen.pair.reference.prompt_ids) <= LONGEST_WITH_MEDIA)
+        chosen += [seen for seen in short if seen.job.request.files][-1:]
+    jobs = {seen.job.index: _job(seen, placeholder) for seen in chosen}
+    kept = tuple(job for job in jobs.values() if job.request.prompt_positions)
+    return replace(plan, jobs=kept, notes=(), follows=True) if kept else None
+
+
+def _is_usable(plan: CheckPlan, seen: Observation) -> bool:
+    ours, theirs = seen.pair.reference, seen.pair.candidate
+    return bool(plan.method.measure(seen)) and ours.prompt_ids == theirs.prompt_ids and not ours.encoder_ids
+
+
+def _job(seen: Observation, placeholder: int | None) -> Job:
+    request, ids = seen.job.request, seen.pair.reference.prompt_ids
+    if not request.files:
+        ids = ids[:LONGEST_TEXT]
+        request = Request(prompt_ids=ids, num_logprobs=request.num_logprobs)
+    # What a model predicts inside an image means nothing, and no user reads it.
+    places = [at for at in range(1, len(ids)) if placeholder not in ids[at - 1 : at + 1]]
+    request = replace(request, answer=None, max_tokens=1, prompt_positions=_spread(places, POSITIONS))
+    return replace(seen.job, request=request, schedule="split" if seen.job.schedule == "split" else "batch")
+
+
+def _spread(items: Sequence[T], count: int) -> list[T]:
+    return [items[round(at)] for at in np.linspace(0, len(items) - 1, min(count, len(items)))]
