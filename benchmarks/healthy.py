@@ -69,7 +69,7 @@ def healthy_results(
             if runs and dtype in dtypes and match in name:
                 choose, results = random.Random(f"{seed} {name} {dtype}"), []
                 for run in range(runs):
-                    options = {"dtype": dtype, **fresh_cases(name, choose)}
+                    options = {"dtype": dtype, "no_cache": True, **fresh_cases(name, choose)}
                     check = partial(_check, name, models, options)
                     results.append(store.result(f"healthy {name} {dtype} {seed} {run}", check))
                 yield name, dtype, results

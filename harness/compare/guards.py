@@ -22,7 +22,7 @@ WIDEST_ALLOWANCE = 1.0
 """A mean error, in nats. A run that could not see this much proves nothing."""
 WIDEST_WITH_EXPERTS = 2.0
 """A worst error, in nats. Only a changed route in the noise's own run widens it further."""
-BEYOND_ROUTING = 10
+BEYOND_ROUTING = 4
 """A changed route moves some positions. It does not put most of them at this many times the noise."""
 ROUTED_CODES = ("logprobs", IN_PROMPT, "not_others_best")
 RESPONSE = 1e-3

@@ -34,6 +34,8 @@ class CachedSession(Session):
         self._live, self.incidents = live, live.incidents
         self._folder = cache_folder() / "references"
         self._limit = _size_limit()
+        self._unchecked = self._limit
+        """Bytes written since the cache was last measured, which takes a look at each of its files."""
 
     @property
     def footprint(self) -> tuple[int, int | None]:
@@ -102,7 +104,8 @@ class CachedSession(Session):
                 self._write(paths[job.index], portable(trace), trace.pixels or [])
             self._write(self._path("seen", job.request.key()), None)
             yield job, trace
-        self._trim()
+        if self._unchecked >= self._limit / 100:
+            self._trim()
 
     @cached_property
     def _identity(self) -> list[Any]:
@@ -120,19 +123,21 @@ class CachedSession(Session):
     def _write(self, path: Path, document: Any, files: Sequence[str] = ()) -> None:
         with suppress(OSError):
             write_bundle(path, document, files, compress=False)
+            self._unchecked += path.stat().st_size
 
     def _trim(self) -> None:
         """Drop what was used longest ago."""
-        entries = []
+        entries, self._unchecked = [], 0
         for path in self._folder.glob("*.zip"):
             with suppress(OSError):
-                entries.append((path.stat().st_mtime, path.stat().st_size, path))
+                stat = path.stat()
+                entries.append((stat.st_mtime, stat.st_size, str(path)))
         total = 0
-        for _, size, path in sorted(entries, reverse=True):
+        for _, size, name in sorted(entries, reverse=True):
             total += size
             if total > self._limit:
                 with suppress(OSError):
-                    path.unlink()
+                    Path(name).unlink()
 
 
 def can_cache(side: Side) -> bool:
