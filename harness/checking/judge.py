@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.compare.guards import routing_doubt
+from harness.compare.guards import ROUTED_CODES, routing_doubt
 from harness.compare.inputs import case_prompt_finding, tokenizer_findings
 from harness.compare.noise import Limit, case_limits, choose_allowance, own_noise, run_mean
 from harness.compare.setups import changes
@@ -27,6 +27,7 @@ from harness.core.result import (
     Remark,
     Result,
     Stage,
+    StageSummary,
 )
 from harness.methods import METHODS
 from harness.report.terminal import ReadableResult
@@ -61,7 +62,7 @@ def judge(evidence: Evidence) -> Result:
         _withdraw(result, doubt)
 
     _summarise_stages(result, evidence)
-    result.notes = [*evidence.notes, *map(sentence, _notes(evidence, list(observed.values())))]
+    result.notes = [*evidence.notes, *map(sentence, _notes(evidence, list(observed.values()))), *result.notes]
     result.notes += [sentence(unprompted)] if unprompted else []
     if result.reference and result.candidate and (result.reference.recorded or result.candidate.recorded):
         changed = changes(result.reference, result.candidate)
@@ -160,15 +161,17 @@ def _judge_prompts(result: Result, evidence: Evidence) -> Remark | None:
 
 
 def _withdraw(result: Result, doubt: Remark) -> None:
-    """The differences in logprobs may be no fault, so the cases that have them get no verdict."""
-    for finding in result.findings:
-        case = result.cases[finding.case or 0]
-        case.verdict, case.stage, case.error = "error", None, "its difference may come from routing"
-    result.findings = []
-    for summary in (result.stages["model"], result.stages["sampling"]):
-        summary.checked = summary.differing = 0
-        summary.detail = "no verdict"
-    result.errors.append(sentence(doubt))
+    """Take back the differences in logprobs. Unless another kind remains, there is then no verdict."""
+    doubted = {finding.case for finding in result.findings if finding.code in ROUTED_CODES}
+    result.findings = [finding for finding in result.findings if finding.code not in ROUTED_CODES]
+    for number, case in enumerate(result.cases):
+        if number in doubted and case.verdict == "different":
+            case.stage = next((finding.stage for finding in result.findings if finding.case == number), None)
+            if case.stage is None:
+                case.verdict, case.error = "error", "its difference may come from routing"
+    result.stages["model"] = StageSummary(detail="no verdict")
+    result.stages["sampling"].differing = sum(finding.stage == "sampling" for finding in result.findings)
+    (result.notes if result.findings else result.errors).append(sentence(doubt))
 
 
 def _is_cut(seen: Observation) -> bool:

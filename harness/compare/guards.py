@@ -64,15 +64,16 @@ def routed_noise(evidence: Evidence, _: object, allowance: Allowance | None) -> 
 
 
 def routing_doubt(evidence: Evidence, errors: Mapping[int, Errors], result: Result) -> Remark | None:
-    """Unlike a guard, this turns a difference into an error: one that a changed route could explain."""
-    if not (_routes_coarsely(evidence) and result.findings and result.allowance and errors):
+    """Unlike a guard, this takes back differences: those that a changed route could explain."""
+    routed = [finding for finding in result.findings if finding.code in ROUTED_CODES]
+    if not (_routes_coarsely(evidence) and routed and result.allowance):
         return None
-    if not all(f.code in ROUTED_CODES and math.isfinite(f.size or 0) for f in result.findings):
+    if any(f.stage in ("prompt", "pixels") or not math.isfinite(f.size or 0) for f in result.findings):
         return None
     typical = np.median(np.concatenate([found.means for found in errors.values()]))
     if typical > BEYOND_ROUTING * (result.allowance.noise or result.allowance.mean):
         return None
-    worst = max(finding.size or 0 for finding in result.findings)
+    worst = max(finding.size or 0 for finding in routed)
     return Remark("routing", {"dtype": evidence.terms.noisy_dtype, "worst": worst})
 
 

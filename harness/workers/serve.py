@@ -81,8 +81,8 @@ def not_run(error: Exception) -> Trace:
         chain.append(chain[-1].__cause__)
     if any(isinstance(link, (MemoryError, OSError, ImportError, ContextTooShort)) for link in chain):
         raise error
-    # vLLM wraps a processor's crash in a ValueError, so the whole chain counts.
-    if all(map(_is_rejection, chain)):
+    # vLLM wraps whatever a processor raises, as a ValueError or a RuntimeError, so the first cause counts.
+    if _is_rejection(chain[-1]):
         return Trace(refusal=describe_error(error))
     print(hide("".join(traceback.format_exception(error)), _secrets), file=sys.stderr)
     return Trace(failure=describe_error(error))

@@ -111,3 +111,8 @@ def test_an_allowance_that_changed_routes_widened_earns_no_pass():
     made = evidence([pair(LEVEL)] * 3, "bfloat16", has_experts=True)
     made.noise.cases[0] = CaseNoise(2 * LEVEL, 3.0, 32)
     assert "other experts" in judge(made).errors[0]
+
+
+def test_a_changed_route_does_not_take_the_blame_for_a_later_stage():
+    result = judge(evidence([pair(LEVEL), spike(3.0), pair(LEVEL, text="b")], "bfloat16", has_experts=True))
+    assert (result.verdict, result.stage) == ("different", "text")

@@ -10,14 +10,14 @@ from harness.workers.serve import not_run
 from harness.workers.text import find_end
 
 
-def wrapped(cause):
-    error = ValueError("Failed to apply the processor")
+def wrapped(cause, kind=ValueError):
+    error = kind("Failed to apply the processor")
     error.__cause__ = cause
     return error
 
 
 @pytest.mark.parametrize(
-    "error", [ValueError("too wide"), jinja2.TemplateError("roles"), wrapped(ValueError())]
+    "error", [ValueError("too wide"), jinja2.TemplateError("roles"), wrapped(ValueError(), RuntimeError)]
 )
 def test_an_engines_own_rejection_is_a_refusal(error):
     assert (not_run(error).failure, bool(not_run(error).refusal)) == (None, True)

@@ -128,3 +128,17 @@ def test_a_fault_that_hides_from_generated_logprobs_is_found(name, models):
 def test_a_checkpoint_that_rounds_its_activations_is_held_to_its_own_noise(llama, broken):
     result = harness.check(broken(llama, edits.quantise()))
     assert (result.verdict, result.allowance.source) == ("equivalent", "measured"), result
+
+
+def test_dynamic_rope_past_the_stated_length_is_compared(llama, broken):
+    scaled = edits.set_config(rope_scaling={"rope_type": "dynamic", "factor": 8.0})
+    model = broken(llama, edits.in_turn(edits.set_config(max_position_embeddings=128), scaled))
+    result = harness.check(model, prompts=["Long. " * 100], max_tokens=8)
+    assert (result.stage, result.cases[0].outcome) == ("model", "compared"), result
+
+
+@pytest.mark.extended
+def test_a_mixture_of_experts_is_judged_in_float32_and_raises_no_alarm_in_16_bits(find_model):
+    assert harness.check(find_model("tiny gpt-oss"))
+    result = harness.check(find_model("tiny gpt-oss"), dtype="bfloat16")
+    assert (result.verdict, "mixture of experts" in result.errors[0]) == ("error", True)
