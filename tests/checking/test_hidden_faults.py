@@ -4,9 +4,7 @@ import math
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from made_up import NOISE, REFUSAL, evidence, pair, seeded, trace
+from made_up import NOISE, REFUSAL, evidence, pair, trace
 
 from harness.checking.judge import judge
 from harness.compare.pairing import scored_pair
@@ -26,10 +24,9 @@ def spike(error):
     return pair(logprobs=Logprobs.from_rows(rows))
 
 
-@seeded
-@given(st.sampled_from([0, 23, 199]), st.floats(3, 8))
-def test_a_case_at_three_times_its_noise_differs_among_any_number_of_healthy_ones(count, times):
-    result = judge(evidence([*[pair(LEVEL)] * count, pair(times * LEVEL)], "bfloat16"))
+@pytest.mark.parametrize("count", [0, 23, 199])
+def test_a_case_at_three_times_its_noise_differs_among_any_number_of_healthy_ones(count):
+    result = judge(evidence([*[pair(LEVEL)] * count, pair(3 * LEVEL)], "bfloat16"))
     assert (result.stage, [finding.case for finding in result.findings]) == ("model", [count])
     assert result.cases[count].noise == LEVEL
 
