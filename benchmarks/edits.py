@@ -126,3 +126,19 @@ def in_turn(*edits: Edit) -> Edit:
             each(folder)
 
     return edit
+
+
+def nudge_weights(share: float) -> Edit:
+    """Move each layer's matrices by this share of their spread, as some steps of training would."""
+
+    def nudge(weights: dict[str, Any]) -> None:
+        import torch
+
+        generator = torch.Generator().manual_seed(0)
+        for name, matrix in weights.items():
+            if ".layers." in name and matrix.ndim == 2:
+                matrix += (share * matrix.std() * torch.randn(matrix.shape, generator=generator)).to(
+                    matrix.dtype
+                )
+
+    return change_weights(nudge)

@@ -58,7 +58,7 @@ def check(model: str, json_path: Path | None, html_path: Path | None, **values: 
     from harness.report.saving import check_writable
 
     options = Options(model, **given_options(values))
-    inputs = [options.cases, options.reference, options.candidate, *options.images, *options.audio]
+    inputs = options.files
     for path, option in ((json_path, "--json"), (html_path, "--html")):
         if path:
             check_writable(path, option, spared=inputs)
@@ -84,7 +84,7 @@ def record(model: str, out: Path, engine: str | None, force: bool, **values: Any
     from harness.report.saving import check_writable
 
     options = Options(model, candidate=engine, **given_options(values))
-    check_writable(out, "--out", spared=[options.cases, *options.images, *options.audio])
+    check_writable(out, "--out", spared=options.files)
     if out.exists() and not force:
         raise InputError(f"{out} exists. Name another file, or pass --force to replace it.")
     _print("\n".join(make_recording(options, out)))

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from harness.cases.fields import parse_rows
 from harness.cases.records import BadLine, read_records
-from harness.cases.rows import case_from_row
+from harness.cases.rows import cases_from_row, set_aside
 from harness.core.case import Case
 from harness.core.errors import InputError
 from harness.core.progress import say
@@ -17,7 +18,7 @@ from harness.media.audio import load_audio
 from harness.media.image import open_picture, picture_from_file
 
 
-def read_cases(path: str | Path, tell: Callable[[str], None] = say) -> list[Case]:
+def read_cases(path: str | Path, tell: Callable[[str], None] = say, raw_prompts: bool = False) -> list[Case]:
     """The cases of a JSON Lines, JSON, CSV, TSV or plain text file, each with a name of its own.
 
     `tell` is given what the user should know about how the file was read.
@@ -32,17 +33,24 @@ def read_cases(path: str | Path, tell: Callable[[str], None] = say) -> list[Case
 
     rows_on_line = Counter(line for line, _ in records)
     names: Counter[str] = Counter()
-    placed = []
-    for number, (line, row) in enumerate(records, 1):
+    placed, unused = [], []
+    for number, (line, data) in enumerate(records, 1):
         place = f"{path}, line {line}" + (f", row {number}" if rows_on_line[line] > 1 else "")
         with _at(place):
-            case = case_from_row(row, path.absolute().parent, f"{path.name}:{line}")
-        name = case.name
-        while names[name]:
-            names[case.name] += 1
-            name = f"{case.name} #{names[case.name]}"
-        names[name] = 1
-        placed.append((place, replace(case, name=name)))
+            rows = parse_rows(data, raw_prompts)
+            cases = [
+                c for row in rows for c in cases_from_row(row, path.absolute().parent, f"{path.name}:{line}")
+            ]
+        unused += [name for name in set_aside(rows[0]) if name not in unused]
+        for case in cases:
+            name = case.name
+            while names[name]:
+                names[case.name] += 1
+                name = f"{case.name} #{names[case.name]}"
+            names[name] = 1
+            placed.append((place, replace(case, name=name)))
+    if unused:
+        tell(f"These fields of {path.name} were set aside, and reached neither side: {', '.join(unused)}.")
 
     # Decoding is the slow part, so it waits until every row is known to be sound.
     _decode_media(placed)

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from harness.cases.assets import IMAGE_ASSETS, SPEECH
+from harness.cases.templates import can_render, template_options, template_variables
 from harness.core.case import IMAGE_MARK as MARK
 from harness.core.case import Case, Picture, Turn
 from harness.core.checkpoint import Checkpoint
@@ -26,6 +27,18 @@ SHARED_PREFIX = (
     "The ferry leaves the north pier at seven, calls at three islands, and is back by dusk unless fog holds "
     "it. Tickets are sold on board, bicycles travel free, and dogs must stay on the lower deck. "
 ) * 4
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "tide",
+        "description": "The time of the next high tide.",
+        "parameters": {
+            "type": "object",
+            "properties": {"port": {"type": "string", "description": "The port's name."}},
+            "required": ["port"],
+        },
+    },
+}
 
 
 class Model(Protocol):
@@ -40,7 +53,10 @@ class Model(Protocol):
     def edge_sizes(self, processor_args: Mapping[str, Any]) -> list[tuple[int, int]]: ...
 
 
-def edge_cases(family: Model, processor_args: Mapping[str, Any], spool: Path) -> list[Case]:
+def edge_cases(
+    family: Model, processor_args: Mapping[str, Any], spool: Path, template: str = ""
+) -> list[Case]:
+    """`template` is the user's chat template, if there is one."""
     cases: list[Case] = []
     if family.takes_audio:
         cases += _clips(spool)
@@ -49,7 +65,12 @@ def edge_cases(family: Model, processor_args: Mapping[str, Any], spool: Path) ->
     if not family.needs_media:
         cases += [*_conversations(), *_lengths(family.checkpoint), *_text_schedules()]
     base = cases[0] if family.needs_media else _ask("", "Say something.")
-    return [*cases, *_steered(family.checkpoint, base)]
+    cases += _steered(family.checkpoint, base)
+    if not family.needs_media:
+        cases += [
+            replace(case, is_extra=True) for case in _requests(template or family.checkpoint.chat_templates)
+        ]
+    return cases
 
 
 def sized_picture(width: int, height: int) -> Picture:
@@ -150,6 +171,34 @@ def _conversations() -> Iterator[Case]:
     yield _ask("stop string", "Name some rivers, and the seas that they reach.", stop=(" the", "e ", ","))
     yield _ask("runs of spaces", "Keep this table as it is:\n\na    b\t\tc  \n   1       2 .\n")
     yield _ask("multi-byte text", "Repeat exactly: naïve 東京 Привет مرحبا 🦜👩‍🔬")
+
+
+def _requests(template: str) -> Iterator[Case]:
+    """What requests set beside plain messages."""
+    yield _ask("raw prompt", "The tide table for Brest says that", raw=True)
+    yield _ask("one-token prompt", "A", raw=True, settings={"add_special_tokens": False})
+    if not template:
+        return
+    question, read = Turn("user", "When is high tide in Brest?"), template_variables(template)
+    begun = (question, Turn("assistant", "High tide is at"))
+    yield Case("continued turn", begun, settings={"chat": {"continue_final_message": True}})
+    if "tools" in read:
+        # Mistral's templates take only ids of nine characters.
+        call = {
+            "id": "call00001",
+            "type": "function",
+            "function": {"name": "tide", "arguments": '{"port": "Brest"}'},
+        }
+        called = Turn("assistant", "", fields={"tool_calls": [call]})
+        result = Turn("tool", "14:05", fields={"tool_call_id": call["id"]})
+        offered = {"chat": {"tools": [TOOL], "tool_choice": "none"}}
+        yield Case("tools on offer", (question,), settings=offered)
+        yield Case("a tool call and its result", (question, called, result), settings=offered)
+    for name, value in template_options(template):
+        key = {name: value} if name == "documents" else {"chat_template_kwargs": {name: value}}
+        label = f"template option {name}" + (f" {str(value).lower()}" if isinstance(value, bool) else "")
+        if can_render(template, (question,), {name: value}):
+            yield Case(label, (question,), settings={"chat": key})
 
 
 def _lengths(checkpoint: Checkpoint) -> Iterator[Case]:

@@ -63,7 +63,7 @@ def read_records(path: Path, tell: Callable[[str], None]) -> list[Record]:
     header = _find_header(text)
     # Spreadsheets save tables as .txt too, but there a header must not be mistakable for a prompt.
     if header and (is_table or header.separator == "\t" or header.known == len(header.cells) > 1):
-        return _table_records(text, header.skipped, header.separator)
+        return _table_records(text, header, lambda words: tell(f"In {path.name}, {words}"))
     if is_table:
         raise BadLine(1, "No header row names a prompt or image column. Add one, such as: prompt,image")
     return [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
@@ -199,22 +199,42 @@ class _Header(NamedTuple):
 
 
 def _find_header(text: str) -> _Header | None:
-    """The first of the lines near the top that name the most fields. Lines above it are titles."""
+    """The first of the lines near the top that name the most fields, and have only titles above them."""
     lines = [line[:10_000] for line in itertools.islice(io.StringIO(text[:1_000_000]), _HEADER_WITHIN)]
     stated = re.match(r'"?sep=(.)', lines[0], re.IGNORECASE)
-    found = []
+    found: list[_Header] = []
     for index, line in enumerate(lines):
         for separator in stated[1] if stated else ",;\t|":
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             known = [field for cell in cells if (field := field_of(cell))]
-            if CONTENT_FIELDS.intersection(known):
+            if CONTENT_FIELDS.intersection(known) and _are_titles(lines[:index], separator, cells, found):
                 # With one column, a spreadsheet quotes only its own separator, and nothing says which it is.
                 found.append(_Header(len(known), cells, index, separator if len(cells) > 1 else _ONE_COLUMN))
     return max(found, key=lambda header: (header.known, -header.skipped, len(header.cells)), default=None)
 
 
-def _table_records(text: str, skipped: int, separator: str) -> list[Record]:
-    (header_line, header), *rows = _table_rows(text, skipped, separator)
+def _are_titles(above: list[str], separator: str, cells: list[str], earlier: list[_Header]) -> bool:
+    """A row of data may hold a word such as `text`. It has a header above it, or rows of its own shape."""
+    named = [cell for cell in cells if cell.strip()]
+    rows = [
+        next(csv.reader([line], delimiter=separator), []) for line in above if not line.startswith("sep=")
+    ]
+    widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    if any(header.skipped < len(above) and len(header.cells) >= len(named) for header in earlier):
+        return False
+    if len(named) == 1:
+        return len(widths) <= 1 or not widths[-1] or widths == [1, 1]
+    return all(map(field_of, named)) or max(widths, default=0) < len(named)
+
+
+def _table_records(text: str, found: _Header, tell: Callable[[str], None]) -> list[Record]:
+    separator = found.separator
+    (header_line, header), *rows = _table_rows(text, found.skipped, separator)
+    above = (line.strip(f'{separator}" \n') for line in itertools.islice(io.StringIO(text), found.skipped))
+    if titles := [line for line in above if line and not line.lower().startswith("sep=")]:
+        tell(f"the header is on line {header_line}. What is above was set aside, from {titles[0][:60]!r} on.")
+    if repeats := [line for line, cells in rows if cells == header]:
+        tell(f"lines that repeat the header were set aside: {len(repeats)}, from line {repeats[0]} on.")
     names = [name for name in header if name]
     if twice := [name for name in names if names.count(name) > 1]:
         raise BadLine(header_line, f"The column {twice[0]!r} is given twice. Rename or remove one.")

@@ -1,19 +1,25 @@
-"""From one row of a case file to a case."""
+"""From one row of a case file to its cases."""
 
 from __future__ import annotations
 
 import base64
+import json
 import os
 import re
 import unicodedata
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
-from harness.cases.fields import Message, Row, parse_row
-from harness.core.case import IMAGE_MARK, Case, Picture, Turn
+from harness.cases.fields import Row
+from harness.cases.messages import Message
+from harness.cases.values import TO_IGNORE
+from harness.core.case import IMAGE_MARK, OWN_ANSWER, Case, Picture, Turn
 from harness.core.errors import InputError
 from harness.core.files import digest
+
+_NUMBERED = re.compile(r"<image[ _](\d{1,3})>")
 
 
 def with_marks(text: str, count: int) -> str:
@@ -24,20 +30,77 @@ def with_marks(text: str, count: int) -> str:
     return text
 
 
-def case_from_row(data: Any, folder: Path, default_name: str) -> Case:
-    """Files are looked for from `folder`, but not decoded."""
-    row = parse_row(data)
-    listed = [_picture(reference, folder) for cell in row.images for reference in _split(cell, folder)]
-    turns, images = _conversation(_messages(row), listed, folder)
-    audio = _locate(row.audio, folder, "Audio") if row.audio else None
-    if not (images or audio or any(turn.text.strip() for turn in turns if turn.role == "user")):
-        raise InputError("The row has no prompt, image or audio. Add one, or remove the row.")
+def cases_from_row(row: Row, folder: Path, default_name: str) -> list[Case]:
+    """A case for each of its `turns`, and for each of its `n` outputs. Files are found, but not decoded."""
+    forms = [name for name in ("messages", "turns") if getattr(row, name)]
+    if row.prompt or row.prompt_token_ids:
+        forms.insert(0, "prompt")
+    if len(forms) > 1:
+        raise InputError(f"The row has both a {forms[0]} and a conversation. Keep one.")
+    _check_text(row)
     name = row.name.strip() or row.id.strip() or default_name
+    asked = {name: row}
+    if row.turns:
+        said = [_message(*turn) for text in row.turns for turn in (("user", text), ("assistant", OWN_ANSWER))]
+        asked = {
+            f"{name}, turn {count}": row.model_copy(
+                update={"messages": said[: 2 * count - 1], "answer": row.answer * (count == len(row.turns))}
+            )
+            for count in range(1, len(row.turns) + 1)
+        }
+    cases = [_case(label, each, folder) for label, each in asked.items()]
+    return cases if row.n == 1 else [_nth(case, number) for case in cases for number in range(row.n)]
+
+
+def set_aside(row: Row) -> list[str]:
+    """The names of its fields that reach neither side."""
+    in_parts = [key for message in row.messages for part in message.content for key in part.others]
+    return [*row.set_aside, *in_parts, *["prompt"] * bool(row.prompt and row.prompt_token_ids)]
+
+
+def pictures_of(references: Sequence[str], folder: Path) -> list[Picture]:
+    return [_picture(reference, folder) for cell in references for reference in _split(cell, folder)]
+
+
+def _case(name: str, row: Row, folder: Path) -> Case:
+    listed, settings = pictures_of(row.images, folder), row.for_request()
+    is_raw = row.raw or bool(row.prompt_token_ids)
+    if is_raw and (row.messages or row.system or "chat" in settings):
+        raise InputError(
+            "A raw prompt goes through no chat template, so the row can have no conversation, system turn "
+            "or template option. Write those into the prompt, or make it a chat request."
+        )
+    if row.prompt_token_ids and (listed or row.audio or row.options):
+        raise InputError("Token ids cannot come with images, audio or options. Give the prompt as text.")
+    messages, listed = _with_numbered_images(_messages(row), listed, row.image_numbers)
+    images: tuple[Picture, ...] = ()
+    if is_raw and not listed:
+        turns = tuple(Turn(each.role, each.content[0].text or "") for each in messages)
+    else:
+        turns, images = _conversation(messages, listed, folder)
+    audio = _locate(row.audio, folder, "Audio") if row.audio else None
+    has_text = row.prompt if is_raw else any(turn.text.strip() for turn in turns if turn.role == "user")
+    if not (images or audio or has_text or row.prompt_token_ids):
+        raise InputError("The row has no prompt, image or audio. Add one, or remove the row.")
+    case = Case(name, turns, images, audio, max_tokens=row.max_tokens, stop=tuple(row.stop))
+    return replace(case, raw=is_raw, prompt_ids=tuple(row.prompt_token_ids), settings=settings)
+
+
+def _nth(case: Case, number: int) -> Case:
+    """vLLM, too, runs a request's outputs as requests of their own, each with the next seed."""
+    sampling = dict(case.settings.get("sampling", {}))
+    if sampling.get("seed", -1) != -1:
+        sampling["seed"] += number
+    return replace(
+        case, name=f"{case.name}, output {number + 1}", settings={**case.settings, "sampling": sampling}
+    )
+
+
+def _check_text(row: Row) -> None:
     try:
-        "".join([row.name, row.id, *row.stop, *(turn.text for turn in turns)]).encode()
+        json.dumps(row.model_dump(), ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise InputError("The text holds half of a surrogate pair, such as \\ud83d. Remove it.") from None
-    return Case(name, turns, images, audio, max_tokens=row.max_tokens, stop=tuple(row.stop))
 
 
 def _check_marks(marks: int, images: int) -> None:
@@ -48,22 +111,53 @@ def _check_marks(marks: int, images: int) -> None:
         )
 
 
-def _messages(row: Row) -> list[Message]:
-    def message(role: str, text: str) -> Message:
-        return Message.model_validate({"role": role, "content": text})
+def _message(role: str, text: str) -> Message:
+    return Message.model_validate({"role": role, "content": text})
 
-    if row.prompt and row.messages:
-        raise InputError("The row has both a prompt and a conversation. Keep one.")
-    messages = list(row.messages) or [message("user", row.prompt)]
-    if not any(each.role == "user" for each in messages):
+
+def _messages(row: Row) -> list[Message]:
+    messages = list(row.messages) or [_message("user", row.prompt)]
+    asking = [at for at, each in enumerate(messages) if each.role == "user"]
+    if not asking:
         raise InputError("The conversation has no turn from the user. Add one.")
+    if row.options:
+        if row.messages:
+            raise InputError(f"Choices need a 'question'. In a conversation, write them into it. {TO_IGNORE}")
+        lines = [f"{label}. {text}" for label, text in row.options.items()]
+        messages = [_message("user", "\n".join([row.prompt, *lines]))]
     if row.system:
-        messages.insert(0, message("system", row.system))
+        messages.insert(0, _message("system", row.system))
     if row.answer:
         if messages[-1].role == "assistant":
             raise InputError("The row has both an 'answer' and a last turn from the assistant. Keep one.")
-        messages.append(message("assistant", row.answer))
+        if row.continue_final_message or row.add_generation_prompt is not None:
+            raise InputError("An 'answer' always follows the assistant's header. Remove it, or the option.")
+        messages.append(_message("assistant", row.answer))
     return messages
+
+
+def _with_numbered_images(
+    messages: list[Message], listed: list[Picture], numbers: list[int]
+) -> tuple[list[Message], list[Picture]]:
+    """Each mark such as `<image 2>` becomes a plain one. Images that no mark names go first."""
+    parts = [part for message in messages if message.role == "user" for part in message.content if part.text]
+    named = [int(number) for part in parts for number in _NUMBERED.findall(part.text or "")]
+    if not (named and listed):
+        return messages, listed
+    by_number = dict(
+        zip(numbers, listed, strict=True) if len(numbers) == len(listed) else enumerate(listed, 1)
+    )
+    if absent := [number for number in named if number not in by_number]:
+        raise InputError(f"The prompt has <image {absent[0]}>, and the row has no such image. Add it.")
+    unnamed = [number for number in by_number if number not in named]
+    marked = {id(part): _NUMBERED.sub(IMAGE_MARK, part.text or "") for part in parts}
+    marked[id(parts[0])] = IMAGE_MARK * len(unnamed) + marked[id(parts[0])]
+
+    def changed(message: Message) -> Message:
+        content = [p.model_copy(update={"text": marked.get(id(p), p.text)}) for p in message.content]
+        return message.model_copy(update={"content": content})
+
+    return list(map(changed, messages)), [by_number[number] for number in (*unnamed, *named)]
 
 
 def _conversation(
@@ -76,26 +170,30 @@ def _conversation(
         _check_marks(open_marks, len(listed))
     else:
         first = [message.role for message in messages].index("user")
-        text, pictures = flat[first]
-        flat[first] = IMAGE_MARK * len(listed) + text, [None] * len(listed) + pictures
+        (start, *rest), pictures = flat[first]
+        flat[first] = [IMAGE_MARK * len(listed) + start, *rest], [None] * len(listed) + pictures
     remaining = iter(listed)
-    turns = tuple(Turn(message.role, text) for message, (text, _) in zip(messages, flat, strict=True))
+    turns = tuple(
+        Turn(message.role, "\n".join(pieces), tuple(pieces) if len(pieces) > 1 else (), message.others)
+        for message, (pieces, _) in zip(messages, flat, strict=True)
+    )
     return turns, tuple(picture or next(remaining) for _, pictures in flat for picture in pictures)
 
 
-def _flatten(message: Message, folder: Path) -> tuple[str, list[Picture | None]]:
-    """A message's text, and the image at each of its marks where the message itself names one."""
-    text, after_text = "", False
+def _flatten(message: Message, folder: Path) -> tuple[list[str], list[Picture | None]]:
+    """A message's `Turn.pieces`, and the image at each of its marks where the message itself names one."""
+    pieces, after_text = [""], False
     pictures: list[Picture | None] = []
     for part in message.content:
         if part.text is None:
-            text += IMAGE_MARK
+            pieces[-1] += IMAGE_MARK
             pictures.append(_picture(part.image, folder) if part.image else None)
         else:
-            text += "\n" * after_text + part.text
+            pieces += [""] * after_text
+            pieces[-1] += part.text
             pictures += [None] * part.text.count(IMAGE_MARK)
         after_text = part.text is not None
-    return text, pictures
+    return pieces, pictures
 
 
 def _split(cell: str, folder: Path) -> list[str]:

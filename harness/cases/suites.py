@@ -36,6 +36,7 @@ def suite_cases(
     factors: Sequence[float] | None,
     processor_args: dict[str, object],
     spool: Path,
+    template: str = "",
 ) -> list[Case]:
     cases = [] if suite == "edge" else _plain_cases(family, factors, spool)
     if suite == "full" and family.checkpoint.takes_images and factors != ():
@@ -43,7 +44,7 @@ def suite_cases(
         if not family.needs_media:
             cases += grid(PROMPTS, [], ())
     if suite != "quick":
-        cases += edge_cases(family, processor_args, spool)
+        cases += edge_cases(family, processor_args, spool, template)
     return cases
 
 

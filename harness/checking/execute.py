@@ -65,6 +65,9 @@ class Executor:
         except KeyboardInterrupt:
             raise CutShort(evidence) from None
         evidence.incidents = self.incidents(plan)
+        evidence.notes += dict.fromkeys(
+            n for _, s in self._sessions for n in s.notes if n not in evidence.notes
+        )
         return evidence
 
     def incidents(self, plan: CheckPlan) -> list[str]:
@@ -73,20 +76,20 @@ class Executor:
 
     def generate(self, side: Side, jobs: Sequence[Job]) -> tuple[Setup, list[Trace]]:
         """One side alone, with its tensors kept."""
-        session, traces = self._session(side), {}
+        session, traces = self.session(side), {}
         self.progress.show("Starting the engine")
         session.prepare(jobs)
         setup = session.setup()
         for some in rounds(jobs):
             for job, trace in session.generate(some, self._spool):
                 traces[job.index] = trace
-                self.progress.show("Recording", len(traces), len(jobs))
+                self.progress.show("The engine generates", len(traces), len(jobs))
         return setup, [traces.get(job.index, Trace(failure="it gave no answer")) for job in jobs]
 
     def capture(
         self, side: Side, jobs: Sequence[Job], target: Target | None = None, perturbed: bool = False
     ) -> Capture:
-        return self._session(side).capture(jobs, target, self._spool, perturbed)
+        return self.session(side).capture(jobs, target, self._spool, perturbed)
 
     def measure_noise(
         self, plan: CheckPlan, cases: Sequence[tuple[Job, Target]], exact: Mapping[int, Trace] | None = None
@@ -98,7 +101,7 @@ class Executor:
         def scored(side: Side, perturbed: bool = False) -> Traces:
             for start in range(0, len(cases), BATCH_SIZE):
                 jobs, targets = zip(*cases[start : start + BATCH_SIZE], strict=True)
-                yield from self._session(side).score(jobs, targets, None, perturbed)
+                yield from self.session(side).score(jobs, targets, None, perturbed)
 
         exact = exact or {job.index: trace for job, trace in scored(plan.float32_reference)}
 
@@ -134,17 +137,17 @@ class Executor:
                 return trace, other
         self.progress.show("Seeing that the images or audio matter")
         job, _ = min(traced, key=lambda item: len(item[1].prompt_ids))
-        plain = replace(job.request, max_tokens=1, answer=None, allowed_ids=[], stop=[])
+        plain = replace(job.request.for_one_token(), allowed_ids=[], stop=[])
         altered = {path: str(m.altered(path, self._spool)) for m, files in media_of(plain) for path in files}
         probes = [
             replace(job, request=r, schedule="alone") for r in (plain, plain.with_files(altered.__getitem__))
         ]
         one, other = (
-            trace for probe in probes for _, trace in list(self._session(side).generate([probe], None))
+            trace for probe in probes for _, trace in list(self.session(side).generate([probe], None))
         )
         return one, other
 
-    def _session(self, side: Side) -> Session:
+    def session(self, side: Side) -> Session:
         """Opening one loads nothing yet."""
         if not any(known == side for known, _ in self._sessions):
             self._sessions.append((side, self._stack.enter_context(side.engine.start(side))))
@@ -157,9 +160,9 @@ class Executor:
             return dtype, session.notes
 
     def _gather(self, plan: CheckPlan, evidence: Evidence) -> None:
-        candidate, reference = self._session(plan.candidate), self._session(plan.reference)
+        candidate, reference = self.session(plan.candidate), self.session(plan.reference)
         noise_sides = (plan.float32_reference, plan.low_precision_reference) if plan.measures_noise else ()
-        for_noise = [self._session(side) for side in noise_sides if side]
+        for_noise = [self.session(side) for side in noise_sides if side]
         self.progress.show("Starting the engines")
         # The reference loads while the candidate does. What measures noise for another reference waits.
         for session in dict.fromkeys([candidate, reference, *(for_noise if reference in for_noise else ())]):

@@ -57,6 +57,11 @@ def judge(evidence: Evidence) -> Result:
             case.noise = noise[job.index].mean if job.index in noise else None
             _judge_case(result, seen, terms, errors.get(job.index), limits.get(job.index))
     unprompted = _judge_prompts(result, evidence) if result.figures else None
+    # Where the logprobs differ, the draws would seem to as well.
+    if not any(f.stage != "sampling" for f in result.findings) and (
+        whole := method.over_run(evidence.observations)
+    ):
+        result.findings.insert(0, in_words(whole, result.tokens))
     result.errors += evidence.incidents
     if doubt := routing_doubt(evidence, errors, result):
         _withdraw(result, doubt)
@@ -206,12 +211,22 @@ def _summarise_stages(result: Result, evidence: Evidence) -> None:
         if summary.checked:
             summary.status = "differs" if summary.differing else "same"
             summary.detail = f"{summary.differing or summary.checked} of {summary.checked} cases"
-    result.stage = next((stage for stage in STAGES if result.stages[stage].differing), None)
+    for finding in result.findings:
+        if finding.case is None and finding.stage and not result.stages[finding.stage].differing:
+            summary = result.stages[finding.stage]
+            summary.status, summary.detail = "differs", f"over all {summary.checked} cases"
+    result.stage = next((stage for stage in STAGES if result.stages[stage].status == "differs"), None)
 
 
 def _notes(evidence: Evidence, observations: Sequence[Observation]) -> Iterator[Remark]:
+    yield from METHODS[evidence.terms.method].remarks(observations)
     if refused := sum(seen.pair.refused for seen in observations):
         yield Remark("some_refused", {"count": refused})
+    as_ids = [
+        s for s in observations if s.job.request.prompt_ids and s.job.request.generates and s.pair.tokens
+    ]
+    if broken := sum(None in (seen.pair.reference.text, seen.pair.candidate.text) for seen in as_ids):
+        yield Remark("inside_character", {"count": broken})
     if cut := sum(map(_is_cut, observations)):
         yield Remark("some_cut", {"count": cut})
     if unseen := sum(

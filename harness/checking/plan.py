@@ -10,6 +10,7 @@ from typing import Any
 
 from harness.cases.edge import LONGEST_THRESHOLD, length_thresholds
 from harness.checking.jobs import as_recorded, make_jobs, needs_blank_image, read_own_cases, select
+from harness.checking.requests import template_notes
 from harness.checking.sides import default_candidate, default_dtype, find_families, make_side, require_live
 from harness.core.errors import EngineError, InputError
 from harness.core.evidence import Terms, coarser
@@ -121,26 +122,61 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
 
     loads = [engine is None or Capability.LOAD in engine.capabilities for engine in (reference, candidate)]
     needs_weights = (loads[0] and not one_sided) or (loads[1] and not options.candidate_model)
-    family, candidate_family = find_families(options, needs_weights)
+    served = options.candidate_model if candidate and Capability.SERVES in candidate.capabilities else None
+    family, candidate_family = find_families(
+        replace(options, candidate_model=None) if served else options, needs_weights
+    )
     candidate = candidate or default_candidate(candidate_family, notes)
     processor_args = _processor_args(options, family, [recorded, *presets], all(loads), notes)
     if recorded.jobs and not options.names_cases:
         jobs = select(recorded.jobs, options.only)
     else:
         jobs = make_jobs(options, own_cases, family, processor_args, folder)
-        jobs = as_recorded(jobs, recorded.jobs, notes)
+        mode = options.engine_args.get("logprobs_mode") or candidate.preset.logprobs_mode
+        jobs = as_recorded(_in_mode(jobs, mode or recorded.logprobs_mode), recorded.jobs, notes)
 
     told = replace(options, processor_args=processor_args)
     dtype = default_dtype(options, candidate_family, recorded.dtype)
-    theirs = ours = make_side(candidate, candidate_family, dtype, told, jobs)
+    theirs = ours = replace(
+        make_side(candidate, candidate_family, dtype, told, jobs), served_name=served or ""
+    )
     if reference and not one_sided:
         is_exact = Capability.NOISE in reference.capabilities
         dtype = "float32" if is_exact and float32_fits(family) else theirs.dtype
         ours = make_side(reference, family, dtype, told, jobs, cached=is_exact)
-    notes += _set_aside(options, ours, theirs, jobs)
+    method = method_for(options, jobs)
+    _check_constraints(jobs, [theirs] if ours.can(Capability.EXACT_SCORES) else [theirs, ours])
+    notes += [*_set_aside(options, ours, theirs, jobs), *template_notes(jobs, family)]
     notes += [] if one_sided else _notes(options, family, jobs, theirs)
     exact = _float32_reference(ours, family, told)
-    return CheckPlan(options, method_for(options), family, tuple(jobs), ours, theirs, *exact, tuple(notes))
+    return CheckPlan(options, method, family, tuple(jobs), ours, theirs, *exact, tuple(notes))
+
+
+def _in_mode(jobs: list[Job], mode: str | None) -> list[Job]:
+    """The jobs, each knowing which logprobs the candidate reports."""
+    if mode in (None, "", "raw_logprobs"):
+        return jobs
+    if mode != "processed_logprobs":
+        raise InputError(
+            f"With logprobs_mode {mode!r} there are no logprobs to compare. Use raw_logprobs or "
+            "processed_logprobs."
+        )
+    if job := next((job for job in jobs if job.request.constraints), None):
+        raise InputError(
+            f"{job.name} constrains its output, so only vLLM knows its processed logprobs. Use raw_logprobs."
+        )
+    return [
+        replace(j, request=replace(j.request, logprobs_mode=mode)) if j.request.has_rule else j for j in jobs
+    ]
+
+
+def _check_constraints(jobs: Sequence[Job], generating: Sequence[Side]) -> None:
+    job = next((job for job in jobs if job.request.constraints), None)
+    if job and any(s.can(Capability.GENERATE) and not s.can(Capability.CONSTRAINTS) for s in generating):
+        raise InputError(
+            f"{job.name} constrains its output ({job.request.constraints[0]}), which only vLLM can do. "
+            "Have vLLM generate, or leave the case out."
+        )
 
 
 def float32_fits(family: Family) -> bool:
@@ -186,13 +222,26 @@ def _set_aside(options: Options, reference: Side, candidate: Side, jobs: Sequenc
     """The options that reach neither side."""
     for kind, flag in (("engine_args", "--engine-arg"), ("processor_args", "--processor-arg")):
         applied = [getattr(side, kind) for side in (reference, candidate) if side.can(Capability.GENERATE)]
-        given = {key: value for key, value in getattr(options, kind).items() if key != "revision"}
+        given = {
+            key: value
+            for key, value in getattr(options, kind).items()
+            if key not in ("revision", "logprobs_mode")
+        }
         if lost := [
             key for key, value in given.items() if not any((key, value) in a.items() for a in applied)
         ]:
             yield f"{flag} {', '.join(lost)} was set aside: no side is an engine that starts with it."
     if options.processor_args and not any(job.request.files for job in jobs):
         yield "--processor-arg was set aside: no case has an image or audio."
+    if any(job.request.processor_args and not job.request.files for job in jobs):
+        yield "mm_processor_kwargs was set aside in the cases that have no image or audio."
+    for name, value in options.sampling.items():
+        if (
+            name != "seed"
+            and value > 0
+            and not any(job.request.sampling.get(name, 1) == value for job in jobs)
+        ):
+            yield f"--{name.replace('_', '-')} was set aside: each case has its own value, or is greedy."
     if options.images and options.size_factors == ():
         yield "The images were set aside, since an empty list of size factors asks for prompts with no image."
     elif options.size_factors and not any(job.request.images for job in jobs):
@@ -202,8 +251,9 @@ def _set_aside(options: Options, reference: Side, candidate: Side, jobs: Sequenc
 def _notes(options: Options, family: Family, jobs: Sequence[Job], candidate: Side) -> Iterator[str]:
     """What a user should know about the plan that is no difference in itself."""
     if options.candidate_model:
-        yield f"The candidate ran another checkpoint: {options.candidate_model}."
-    yield from method_for(options).notes(family.checkpoint, candidate)
+        kind = "model" if candidate.served_name else "checkpoint"
+        yield f"The candidate ran another {kind}: {options.candidate_model}."
+    yield from method_for(options, jobs).notes(family.checkpoint, candidate)
     if needs_blank_image(options, family):
         yield "This model cannot run without an image, so with no size factors its prompts got a blank one."
     if family.text_only_note and not all(job.request.images for job in jobs):

@@ -59,7 +59,7 @@ def _job(seen: Observation, placeholder: int | None) -> Job:
         request = Request(prompt_ids=ids, num_logprobs=request.num_logprobs)
     # What a model predicts inside an image means nothing, and no user reads it.
     places = [at for at in range(1, len(ids)) if placeholder not in ids[at - 1 : at + 1]]
-    request = replace(request, answer=None, max_tokens=1, prompt_positions=_spread(places, POSITIONS))
+    request = replace(request.for_one_token(), prompt_positions=_spread(places, POSITIONS))
     return replace(seen.job, request=request, schedule="split" if seen.job.schedule == "split" else "batch")
 
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from harness.checking.execute import Executor
+from harness.checking.history import with_histories
 from harness.checking.plan import CheckPlan, make_plan
 from harness.compare.guards import blindness
 from harness.core.errors import EngineError
@@ -26,7 +27,7 @@ def record(options: Options, path: Path) -> list[str]:
     with ExitStack() as stack:
         plan = make_plan(options, stack.enter_context(spool()), one_sided=True)
         executor = Executor(stack)
-        plan = executor.with_dtypes(plan)
+        plan = with_histories(executor, executor.with_dtypes(plan))
         setup, traces = executor.generate(plan.candidate, plan.jobs)
         traced = list(zip(plan.jobs, traces, strict=True))
         if problem := _unfit(executor, plan, traced):

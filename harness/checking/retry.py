@@ -43,6 +43,8 @@ class Retrier:
         if not self.plan.candidate.can(Capability.GENERATE):
             return
         generated = {finding.case for finding in self.result.findings if finding.code != IN_PROMPT}
+        # A sampled case may draw other tokens when it runs again, and agree for that reason alone.
+        generated -= {number for number, job in enumerate(self.plan.jobs) if job.request.samples}
         for number in [number for number in self.worst_cases() if number in generated][:CASES_RETRIED]:
             job = self.plan.jobs[number]
             was_alone = job.schedule != "split" and len(self.round_of(job)) == 1

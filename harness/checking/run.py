@@ -8,9 +8,11 @@ from contextlib import ExitStack
 
 from harness.checking.execute import CutShort, Executor, describe_failure
 from harness.checking.explain import explain
+from harness.checking.history import with_histories
 from harness.checking.judge import judge
 from harness.checking.plan import CheckPlan, make_plan
 from harness.checking.retry import Retrier
+from harness.checking.rollouts import check_rollouts
 from harness.core.errors import EngineError
 from harness.core.evidence import Evidence
 from harness.core.options import Options
@@ -36,9 +38,12 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
     result: Result = ReadableResult(options.model, command=options.command())
     try:
         with ExitStack() as stack:
+            if options.rollouts:
+                result = check_rollouts(options, stack)
+                return result
             plan = make_plan(options, stack.enter_context(spool()))
             executor = Executor(stack)
-            plan = executor.with_dtypes(plan)
+            plan = with_histories(executor, executor.with_dtypes(plan))
             try:
                 evidence = _at_one_time(executor, plan)
             except CutShort as cut:

@@ -45,7 +45,10 @@ def mostly_refused(evidence: Evidence, *_: object) -> Remark | None:
 
 
 def too_few_positions(evidence: Evidence, measured: Sequence[Observation], *_: object) -> Remark | None:
-    positions, dtype = sum(len(seen.pair.tokens) for seen in measured), evidence.terms.noisy_dtype
+    # Where only one token is allowed, its logprob is 0 whatever the model computed.
+    rows = ((row, seen.job.request) for seen in measured for row in seen.pair.candidate_rows.rows())
+    positions = sum(len(row) > 1 or not request.reports_masked for row, request in rows)
+    dtype = evidence.terms.noisy_dtype
     if positions >= FEWEST_POSITIONS[dtype]:
         return None
     return Remark("too_few_positions", {"count": positions, "dtype": dtype, "least": FEWEST_POSITIONS[dtype]})

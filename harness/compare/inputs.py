@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -31,12 +32,24 @@ def case_prompt_finding(seen: Observation, placeholder_id: int | None) -> Findin
     finding = prompt_finding(reference.prompt_ids, candidate.prompt_ids)
     if not finding and reference.encoder_ids and candidate.encoder_ids:
         finding = prompt_finding(reference.encoder_ids, candidate.encoder_ids, "encoder_prompt")
+    if finding:
+        finding.remarks += _message_remarks(seen.job.request.messages or [])
     ours, theirs = (count_of(placeholder_id, trace) for trace in (reference, candidate))
     if finding and ours != theirs:
         finding.remarks.append(Remark("placeholders", {"reference": ours, "candidate": theirs}))
         if (wanted := seen.recipe_placeholders) is not None:
             finding.remarks.append(who_follows(ours == wanted, theirs == wanted, f"{wanted} placeholders"))
     return finding
+
+
+def _message_remarks(messages: Sequence[dict[str, Any]]) -> Iterator[Remark]:
+    """What the messages hold that the engines are known to treat differently."""
+    if any(message["role"] == "developer" for message in messages):
+        yield Remark("developer_turn")
+    if any("text" in a and "text" in b for message in messages for a, b in pairwise(message["content"])):
+        yield Remark("text_parts")
+    if any("reasoning" in message for message in messages):
+        yield Remark("reasoning_field")
 
 
 def tokenizer_findings(seen: Observation) -> dict[Stage, Finding]:

@@ -47,9 +47,7 @@ def case_limits(evidence: Evidence, errors: Mapping[int, Errors], allowance: All
     """A case differs by the run's allowance, or by its own noise, which no other case can widen."""
     is_over = run_mean(evidence, errors) > allowance.mean
     noise, limits = own_noise(evidence) if allowance.source == "measured" else {}, {}
-    # The more cases, the further the furthest strays by chance.
-    count = len({seen.job.request.key() for seen in evidence.observations})
-    factor = math.exp(CASE_SCATTER * NormalDist().inv_cdf(1 - CHANCE / max(1, count)))
+    factor = case_factor(len({seen.job.request.key() for seen in evidence.observations}))
     for index, found in errors.items():
         widening = math.sqrt(max(1.0, CASE_POSITIONS / len(found)))
         mean, worst = factor * widening * allowance.mean, allowance.worst
@@ -64,6 +62,11 @@ def case_limits(evidence: Evidence, errors: Mapping[int, Errors], allowance: All
                 worst = min(worst, CASE_WORST_FACTOR * widening * max(own.worst, level))
         limits[index] = Limit(min(mean, allowance.mean) if is_over else mean, worst)
     return limits
+
+
+def case_factor(count: int) -> float:
+    """The more cases, the further the furthest strays by chance."""
+    return math.exp(CASE_SCATTER * NormalDist().inv_cdf(1 - CHANCE / max(1, count)))
 
 
 def own_noise(evidence: Evidence) -> dict[int, CaseNoise]:

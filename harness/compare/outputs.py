@@ -60,10 +60,10 @@ def sampling_finding(pair: Pair, request: Request, allowance: Allowance) -> Find
                 if gap > allowed:
                     facts = {"side": side, "token": token, "best": best}
                     return Finding("sampling", "", None, position, gap, allowed, code=code, facts=facts)
-    return _stop_finding(pair.reference, pair.candidate)
+    return stop_finding(pair.reference, pair.candidate)
 
 
-def _stop_finding(reference: Trace, candidate: Trace) -> Finding | None:
+def stop_finding(reference: Trace, candidate: Trace) -> Finding | None:
     ends = {
         "reference": (reference.stop, reference.stop_at),
         "candidate": (candidate.stop, candidate.stop_at),

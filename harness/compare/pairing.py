@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from harness.core.evidence import Pair
 from harness.core.trace import Logprobs, Trace
@@ -12,6 +15,25 @@ def scored_pair(reference: Trace, candidate: Trace) -> Pair:
     """The reference has scored the candidate's tokens."""
     tokens = candidate.output_ids
     return Pair(reference, candidate, tokens, reference.logprobs, candidate.logprobs, len(tokens))
+
+
+def among_allowed(pair: Pair) -> Pair:
+    """For a candidate whose logprobs are shared out among the tokens that a grammar allows.
+
+    Only some of those are known, so both sides' rows are shared out among the ones that it reported.
+    """
+
+    def shared_out(row: dict[int, float], tokens: Iterable[int]) -> dict[int, float]:
+        kept = {token: row[token] for token in tokens if token in row}
+        total = np.logaddexp.reduce(list(kept.values()))
+        return {token: float(value - total) for token, value in kept.items()}
+
+    theirs = pair.candidate_rows.rows()
+    ours = [
+        shared_out(row, allowed) for row, allowed in zip(pair.reference_rows.rows(), theirs, strict=False)
+    ]
+    rows = Logprobs.from_rows(ours), Logprobs.from_rows([shared_out(row, row) for row in theirs])
+    return replace(pair, reference_rows=rows[0], candidate_rows=rows[1])
 
 
 def parting(reference: Trace, candidate: Trace) -> int | None:

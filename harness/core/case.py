@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from PIL import Image
 
 IMAGE_MARK = "<image>"
+OWN_ANSWER = "\ue000the candidate's answer\ue000"
+"""The text of an assistant's turn that the candidate has yet to write. No user's text has these marks."""
 
 Schedule = Literal["batch", "alone", "warm", "split"]
 """How the candidate runs a case: in a batch; alone on cold caches; alone on the caches that the case
@@ -28,9 +30,19 @@ class Picture:
 
 @dataclass(frozen=True)
 class Turn:
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     text: str
     """Holds one `IMAGE_MARK` at the place of each image. Marks take the case's images in order."""
+    pieces: tuple[str, ...] = ()
+    """If its content has text parts in a row, the text cut between them. In `text` they are a line each."""
+    fields: dict[str, Any] = field(default_factory=dict, hash=False)
+    """The rest of its message, such as `tool_calls`."""
+
+    @property
+    def is_answer(self) -> bool:
+        """Whether it is an assistant's plain text, which can be scored."""
+        is_more = self.pieces or {"tool_calls", "reasoning", "reasoning_content"} & self.fields.keys()
+        return self.role == "assistant" and self.text != OWN_ANSWER and not is_more
 
 
 @dataclass(frozen=True)
@@ -48,3 +60,11 @@ class Case:
     """Steers the output to these tokens, to reach end tokens and text that a model seldom gives."""
     length: int | None = None
     """Pad the prompt to exactly this many tokens, to land on a window's or a block's edge."""
+    raw: bool = False
+    """Its one turn is the whole prompt, with no template."""
+    prompt_ids: tuple[int, ...] = ()
+    """A raw prompt as token ids."""
+    settings: dict[str, Any] = field(default_factory=dict, hash=False)
+    """Further fields of its `Request`, such as `chat` and `sampling`."""
+    is_extra: bool = False
+    """See `Job.is_extra`."""

@@ -63,7 +63,9 @@ class Checkpoint:
         configs = ("chat_template.json", "tokenizer_config.json", "processor_config.json")
         stored = [self.read(name).get("chat_template") or "" for name in configs]
         files = [path.read_text(errors="replace") for path in self.folder.glob("chat_template.jinja")]
-        return "".join(map(str, [*stored, *files]))
+        # A tokenizer may have a list of named templates.
+        named = [one for entry in stored for one in (entry if isinstance(entry, list) else [entry])]
+        return "".join(str(one.get("template") if isinstance(one, dict) else one) for one in [*named, *files])
 
     @property
     def has_chat_template(self) -> bool:

@@ -26,7 +26,9 @@ class Job:
     raw: bool = False
     """Its images are handed over with those quirks."""
     is_extra: bool = False
-    """It generates for a case that brings its own answer. These come last, and older recordings lack them."""
+    """Older recordings lack it, so it comes last. One kind generates for a case that brings its answer."""
+    earlier: list[Request] = field(default_factory=list)
+    """The requests whose answers from the candidate take the place of each `OWN_ANSWER`, in order."""
 
 
 def rounds(jobs: Sequence[Job]) -> list[list[Job]]:

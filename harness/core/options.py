@@ -66,6 +66,8 @@ class Flag:
     kind: type = str
     repeatable: bool = False
     parse: Callable[[Any], Any] = lambda value: value
+    bounds: tuple[float, float] | None = None
+    """The least and the most that a number may be. By default it may be anything above 0."""
     recordable: bool = True
     """Whether `vllm-parity record` takes it too."""
 
@@ -107,6 +109,9 @@ class Options:
         (), "A recording of speech, for a model that takes audio.", "FILE", **_LIST
     )
     cases: str | Path | None = _option(None, "Cases as JSON Lines, JSON, CSV or plain text.", "FILE")
+    rollouts: str | Path | None = _option(
+        None, "Check this file's token ids and logprobs, in place of a running vLLM.", "FILE", **_CHECK_ONLY
+    )
     only: Sequence[str] = _option((), "Run only the case of this name.", "NAME", **_LIST)
     size_factors: Sequence[float] | None = _option(
         None, "Scale each image by each of these, as in 0.25,0.5,1.", "LIST", parse=parse_factors
@@ -114,6 +119,23 @@ class Options:
     max_tokens: int | None = _option(None, "The most tokens to generate for a case.", "N", kind=int)
     num_logprobs: int | None = _option(
         None, "How many of the best tokens to compare at a position. Default: 5.", "K", kind=int
+    )
+    raw_prompts: bool = _option(False, "Give each prompt as it is, with no chat template.")
+    chat_template: str | Path | None = _option(None, "A Jinja chat template for both sides.", "FILE")
+    template_args: Mapping[str, Any] = _option(
+        None, "An argument to both sides' chat templates.", name="template-arg", **_PAIRS
+    )
+    temperature: float | None = _option(
+        None, "Have the candidate sample at this temperature.", "T", kind=float, bounds=(0, 100)
+    )
+    top_p: float | None = _option(
+        None, "Sample from the best tokens that hold this share.", "P", kind=float, bounds=(1e-9, 1)
+    )
+    top_k: int | None = _option(
+        None, "Sample from this many best tokens.", "K", kind=int, bounds=(-1, 2**31 - 1)
+    )
+    seed: int | None = _option(
+        None, "Sample with this seed, plus each case's number from 0.", "N", kind=int, bounds=(0, 2**62)
     )
     raw_images: bool = _option(False, "Hand each side the image as opened, with its alpha and EXIF.")
     inputs_only: bool = _option(
@@ -148,7 +170,7 @@ class Options:
         if self.size_factors is not None:
             settle(size_factors=tuple(self.size_factors))
         for factor in self.size_factors or ():
-            _check_positive(factor, float, "a size factor")
+            _check_number(factor, float, "a size factor")
         for name, flag in FLAGS.items():
             value = getattr(self, name)
             if value == "" and not flag.repeatable:
@@ -161,7 +183,7 @@ class Options:
                 several = isinstance(value, list | tuple)
                 settle({name: tuple(value) if several else () if value is None else (value,)})
             elif flag.kind is not str and value is not None:
-                _check_positive(value, flag.kind, f"--{flag.name}")
+                _check_number(value, flag.kind, f"--{flag.name}", flag.bounds)
         if not all(isinstance(prompt, str) for prompt in self.prompts):
             raise InputError("A prompt is not text. Give conversations in a file, as `cases`.")
         if self.suite not in (None, "quick", "edge", "full"):
@@ -180,7 +202,19 @@ class Options:
     def names_cases(self) -> bool:
         """Whether anything was said about what to run."""
         sizes = (self.suite, self.size_factors, self.max_tokens, self.num_logprobs)
-        return self.has_own_cases or self.raw_images or any(value is not None for value in sizes)
+        forms = self.raw_images or self.raw_prompts or self.chat_template or self.template_args
+        return bool(self.has_own_cases or forms or self.sampling or any(size is not None for size in sizes))
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        given = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "seed")}
+        return {name: value for name, value in given.items() if value is not None}
+
+    @property
+    def files(self) -> list[Any]:
+        """What may be the path of an input, which no output may replace."""
+        named = [self.cases, self.rollouts, self.chat_template, self.reference, self.candidate]
+        return [*named, *self.images, *self.audio]
 
     def command(self) -> str:
         """The shell command that asks for the same, less what only Python can pass."""
@@ -232,16 +266,19 @@ def _quoted(word: str) -> str:
     )
 
 
-def _check_positive(value: Any, kind: type, name: str) -> None:
+def _check_number(value: Any, kind: type, name: str, bounds: tuple[float, float] | None = None) -> None:
     allowed: Any = int if kind is int else Real
-    if not (isinstance(value, allowed) and 0 < value < math.inf):
+    if not (
+        isinstance(value, allowed) and (bounds[0] <= value <= bounds[1] if bounds else 0 < value < math.inf)
+    ):
         wanted = "a whole number" if kind is int else "a number"
-        raise InputError(f"{value!r} cannot be {name}. Give {wanted} above 0.")
+        span = f"from {bounds[0]:g} to {bounds[1]:g}" if bounds else "above 0"
+        raise InputError(f"{value!r} cannot be {name}. Give {wanted} {span}.")
 
 
 def overridden(options: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
-    """Engine and processor arguments are merged key by key."""
+    """Arguments given as KEY=VALUE are merged key by key."""
     merged = {**options, **by}
-    for name in ("engine_args", "processor_args"):
+    for name in ("engine_args", "processor_args", "template_args"):
         merged[name] = {**(options.get(name) or {}), **by.get(name, {})}
     return merged

@@ -92,6 +92,30 @@ class Figures:
 
 
 @dataclass
+class RolloutFigures:
+    """Over all rollouts. A ratio is the reference's probability over the stored one, as in PPO."""
+
+    count: Count = 0
+    tokens: Count = 0
+    compared_as: str = ""
+    """The reference's logprobs: `raw`, `tempered`, or `processed` by top-p and top-k as well."""
+    token_ratio: dict[str, Number] = field(default_factory=dict)
+    """`min`, quantiles such as `p99`, and `max`."""
+    sequence_ratio: dict[str, Number] = field(default_factory=dict)
+    """The same for the product of a rollout's ratios."""
+    clip_range: list[Number] = field(default_factory=list)
+    tokens_clipped: Number = math.nan
+    sequences_clipped: Number = math.nan
+    """The shares whose ratio is outside the clip range."""
+    k3: Number = math.nan
+    mult_prob_error: Number = math.nan
+    """The mean of exp(|error|)."""
+    position_step: Count = 1
+    error_by_position: list[Number] = field(default_factory=list)
+    """The mean error in each span of `position_step` positions."""
+
+
+@dataclass
 class Setup:
     """One side of a comparison."""
 
@@ -202,6 +226,7 @@ class Result:
     prompt_allowance: Allowance | None = None
     prompt_figures: Figures | None = None
     """The same two for the prompts' own tokens, where those were compared."""
+    rollouts: RolloutFigures | None = None
     findings: list[Finding] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -15,6 +15,10 @@ from harness.core.files import digest, store
 
 MEDIA_FIELDS = ("images", "audio")
 """The fields of a request that list files. `harness.media` has a medium for each."""
+CONSTRAINTS = ("structured_outputs", "tool_choice", "bad_words", "thinking_token_budget", "vllm_xargs")
+"""Keys of a request's `sampling` that only vLLM can apply."""
+ABOUT_TEXT = ("ignore_eos", "include_stop_str_in_output", "spaces_between_special_tokens")
+"""Those that have no say in which token is chosen."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,51 @@ class Request:
     skip_special_tokens: bool = True
     prompt_positions: list[int] = field(default_factory=list)
     """The prompt's own tokens at these places are scored, and stand as the output in the trace."""
+    chat: dict[str, Any] = field(default_factory=dict)
+    """What goes to the chat template beside the messages, under the names of vLLM's chat request."""
+    add_special_tokens: bool | None = None
+    """None leaves it to each engine."""
+    processor_args: dict[str, Any] = field(default_factory=dict)
+    """For this request alone, on top of the side's."""
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """What departs from plain greedy decoding, under the names of vLLM's requests."""
+    draw: int = 0
+    """Tells apart sampled requests that have no seed, since each has an output of its own."""
+    logprobs_mode: str = "raw_logprobs"
+    """With `processed_logprobs`, the candidate reports logprobs after `sampling` has been applied."""
+    is_rollout: bool = False
+    """Its `prompt_ids` already hold its images' placeholders, and only stored logprobs are compared."""
+
+    @property
+    def samples(self) -> bool:
+        return self.sampling.get("temperature", 0) > 0
+
+    @property
+    def has_rule(self) -> bool:
+        """Whether the token that is chosen may be another than the best."""
+        return any(key not in ABOUT_TEXT for key in self.sampling)
+
+    @property
+    def constraints(self) -> list[str]:
+        return [key for key in CONSTRAINTS if key in self.sampling]
+
+    @property
+    def reports_processed(self) -> bool:
+        return self.has_rule and self.logprobs_mode == "processed_logprobs"
+
+    @property
+    def has_grammar(self) -> bool:
+        """vLLM applies one before it takes even the raw logprobs."""
+        return "structured_outputs" in self.sampling or "tool_choice" in self.sampling
+
+    @property
+    def reports_masked(self) -> bool:
+        """Whether vLLM's logprobs are minus infinity for tokens that it may not choose."""
+        return self.reports_processed or self.has_grammar
+
+    def for_one_token(self) -> Request:
+        """The same prompt, to be run for its own sake."""
+        return replace(self, max_tokens=1, answer=None, prompt_positions=[], sampling={})
 
     @property
     def generates(self) -> bool:
@@ -60,9 +109,9 @@ class Request:
         return replace(self, **changed)
 
     def key(self) -> str:
-        """Equal for requests that ask the same, wherever their files lie."""
+        """Equal for requests that ask the same, wherever their files lie. A template prints keys in order."""
         data = asdict(self.with_files(lambda path: Path(path).name))
-        return digest(json.dumps(data, sort_keys=True).encode())
+        return digest(json.dumps(data).encode())
 
 
 def pad_prompt(ids: list[int], length: int | None) -> list[int]:
@@ -96,6 +145,10 @@ class Logprobs:
             {token: value for token, value in zip(ids, values, strict=True) if token >= 0}
             for ids, values in zip(self.ids.tolist(), self.values.tolist(), strict=True)
         ]
+
+    def without_masked(self) -> Logprobs:
+        """Less the tokens that sampling has ruled out, with which vLLM fills a short top k."""
+        return self.from_rows([{t: v for t, v in row.items() if v != -np.inf} for row in self.rows()])
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -132,6 +185,14 @@ class Trace:
     """The prompt's text by the engine's tokenizer and by tokenizer.json, if they disagree."""
     disputed_text: list[str] | None = None
     """Likewise the output's ids, decoded."""
+    margins: list[float] | None = None
+    """A scorer's: by how many nats each token lies outside what the request's sampling allows."""
+    odds: dict[str, list[float]] | None = None
+    """A scorer's: for some other rules of sampling, the log of the odds that each token gives that rule."""
+    views: dict[str, list[float]] | None = None
+    """A scorer's: each token's logprob `raw` and `processed`. For a rollout, also `tempered` and `fitted`."""
+    fitted_temperature: float | None = None
+    """That of the view `fitted`: the one that brings it closest to the rollout's stored logprobs."""
 
     @property
     def ran(self) -> bool:
@@ -160,6 +221,8 @@ class Target:
     output_ids: list[int]
     wanted: list[list[int]]
     """At each position, tokens whose logprobs are wanted beside the scorer's own top k."""
+    reported: list[list[tuple[int, float]]] = field(default_factory=list)
+    """At each position, the logprobs that the other side gave. They are there only for a sampled output."""
 
     @classmethod
     def of(cls, trace: Trace) -> Target:

@@ -33,6 +33,10 @@ class Capability(Enum):
     """It also gives the logprob of any token that is asked for, so as a reference it need not generate."""
     PROMPT_LOGPROBS = auto()
     """It runs a request that has `prompt_positions`."""
+    CONSTRAINTS = auto()
+    """It applies what only vLLM has, such as structured outputs and bad words."""
+    SERVES = auto()
+    """It has its models already, and a request picks one by name."""
     REPEATABLE = auto()
     """What it computes for a request depends on no batch and no cache."""
     NOISE = auto()
@@ -59,6 +63,7 @@ class Preset:
     noise: Noise | None = None
     patched: bool = False
     """A test has changed its model, so a fresh start would be another engine."""
+    logprobs_mode: str = ""
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,8 @@ class Side:
     cached: bool = False
     """Its results may come from the reference cache."""
     timeout: float = 900.0
+    served_name: str = ""
+    """Which of a server's models it is, if the user said."""
 
     @property
     def checkpoint(self) -> Checkpoint:

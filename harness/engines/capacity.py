@@ -26,7 +26,9 @@ class Capacity:
         """An image's tokens are known only once it is processed. The engine asks for more if need be."""
         found = [astuple(self)]
         for request in requests:
-            text = json.dumps([request.messages, request.prompt, request.answer], ensure_ascii=False)
+            text = json.dumps(
+                [request.messages, request.prompt, request.answer, request.chat], ensure_ascii=False
+            )
             # No token is shorter than a byte.
             prompt = max(
                 len(text.encode(errors="replace")), len(request.prompt_ids or ()), request.length or 0

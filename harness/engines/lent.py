@@ -20,7 +20,8 @@ class LentEngine(Engine):
     def preset(self) -> Preset:
         side = self._side
         name, commit, patched = side.checkpoint.name, side.checkpoint.revision, self._session.patched
-        return Preset(name, commit, side.dtype, side.processor_args, patched=patched)
+        mode = side.engine_args.get("logprobs_mode", "")
+        return Preset(name, commit, side.dtype, side.processor_args, patched=patched, logprobs_mode=mode)
 
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
         return replace(self._side.engine.accept(self._side, jobs), engine=self)

@@ -37,7 +37,9 @@ class RecordedEngine(Engine):
     def preset(self) -> Preset:
         recording, setup = self._recording, self._recording.setup
         processor_args = setup.arguments.get("processor", {})
-        return Preset(setup.model, None, setup.dtype, processor_args, recording.jobs, recording.noise)
+        preset = Preset(setup.model, None, setup.dtype, processor_args, recording.jobs, recording.noise)
+        is_processed = any(job.request.reports_processed for job in recording.jobs)
+        return replace(preset, logprobs_mode="processed_logprobs" if is_processed else "")
 
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
         recorded = {job.index: job.request.key() for job in self._recording.jobs}

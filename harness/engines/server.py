@@ -22,16 +22,30 @@ from harness.core.secrets import hide
 from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt
 from harness.engines.base import Capability, Engine, Session, Side, Traces
 from harness.engines.server_client import Client, Rejected, server_url
-from harness.workers.text import plain_messages
+from harness.workers.text import plain_messages, with_arguments
 
 CONCURRENCY = 8
 NOT_FINITE = -9999.0
 """What the server sends for minus infinity."""
 NEUTRAL_DEFAULTS = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+NEUTRAL_DEFAULTS |= {"top_p": 1.0, "top_k": 0, "min_p": 0.0}
+FOR_THE_SERVER_TO_SET = {
+    "chat_template": "The server takes no chat template in a request, so it used its own.",
+    "mm_processor_kwargs": "The server takes no processor arguments in a request, so it used its own.",
+}
+"""Most servers take these only at their start. Their own are then checked against the user's."""
 
 
 class ServerEngine(Engine):
-    capabilities = frozenset({Capability.GENERATE, Capability.SCORE, Capability.PROMPT_LOGPROBS})
+    capabilities = frozenset(
+        {
+            Capability.GENERATE,
+            Capability.SCORE,
+            Capability.PROMPT_LOGPROBS,
+            Capability.CONSTRAINTS,
+            Capability.SERVES,
+        }
+    )
 
     def __init__(self, url: str) -> None:
         self._url = server_url(url)
@@ -55,7 +69,8 @@ class ServerSession(Session):
     def __init__(self, side: Side, client: Client) -> None:
         super().__init__(side)
         self._client, self._checkpoint, self._processor_args = client, side.checkpoint, side.processor_args
-        self._sends_processor_args = bool(side.processor_args)
+        self._withheld: set[str] = set()
+        self._parses_tools = True
 
     def setup(self) -> Setup:
         version = ""
@@ -63,10 +78,10 @@ class ServerSession(Session):
             version = str(self._client.call("/version")["version"])
         settings = {"served model": self._model["id"], "context": self._model.get("max_model_len")}
         arguments = {"processor": hide(self._processor_args)} if self._processor_args else {}
-        name, url = self._checkpoint.name, self._client.url
+        name, url = self.side.served_name or self._checkpoint.name, self._client.url
         if (dtype := self.side.dtype) == "auto":
             dtype = self._guess_dtype()
-            self.notes = [f"By the spacing of its logprobs, the server runs {dtype}. If not, give --dtype."]
+            self.notes += [f"By the spacing of its logprobs, the server runs {dtype}. If not, give --dtype."]
         return Setup("vllm server", version, dtype, url, name, arguments=arguments, settings=settings)
 
     def _guess_dtype(self) -> str:
@@ -97,12 +112,17 @@ class ServerSession(Session):
             raise EngineError(
                 f"{self._client.url} lists no models ({error}). Is it a vLLM server's?"
             ) from None
-        name = self._checkpoint.name
+        name = self.side.served_name or self._checkpoint.name
+        is_only = len(served) == 1 and not self.side.served_name
+        roots = (name, str(Path(name).absolute()))
         fitting = [
-            model for key, model in served.items() if name in (key, model.get("root")) or len(served) == 1
+            model for key, model in served.items() if name == key or model.get("root") in roots or is_only
         ]
         if not fitting:
-            raise InputError(f"The server has no model {name}, only {', '.join(served)}. Name one of those.")
+            raise InputError(
+                f"The server has no model {name}, only {', '.join(served)}. Give one of those as "
+                "--candidate-model."
+            )
         return served.get(name) or fitting[0]
 
     def _each(self, jobs: Sequence[Job], run: Callable[[Job], Trace]) -> Traces:
@@ -125,28 +145,43 @@ class ServerSession(Session):
             unable = Trace(failure="the server cannot score a case's own answer. Use a local vLLM")
             return replace(trace, stop="answer") if len(trace.logprobs) or trace.refusal else unable
         if request.length is not None:
-            plain = self._generate(replace(request, length=None, max_tokens=1), uuid.uuid4().hex)
+            plain = self._generate(replace(request.for_one_token(), length=None), uuid.uuid4().hex)
             if not plain.ran:
                 return plain
-            request = replace(request, messages=None, prompt_ids=pad_prompt(plain.prompt_ids, request.length))
+            request = replace(
+                request, messages=None, chat={}, prompt_ids=pad_prompt(plain.prompt_ids, request.length)
+            )
         route, body = self._body(request)
         try:
-            return _read_generation(self._client.call(route, {**body, "cache_salt": salt}))
+            trace = _read_generation(self._client.call(route, {**body, "cache_salt": salt}))
+            return (
+                replace(trace, logprobs=trace.logprobs.without_masked()) if request.reports_masked else trace
+            )
         except Rejected as error:
-            if "mm_processor_kwargs" in body and "mm_processor_kwargs" in str(error):
-                # Newer servers take these only at their start, so its own are checked against the user's.
-                self._sends_processor_args = False
-                return self._generate(request, salt)
-            return self._refusal(error)
+            return self._generate(request, salt) if self._can_retry(body, error) else self._refusal(error)
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise EngineError(
                 f"The server's answer lacks token ids or logprobs ({error!r}). "
                 "It must be a vLLM that knows return_token_ids."
             ) from None
 
+    def _can_retry(self, body: dict[str, Any], error: Rejected) -> bool:
+        """Whether the server turned down a field that it leaves to how it was started."""
+        words = str(error).replace("-", "_")
+        for name, note in FOR_THE_SERVER_TO_SET.items():
+            if name in body and name in words and "trust_request" in words:
+                self._withheld.add(name)
+                self.notes.append(note)
+                return True
+        if "tools" in body and body.get("tool_choice", "auto") == "auto" and "tool_call_parser" in words:
+            self._parses_tools = False
+            self.notes.append("The server has no tool parser, so tools were sent with tool_choice none.")
+            return True
+        return False
+
     def _score(self, request: Request, tokens: list[int]) -> Trace:
         """The OpenAI routes take tokens only without images, so images go by vLLM's token routes."""
-        plain = replace(request, answer=None, prompt_positions=[], max_tokens=1)
+        plain = request.for_one_token()
         first = self._generate(plain, uuid.uuid4().hex)
         if not first.ran:
             return first
@@ -181,20 +216,29 @@ class ServerSession(Session):
             "return_tokens_as_token_ids": True,
             # Only the checkpoint's own defaults are set aside. A penalty that the server adds must show.
             **{k: v for k, v in NEUTRAL_DEFAULTS.items() if k in self._checkpoint.generation_config},
+            **request.sampling,
         }
+        if request.stop_token_ids:
+            body["stop_token_ids"] = request.stop_token_ids
+        if request.add_special_tokens is not None:
+            body["add_special_tokens"] = request.add_special_tokens
         if request.messages is None:
             prompt = request.prompt_ids or request.prompt
             return "/v1/completions", {**body, "prompt": prompt, "logprobs": request.num_logprobs}
         images = (_image_part(path) for path in request.images)
         messages: list[Any] = [
             {**message, "content": [next(images) if p["type"] == "image" else p for p in message["content"]]}
-            for message in request.messages
+            for message in with_arguments(request.messages, as_text=True)
         ]
-        if request.images and self._sends_processor_args:
-            body["mm_processor_kwargs"] = self._processor_args
-        body.update(logprobs=True, top_logprobs=request.num_logprobs)
+        if request.images and (processor_args := self._processor_args | request.processor_args):
+            body["mm_processor_kwargs"] = processor_args
+        body.update(request.chat, logprobs=True, top_logprobs=request.num_logprobs)
+        if "tools" in body and body.get("tool_choice", "auto") == "auto" and not self._parses_tools:
+            body["tool_choice"] = "none"
         body["messages"] = messages if request.images else plain_messages(messages)
-        return "/v1/chat/completions", body
+        return "/v1/chat/completions", {
+            key: value for key, value in body.items() if key not in self._withheld
+        }
 
     def _refusal(self, error: Rejected) -> Trace:
         if "logprobs" in str(error):

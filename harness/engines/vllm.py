@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+from harness.core.errors import InputError
+from harness.core.job import Job
 from harness.engines.base import Capability, Side
 from harness.engines.capacity import DTYPE_BYTES, GIB, Capacity
 from harness.engines.local import LocalEngine
@@ -11,7 +14,19 @@ from harness.engines.local import LocalEngine
 
 class VllmEngine(LocalEngine):
     backend, title = "vllm", "vLLM"
-    capabilities = LocalEngine.capabilities | {Capability.ENGINE_ARGS, Capability.APPLY_MODEL}
+    capabilities = LocalEngine.capabilities | {
+        Capability.ENGINE_ARGS,
+        Capability.APPLY_MODEL,
+        Capability.CONSTRAINTS,
+    }
+
+    def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
+        if forced := next((job for job in jobs if "tool_choice" in job.request.sampling), None):
+            raise InputError(
+                f"{forced.name} forces a call with 'tool_choice', which only a vLLM server's tool parser "
+                "applies. Give a server's URL as --candidate, or set it to auto."
+            )
+        return super().accept(side, jobs)
 
     def devices(self, side: Side) -> int:
         given = side.engine_args

@@ -121,10 +121,11 @@ def chat_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
     messages = []
     for turn in turns:
         parts: list[dict[str, str]] = []
-        for index, piece in enumerate(turn.text.split(IMAGE_MARK)):
-            if index:
-                parts.append({"type": "image"})
-            if piece:
-                parts.append({"type": "text", "text": piece})
-        messages.append({"role": turn.role, "content": parts})
+        for text in turn.pieces or [turn.text]:
+            for index, piece in enumerate(text.split(IMAGE_MARK)):
+                if index:
+                    parts.append({"type": "image"})
+                if piece or (turn.pieces and not text):
+                    parts.append({"type": "text", "text": piece})
+        messages.append({"role": turn.role, "content": parts, **turn.fields})
     return messages

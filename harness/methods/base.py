@@ -52,7 +52,7 @@ class Method(ABC):
     guards: Sequence[Guard] = (mostly_refused,)
 
     @abstractmethod
-    def is_chosen(self, options: Options) -> bool: ...
+    def is_chosen(self, options: Options, jobs: Sequence[Job]) -> bool: ...
 
     def accept(self, side: Side) -> None:  # noqa: B027
         """Raise InputError if the side lacks a capability that this method needs."""
@@ -96,3 +96,11 @@ class Method(ABC):
     ) -> dict[Stage, Finding | None]:
         """The later stages that apply to a case that ran, each with its difference if it has one."""
         return {}
+
+    def over_run(self, observations: Sequence[Observation]) -> Finding | None:
+        """A difference that only all of the cases together show."""
+        return None
+
+    def remarks(self, observations: Sequence[Observation]) -> Iterator[Remark]:
+        """What these cases left unchecked."""
+        return iter(())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,14 @@ from typing import Any
 from harness.compare import guards
 from harness.compare.noise import Limit
 from harness.compare.outputs import model_finding, sampling_finding, text_finding
-from harness.compare.pairing import generated_pair, parting, scored_pair
+from harness.compare.pairing import among_allowed, generated_pair, parting, scored_pair
 from harness.compare.values import Errors, measure
 from harness.core.checkpoint import Checkpoint
 from harness.core.evidence import Observation, Pair
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.core.result import Allowance, Finding, Remark, Stage
-from harness.core.trace import Target, Trace
+from harness.core.trace import Request, Target, Trace
 from harness.engines.base import Capability, Session, Side, Traces
 from harness.methods.base import Method, Pairs, Rounds, Sessions
 
@@ -37,6 +37,8 @@ ONLY_TRANSFORMERS = {
 CONFIG_ARGUMENTS = ("generation_config", "override_generation_config")
 SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
 
+Targeting = Callable[[Request, Trace], Target]
+
 
 class Greedy(Method):
     name = "greedy"
@@ -49,15 +51,15 @@ class Greedy(Method):
         guards.blind_to_media,
     )
 
-    def is_chosen(self, options: Options) -> bool:
+    def is_chosen(self, options: Options, jobs: Sequence[Job]) -> bool:
         return True
 
     def notes(self, checkpoint: Checkpoint, candidate: Side) -> Iterator[str]:
         yield from dict.fromkeys([*_generation_notes(checkpoint), *_generation_notes(candidate.checkpoint)])
         if names := [name for name in CONFIG_ARGUMENTS if candidate.engine_args.get(name, "vllm") != "vllm"]:
             yield (
-                f"The sampling defaults in {' and '.join(names)} were not checked. Each request here is "
-                "greedy, and sets its own sampling."
+                f"The sampling defaults in {' and '.join(names)} were not checked. Each request here "
+                "sets its own sampling."
             )
         ours, theirs = checkpoint.generation_config, candidate.checkpoint.generation_config
         if changed := sorted(k for k in ours | theirs if ours.get(k) != theirs.get(k) and "version" not in k):
@@ -68,7 +70,11 @@ class Greedy(Method):
 
     def answer(self, sessions: Sessions, rounds: Rounds, candidate: dict[int, Trace]) -> Pairs:
         can_score = sessions.reference.side.can(Capability.EXACT_SCORES)
-        return (_by_scoring if can_score else _by_generating)(sessions, rounds, candidate)
+        return (_by_scoring if can_score else _by_generating)(sessions, rounds, candidate, self.target)
+
+    def target(self, request: Request, trace: Trace) -> Target:
+        """What a side is given in order to score the other's output."""
+        return Target.of(trace)
 
     def failure(self, pair: Pair) -> Remark | None:
         if (broke := super().failure(pair)) or not pair.ran:
@@ -98,46 +104,58 @@ class Greedy(Method):
         found: dict[Stage, Finding | None] = {}
         if errors:
             found["model"] = model_finding(pair, errors, limit, request.num_logprobs)
-        if request.generates:
+        if request.generates and not request.has_rule:
             found["sampling"] = sampling_finding(pair, request, allowance)
         if seen.texts:
             found["text"] = text_finding(*seen.texts)
         return found
 
 
-def _by_scoring(sessions: Sessions, rounds: Rounds, candidate: dict[int, Trace]) -> Pairs:
+def _by_scoring(sessions: Sessions, rounds: Rounds, candidate: dict[int, Trace], target: Targeting) -> Pairs:
     """The reference scores the candidate's tokens in one pass."""
     done = 0
     for jobs in filter(None, rounds):
         sessions.show("The reference scores", done)
-        for job, trace in _scores(sessions.reference, jobs, candidate, sessions.spool):
-            yield job, scored_pair(trace, candidate[job.index])
+        for job, trace in _scores(sessions.reference, jobs, candidate, target, sessions.spool):
+            pair = scored_pair(trace, candidate[job.index])
+            yield job, among_allowed(pair) if job.request.has_grammar else pair
             sessions.show("The reference scores", done := done + 1)
 
 
-def _by_generating(sessions: Sessions, rounds: Rounds, candidate: dict[int, Trace]) -> Pairs:
+def _by_generating(
+    sessions: Sessions, rounds: Rounds, candidate: dict[int, Trace], target: Targeting
+) -> Pairs:
     """The reference generates too. Where the outputs part, a side that can scores the other's."""
     reference = sessions.generate("reference", rounds, {})
     jobs = [job for job in chain(*rounds) if job.index in reference]
     parted = [job for job in jobs if parting(reference[job.index], candidate[job.index]) is not None]
-    by_candidate = {job.index: trace for job, trace in _scores(sessions.candidate, parted, reference)}
+    if not sessions.candidate.side.can(Capability.EXACT_SCORES):
+        # vLLM scores given tokens as a prompt, whose logprobs are neither processed nor masked.
+        parted = [job for job in parted if not job.request.reports_masked]
+    by_candidate = {job.index: trace for job, trace in _scores(sessions.candidate, parted, reference, target)}
     left = [
         job for job in parted if (trace := by_candidate.get(job.index, Trace())).ran and not trace.logprobs
     ]
-    by_reference = {job.index: trace for job, trace in _scores(sessions.reference, left, candidate)}
+    by_reference = {job.index: trace for job, trace in _scores(sessions.reference, left, candidate, target)}
     for job in jobs:
         at = job.index
         yield job, generated_pair(reference[at], candidate[at], by_reference.get(at), by_candidate.get(at))
 
 
 def _scores(
-    session: Session, jobs: Sequence[Job], outputs: dict[int, Trace], spool: Path | None = None
+    session: Session,
+    jobs: Sequence[Job],
+    outputs: dict[int, Trace],
+    target: Targeting,
+    spool: Path | None = None,
 ) -> Traces:
     """The session's scores of another's outputs. Repeats with the same tokens are scored once."""
     if not jobs or not session.side.can(Capability.SCORE):
         return
-    traces = {job.index: outputs[job.index] for job in jobs}
-    targets = {index: Target.of(trace if _is_whole(trace) else Trace()) for index, trace in traces.items()}
+    traces = ((job, outputs[job.index]) for job in jobs)
+    targets = {
+        job.index: target(job.request, trace if _is_whole(trace) else Trace()) for job, trace in traces
+    }
     alike: dict[str, list[Job]] = {}
     for job in jobs:
         alike.setdefault(job.request.key() + repr(targets[job.index]), []).append(job)
@@ -163,7 +181,7 @@ def _generation_notes(checkpoint: Checkpoint) -> Iterator[str]:
     if (sampling := _active(config, SAMPLING)) and not config.get("do_sample"):
         yield (
             f"The checkpoint sets {', '.join(sampling)} without do_sample, so by default vLLM samples and "
-            "Transformers is greedy. This check is greedy on both sides."
+            "Transformers is greedy. This check uses only each case's own settings."
         )
     if _active(config, {"repetition_penalty": 1.0}):
         yield "The checkpoint's repetition_penalty was set aside on both sides."

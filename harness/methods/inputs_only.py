@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
 from harness.core.evidence import Pair
+from harness.core.job import Job
 from harness.core.options import Options
 from harness.core.trace import Trace
 from harness.engines.base import Capability, Side
@@ -18,7 +19,7 @@ class InputsOnly(Method):
     name = "inputs only"
     runs_model = False
 
-    def is_chosen(self, options: Options) -> bool:
+    def is_chosen(self, options: Options, jobs: Sequence[Job]) -> bool:
         return options.inputs_only
 
     def accept(self, side: Side) -> None:

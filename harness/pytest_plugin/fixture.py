@@ -50,6 +50,8 @@ class Parity:
 
     def _with_baseline(self, options: Options) -> Options:
         __tracebackhide__ = True
+        if options.rollouts:
+            return options  # They are a record already.
         test = plain_id(self._item.nodeid)
         readable = re.sub(r"[^\w.-]+", "_", test.rpartition("/")[2], flags=re.ASCII)[:120]
         filename = f"{readable}-{digest(f'{test} {self._checks}'.encode())[:8]}.parity"

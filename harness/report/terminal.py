@@ -6,13 +6,14 @@ import textwrap
 import unicodedata
 from collections.abc import Iterator
 
-from harness.core.result import IN_PROMPT, STAGES, Explanation, Finding, Result, Stage
+from harness.core.result import IN_PROMPT, STAGES, Explanation, Finding, Result, RolloutFigures, Stage
 
 FINDINGS_SHOWN = 3
 ERRORS_SHOWN = 6
 WIDTH = 110
 UNPRINTABLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 INDENT = " " * 12
+BARS = "▁▂▃▄▅▆▇█"
 
 
 class ReadableResult(Result):
@@ -25,8 +26,10 @@ class ReadableResult(Result):
 def render(result: Result) -> str:
     lines = [headline(result)]
     if any(summary.checked for summary in result.stages.values()):
-        for stage in STAGES:
+        for stage in ("model",) if result.rollouts else STAGES:
             lines += _stage(result, stage)
+    if result.rollouts and result.rollouts.tokens:
+        lines += _rollouts(result.rollouts)
     if result.allowance and result.figures:
         lines += _labelled(
             "Allowance",
@@ -47,7 +50,7 @@ def render(result: Result) -> str:
     lines = [line.replace("\n", "\n    ") for line in lines]
     if result.explanation:
         lines += _explanation(result.explanation)
-    elif result.verdict == "different" and result.command:
+    elif result.verdict == "different" and result.command and not result.rollouts:
         lines.append(f"Next: {result.command} --explain")
     return printable("\n".join(lines))
 
@@ -83,8 +86,8 @@ def _stage(result: Result, stage: Stage) -> Iterator[str]:
         count = f"{figures.over} of {figures.positions}" if figures.over else figures.positions
         yield f"{start}{count} positions; mean {figures.mean:.2g} nats ({allowance.mean:.2g} allowed)"
         yield (
-            f"{INDENT}p99 {figures.p99:.2g}, worst {figures.worst:.2g} ({allowance.worst:.2g} allowed); "
-            f"top-1 agreement {figures.top1_agreement:.1%}; KL {figures.kl:.1g}"
+            f"{INDENT}p99 {figures.p99:.2g}, worst {figures.worst:.2g} ({allowance.worst:.2g} allowed)"
+            + f"; top-1 agreement {figures.top1_agreement:.1%}; KL {figures.kl:.1g}" * (not result.rollouts)
         )
         if (figures := result.prompt_figures) and (allowance := result.prompt_allowance):
             yield (
@@ -100,6 +103,21 @@ def _stage(result: Result, stage: Stage) -> Iterator[str]:
         findings.sort(key=lambda finding: (finding.code == IN_PROMPT, -(finding.size or 0)))
         for rank, finding in enumerate(findings[: 1 if stage == "model" else FINDINGS_SHOWN]):
             yield from _finding(result, finding, "worst: " if rank == 0 and finding.size else "")
+
+
+def _rollouts(figures: RolloutFigures) -> Iterator[str]:
+    yield f"Over {figures.count:,} rollout{'s' * (figures.count != 1)}, with {figures.compared_as} logprobs:"
+    yield f"  {'ratio':<12}" + "".join(f"{name:>10}" for name in figures.token_ratio)
+    for name, ratios in (("by token", figures.token_ratio), ("by sequence", figures.sequence_ratio)):
+        yield f"  {name:<12}" + "".join(f"{value:>10.4g}" for value in ratios.values())
+    low, high = figures.clip_range
+    shares = f"{figures.tokens_clipped:.2%} of tokens, {figures.sequences_clipped:.2%} of sequences"
+    yield f"  outside {low:g} to {high:g}: {shares}"
+    yield f"  KL by k3 {figures.k3:.2g}; mean of exp(|error|) {figures.mult_prob_error:.4f}"
+    errors = figures.error_by_position
+    bars = "".join(BARS[int((len(BARS) - 1) * error / (max(errors) or 1))] for error in errors)
+    last = len(errors) * figures.position_step - 1
+    yield f"  mean error at positions 0 to {last}: {bars} (tallest {max(errors):.2g})"
 
 
 def _finding(result: Result, finding: Finding, prefix: str) -> Iterator[str]:

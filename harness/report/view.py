@@ -169,14 +169,20 @@ def _result_data(result: Result, pictures: dict[str, int]) -> dict[str, Any]:
         enumerate(result.cases),
         key=lambda item: _severity(item[1].verdict, item[1].stage, worst_error(item[1])),
     )
-    explanation = result.explanation
+    explanation, rollouts = result.explanation, result.rollouts
     return {
         "reference": visible(label(result.reference, "reference")),
         "candidate": visible(label(result.candidate, "candidate")),
         "allowed": {"mean": result.allowance.mean, "worst": result.allowance.worst}
         if result.allowance
         else {},
-        "positions": _by_position(result.cases),
+        "positions": [] if rollouts else _by_position(result.cases),
+        "spans": [
+            {"error": error, "start": at * rollouts.position_step}
+            for at, error in enumerate(rollouts.error_by_position)
+        ]
+        if rollouts and rollouts.tokens
+        else [],
         "points": [
             {"label": visible(point.label), "error": point.error, "threshold": point.threshold}
             for point in (explanation.points if explanation else [])

@@ -19,6 +19,18 @@ _PARTING = (
 _BOS = "BOS: the {side}'s prompt has one more {token:token} at its start."
 _NOT_BEST = "token {position}: the {side} chose {token:token}, which is {size:.3g} nats below"
 
+RIVALS = {
+    "twice": "the temperature applied twice",
+    "greedy": "always the best token",
+    "colder": "half of the temperature",
+    "cooler": "0.8 times the temperature",
+    "warmer": "1.25 times the temperature",
+    "hotter": "double the temperature",
+    "narrower": "a lower top_p",
+    "fewer": "a top_k of 20",
+}
+"""Any other rival of a sampling rule is named after the setting that it ignores."""
+
 SENTENCES = {
     # Findings.
     "refusal": "the {side} refuses this input and the {other} takes it: {words}",
@@ -33,9 +45,15 @@ SENTENCES = {
     "not_finite": "token {position}: the {sides:sides} gave NaN or infinity",
     "logprobs": "token {position} {token:token}: {candidate:logprob} in the candidate, {reference:logprob} "
     "in the reference",
+    "rollouts_mean": "the mean error of all tokens is {size:.2g} nats, which is more than is allowed",
     "not_allowed": "the {side} chose {token:token}, which was not allowed",
     "not_own_best": _NOT_BEST + " its own best, {best:token}",
     "not_others_best": _NOT_BEST + " the other side's best, {best:token}",
+    "stray": "token {position}: the candidate chose {token:token}, which is {size:.3g} nats outside what the "
+    "request's sampling allows",
+    "forbidden": "token {position}: the candidate chose {token:token}, which the request rules out",
+    "draws": "the {count} choices do not fit the requests' sampling. Of the rules tried, they fit best with "
+    "{rival:rival}, at odds of 10^{power:.0f} to 1",
     "stop": "the candidate {candidate:ending}, and the reference {reference:ending}",
     "text": "the same ids read {candidate!r} in the candidate and {reference!r} in the reference",
     "tokenizer_ids": "Transformers' tokenizer and the checkpoint's tokenizer.json part at token {position}\n"
@@ -45,6 +63,35 @@ SENTENCES = {
     # Their causes.
     "replaced_pipeline": "vLLM loads its tokenizer through Transformers, so both sides agree. To have them "
     "use the file as it is, try PreTrainedTokenizerFast as the tokenizer_class in tokenizer_config.json.",
+    "reports_processed": "Raw and processed logprobs were mixed up: the candidate's are those after "
+    "sampling's settings. If it runs with logprobs_mode processed_logprobs, say so with --engine-arg "
+    "logprobs_mode=processed_logprobs.",
+    "reports_raw": "Raw and processed logprobs were mixed up: the candidate's are those before sampling's "
+    "settings, although its logprobs_mode was given as processed_logprobs.",
+    "stored_late": "The logprobs are one position off: each token has that of the token before it.",
+    "stored_early": "The logprobs are one position off: each token has that of the token after it.",
+    "stored_raw": "The temperature was applied on one side only, as raw and processed logprobs were mixed "
+    "up: the stored ones are raw, which is vLLM's default. Draw with logprobs_mode processed_logprobs. If "
+    "your trainer uses raw ones too, pass --engine-arg logprobs_mode=raw_logprobs.",
+    "stored_tempered": "The temperature was applied on one side only, as raw and processed logprobs were "
+    "mixed up: the stored ones are those after the temperature. Correct or remove the logprobs_mode.",
+    "stored_processed": "Raw and processed logprobs were mixed up: the stored ones are those after the "
+    "temperature, top_p and top_k. Correct or remove the logprobs_mode.",
+    "stored_temperature": "A temperature was applied on one side only: the stored logprobs fit a "
+    "temperature of {temperature:.2f}. If the trainer uses that too, state it in the rows or as "
+    "--temperature.",
+    "error_left": "Allowing for that takes the mean error from {error:.2g} to {left:.2g} nats.",
+    "stored_renormalised": "The stored logprobs are all a little too high, as they are after a top_p or a "
+    "top_k that the file does not state. If there was one, give it as --top-p or --top-k.",
+    "stale_weights": "Stale weights would fit: the errors go both ways, early and late, and no shift or "
+    "temperature explains them. So would other changes to the whole model, such as quantisation or a coarser "
+    "dtype than --dtype says.",
+    "developer_turn": "The request has a developer turn. Unless the template knows that role, vLLM makes it "
+    "a system turn and merges those, and Transformers passes it on.",
+    "text_parts": "A message has text parts in a row. Where vLLM hands the template a string, it joins them "
+    "with line feeds, and Transformers does not.",
+    "reasoning_field": "A message has `reasoning`. vLLM also gives it to the template as "
+    "`reasoning_content`, and Transformers does not.",
     "case_mean": "The case's mean error is {mean:.2g} nats, where {allowed:.2g} is allowed.",
     "requantised": "The candidate is quantised and the reference is not, or in another way, which changes "
     "logprobs by design. State how much with --tolerance, or check the quantised checkpoint against itself.",
@@ -78,6 +125,8 @@ SENTENCES = {
     "inputs that the model takes.",
     "too_few_positions": "Too few positions to judge: {count}, where {dtype} needs {least}. Add cases, raise "
     "--max-tokens, or use prompts that the model answers at length.",
+    "too_few_tokens": "Too few tokens to judge: {count}, where {dtype} needs {least}. Add rollouts.",
+    "rollouts_missing": "Only {count} of the {total} rollouts were compared.",
     "too_noisy": "Rounding alone moves this model's logprobs by {noise:.2g} nats in {dtype}, which would "
     "hide even a lost layer. Use a finer --dtype, or state a --tolerance.",
     "routing": "{dtype} gives no verdict for this mixture of experts. Some logprobs differ, by up to "
@@ -93,6 +142,22 @@ SENTENCES = {
     "by {response} nats. Agreement would say nothing about that path. Check the checkpoint, the prompt's "
     "placeholders, and whether this version of the reference supports the model.",
     # Notes.
+    "constrained": "The choice of tokens was not checked in {count} of the cases, since only vLLM can apply "
+    "{names}. Their logprobs were compared.",
+    "rule_unchecked": "The choice of tokens was not checked in {count} of the cases. With sampling or "
+    "penalties, that takes Transformers as a live reference.",
+    "few_draws": "The {count} choices were too few to show that {names} had its full effect. For that, add "
+    "cases or raise --max-tokens.",
+    "rounding_explains": "These errors and ratios are what {dtype} rounding explains.",
+    "renormalised": "The logprobs were compared as renormalised after top_p and top_k. A trainer that "
+    "applies only the temperature will see lower ones.",
+    "compared_raw": "Raw logprobs were compared, as stated. A trainer that divides its logits by the "
+    "temperature will see others.",
+    "rollouts_shown": "The figures cover all {total} rollouts. The cases are {count} of them: a sample, on "
+    "which the noise is measured, and the worst.",
+    "some_rollouts": "Only some rollouts differ by themselves: {count} of a random {total}.",
+    "inside_character": "The text was not compared in {count} of the cases, whose token ids end inside a "
+    "character. vLLM then repeats the prompt's last characters in its output.",
     "case_refused": "Both sides refuse it: {words}",
     "case_cut": "Neither side can score the other's tokens, so only the first {count} were compared.",
     "some_refused": "Both sides refuse {count} of the cases, so those were not compared.",
@@ -148,6 +213,9 @@ class _Speller(string.Formatter):
 
     def ending(self, end: tuple[str, int]) -> str:
         return "would go on" if end[0] == "unfinished" else f"stops after {end[1]} tokens ({end[0]})"
+
+    def rival(self, name: str) -> str:
+        return RIVALS.get(name, f"{name} ignored")
 
     def shapes(self, shapes: Sequence[Sequence[int]]) -> str:
         return " + ".join("x".join(map(str, shape)) for shape in shapes)

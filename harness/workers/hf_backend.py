@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,9 @@ import transformers
 from harness.core.trace import Logprobs, Request, Target, Trace, save_array
 from harness.families.shared import loading
 from harness.workers import activations, hf_inputs
+from harness.workers.draws import DrawScorer
 from harness.workers.precision import full_float32, perturbing
+from harness.workers.rollouts import score_rollout
 from harness.workers.serve import not_run
 from harness.workers.settings import config_settings, package_versions
 from harness.workers.tensors import media_tensors, to_array, watch_codes
@@ -123,6 +125,8 @@ class Backend:
 
     def _prepare(self, request: Request, spool: str | None) -> tuple[Trace, dict[str, Any]]:
         processor = self.tokenizer if self.text_skips_processor and not request.images else self.processor
+        if request.processor_args and request.files:
+            hf_inputs.check_arguments(self.processor, request.processor_args)
         try:
             inputs, options = hf_inputs.prepare(processor, self.tokenizer, request, self.processor_args)
         except Exception as error:
@@ -183,15 +187,32 @@ class Backend:
             inputs["logits_to_keep"] = -places[0]
         with self._running() as codes:
             logits = self.model(**self._on_device(inputs), use_cache=False).logits[0]
+        if request.is_rollout:
+            return score_rollout(request, trace, logits[-len(tokens) :], target)
         rows = [
             _top(logits[at], request.num_logprobs, [token, *wanted])
             for at, token, wanted in zip(places, tokens, target.wanted, strict=True)
         ]
+        if request.has_rule:
+            trace = self._score_draws(request, trace, _Rows(logits, places), target, rows)
         return self._finish(request, trace, tokens, rows, codes)
+
+    def _score_draws(
+        self, request: Request, trace: Trace, logits: Any, target: Target, rows: list[dict[int, float]]
+    ) -> Trace:
+        """Where the other side reports processed logprobs, `rows` are changed to those."""
+        scorer, tokens = DrawScorer(request, trace.prompt_ids, self.end_tokens), target.output_ids
+        for at, token in enumerate(tokens if request.reports_processed else ()):
+            reported = target.reported[at] if target.reported else ()
+            rows[at] = scorer.processed_row(logits[at], tokens[:at], [token, *target.wanted[at]], reported)
+        if not target.reported:
+            return trace
+        trace = replace(trace, views=scorer.views(logits, target))
+        return trace if request.constraints else replace(trace, **scorer.fit(logits, target))
 
     def _generate(self, request: Request, trace: Trace, inputs: dict[str, Any]) -> Trace:
         start, rows = len(trace.prompt_ids), []
-        forced = None
+        forced, scorer = None, DrawScorer(request, trace.prompt_ids, self.end_tokens)
         if self.has_encoder:
             inputs = {**inputs, "decoder_input_ids": torch.tensor([trace.prompt_ids])}
             forced = self._special("forced_bos_token_id") if start == 1 else None
@@ -199,7 +220,14 @@ class Backend:
         def watch(ids: Any, logits: Any) -> Any:
             """The only logits processor, so it sees raw logits, and one position's at a time."""
             allowed = [forced] if forced is not None and ids.shape[1] == start else request.allowed_ids
+            if request.has_rule and allowed is request.allowed_ids:
+                values, output = logits[0].float().cpu().numpy(), ids[0, start:].tolist()
+                allowed = [scorer.choose(values, output)]
             rows.append(_top(logits[0], request.num_logprobs, allowed))
+            if request.reports_processed:
+                rows[-1] = scorer.processed_row(
+                    logits[0].float().cpu().numpy(), ids[0, start:].tolist(), allowed
+                )
             if not allowed:
                 return logits
             masked = torch.full_like(logits, -torch.inf)
@@ -211,7 +239,7 @@ class Backend:
             return torch.tensor([ended], device=ids.device)
 
         # The checkpoint's sampling defaults are set aside, as they are on vLLM's side.
-        ends = [*self.end_tokens, *request.stop_token_ids]
+        ends = [*([] if request.sampling.get("ignore_eos") else self.end_tokens), *request.stop_token_ids]
         greedy = transformers.GenerationConfig(
             do_sample=False,
             max_new_tokens=self._limit(request, trace),
@@ -241,8 +269,23 @@ class Backend:
         if not request.generates:
             return replace(trace, stop="answer", stop_at=len(tokens))
         stop, stop_at, text = self._end(request, trace, tokens)
+        if request.prompt_ids and self.tokenizer.decode(request.prompt_ids[-8:]).endswith("\ufffd"):
+            return replace(trace, stop=stop, stop_at=stop_at)  # Nothing says where its output's text begins.
         disputed = self.tokenizer_file.disputed_text(trace.prompt_ids, tokens, request.skip_special_tokens)
         return replace(trace, stop=stop, stop_at=stop_at, text=text, disputed_text=disputed)
+
+
+class _Rows(Sequence[Any]):
+    """Some rows of logits as float32 arrays, each made when it is asked for."""
+
+    def __init__(self, logits: Any, places: list[int]) -> None:
+        self._logits, self._places = logits, places
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._logits[self._places[at]].float().cpu().numpy()
 
 
 def _top(logits: Any, count: int, wanted: list[int]) -> dict[int, float]:

@@ -13,7 +13,7 @@ import torch
 from harness.core.case import IMAGE_MARK
 from harness.core.trace import Request, pad_prompt
 from harness.media import media_of
-from harness.workers.text import plain_messages
+from harness.workers.text import plain_messages, template_arguments, with_arguments
 
 _PARTS = ("image_processor", "feature_extractor")
 _DECLARED = ("valid_processor_kwargs", "valid_kwargs")
@@ -24,12 +24,17 @@ def prepare(
     processor: Any, tokenizer: Any, request: Request, processor_args: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The model's inputs, and what the processor was called with."""
+    processor_args = {**processor_args, **request.processor_args}
+    if request.is_rollout and request.images:
+        return _with_images(processor, request, processor_args), {}
     if request.prompt_ids is not None:
         return _from_ids(request.prompt_ids), {}
     text = request.prompt
     options: dict[str, Any] = {}
     if request.messages is not None:
-        text, options = _template(processor, tokenizer, request.messages)
+        text, options = _template(processor, tokenizer, request)
+    if request.add_special_tokens is not None:
+        options["add_special_tokens"] = request.add_special_tokens
     for medium, files in media_of(request):
         options.update(processor_args, **medium.processor_inputs([medium.load(path) for path in files]))
     if text or not request.audio:
@@ -56,7 +61,10 @@ def check_arguments(processor: Any, arguments: dict[str, Any]) -> None:
     nested = (name for key, value in arguments.items() if key.endswith("_kwargs") for name in value)
     for name in sorted({*arguments, *nested} - known):
         close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1))
-        raise ValueError(f"{type(processor).__name__} has no argument {name}.{close} Check --processor-arg")
+        raise ValueError(
+            f"{type(processor).__name__} has no argument {name}.{close} "
+            "Check --processor-arg and mm_processor_kwargs"
+        )
 
 
 def extend(inputs: dict[str, Any], tokens: list[int], model_type: str) -> dict[str, Any]:
@@ -83,40 +91,68 @@ def to_model(value: Any, device: Any, dtype: torch.dtype) -> Any:
     return value
 
 
-def _template(processor: Any, tokenizer: Any, messages: list[dict[str, Any]]) -> tuple[str, dict[str, Any]]:
+def _template(processor: Any, tokenizer: Any, request: Request) -> tuple[str, dict[str, Any]]:
     """The prompt, and the options with which `apply_chat_template(tokenize=True)` would tokenise it.
 
     That call is not used itself because it converts images on the way, which would hide raw ones.
     """
-    has_images = any(part["type"] == "image" for message in messages for part in message["content"])
-    if processor is not tokenizer and getattr(processor, "chat_template", None):
-        content = _as_template_takes(processor, processor, messages)
-        text = processor.apply_chat_template(content, tokenize=False, add_generation_prompt=True)
-        has_start = tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token)
-        return text, {"add_special_tokens": False} if has_start else {}
-    content = _as_template_takes(tokenizer, processor, messages) if has_images else plain_messages(messages)
-    text = tokenizer.apply_chat_template(content, tokenize=False, add_generation_prompt=True)
-    return text, {"add_special_tokens": False}
+    messages, arguments = with_arguments(request.messages or [], as_text=False), template_arguments(request)
+    has_template = getattr(processor, "chat_template", None) or "chat_template" in arguments
+    owner = processor if processor is not tokenizer and has_template else tokenizer
+    plain = plain_messages(messages)
+    if owner is tokenizer and all(isinstance(message["content"], str) for message in plain):
+        content = plain
+    elif _takes_parts(owner, arguments.get("chat_template")):
+        # A tool's result is a string, and so is any single text for a model that takes no images.
+        is_text = owner is tokenizer and not request.images
+        content = [b if is_text or a["role"] == "tool" else a for a, b in zip(messages, plain, strict=True)]
+    else:
+        content = [
+            _as_string(message, str(getattr(processor, "image_token", IMAGE_MARK))) for message in messages
+        ]
+    text = owner.apply_chat_template(content, tokenize=False, **arguments)
+    has_start = tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token)
+    return text, {"add_special_tokens": False} if has_start or owner is tokenizer else {}
 
 
-def _as_template_takes(owner: Any, processor: Any, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Some templates take only a string as content, and would print a list as Python does, or fail on it.
-
-    Such a model has no stated way to join images and text, so this follows vLLM: images first, a line each.
-    """
+def _takes_parts(owner: Any, template: str | None) -> bool:
+    """Some templates take only a string as content, and print a list as Python does, or fail on it."""
     probe = [{"role": "user", "content": [{"type": "text", "text": "probe"}]}]
     with suppress(TypeError, AttributeError, jinja2.UndefinedError):
-        if (
-            "'type'" not in (rendered := owner.apply_chat_template(probe, tokenize=False))
-            and "probe" in rendered
-        ):
-            return messages
-    image = str(getattr(processor, "image_token", IMAGE_MARK))
-    in_order = (sorted(message["content"], key=lambda part: "text" in part) for message in messages)
-    return [
-        {**message, "content": "\n".join(part.get("text", image) for part in parts)}
-        for message, parts in zip(messages, in_order, strict=True)
-    ]
+        rendered = owner.apply_chat_template(probe, tokenize=False, chat_template=template)
+        return "'type'" not in rendered and "probe" in rendered
+    return False
+
+
+def _as_string(message: dict[str, Any], image: str) -> dict[str, Any]:
+    """Transformers' own server joins text parts with spaces.
+
+    It has no way to join images and text for such a template, so we follow vLLM: images first, a line each.
+    """
+    parts = sorted(message["content"], key=lambda part: "text" in part)
+    between = " " if all("text" in part for part in parts) else "\n"
+    return {**message, "content": between.join(part.get("text", image) for part in parts)}
+
+
+def _with_images(processor: Any, request: Request, processor_args: dict[str, Any]) -> dict[str, Any]:
+    """A rollout's own ids, with the tensors that the processor makes of its images."""
+    placeholder = str(processor.image_token)
+    [(medium, files)] = media_of(request)
+    images = medium.processor_inputs([medium.load(path) for path in files])
+    made = dict(processor(text=placeholder * len(files), **images, **processor_args, return_tensors="pt"))
+    inputs, token = (
+        _from_ids(request.prompt_ids or []),
+        processor.tokenizer.convert_tokens_to_ids(placeholder),
+    )
+    is_image = inputs["input_ids"] == token
+    if (has := int(is_image.sum())) != (needs := int((made["input_ids"] == token).sum())):
+        raise ValueError(
+            f"its ids have {has} image placeholders, and its images make {needs}. Store the prompt ids that "
+            "vLLM returned, and give the --processor-arg that it had"
+        )
+    for key in {"mm_token_type_ids", "token_type_ids"} & made.keys():
+        made[key] = is_image.long() * made[key].max()
+    return {**{key: value for key, value in made.items() if value is not None}, **inputs}
 
 
 def _from_ids(ids: list[int]) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import json
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,12 +11,33 @@ from typing import Any
 from harness.core.trace import Request
 
 
-def plain_messages(messages: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
-    """Messages with their text alone, as a text model's template expects them."""
+def plain_messages(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The messages with a string as content wherever that says the same as their parts."""
     return [
-        {"role": message["role"], "content": "".join(part.get("text", "") for part in message["content"])}
-        for message in messages
+        {**m, "content": "".join(part["text"] for part in m["content"])}
+        if len(m["content"]) < 2 and all("text" in part for part in m["content"])
+        else m
+        for m in messages
     ]
+
+
+def with_arguments(messages: Sequence[dict[str, Any]], as_text: bool) -> list[dict[str, Any]]:
+    """A server takes a tool call's arguments as JSON text, and Transformers takes them as an object."""
+    messages = copy.deepcopy(list(messages))
+    for function in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+        given = function.get("arguments", {})
+        if as_text and not isinstance(given, str):
+            function["arguments"] = json.dumps(given, ensure_ascii=False)
+        elif not as_text and isinstance(given, str):
+            with suppress(ValueError):
+                function["arguments"] = json.loads(given or "{}")
+    return messages
+
+
+def template_arguments(request: Request) -> dict[str, Any]:
+    """The keywords for `apply_chat_template`."""
+    chat = {key: value for key, value in request.chat.items() if key != "tool_choice"}
+    return {"add_generation_prompt": True, **chat.pop("chat_template_kwargs", {}), **chat}
 
 
 def decode_output(tokenizer: Any, prompt_ids: list[int], output_ids: list[int], skip_special: bool) -> str:
@@ -41,15 +64,20 @@ def find_end(
     def text(count: int) -> str:
         return decode_output(tokenizer, prompt_ids, output_ids[:count], request.skip_special_tokens)
 
+    sampling = request.sampling
+    least, keeps = sampling.get("min_tokens", 0), sampling.get("include_stop_str_in_output", False)
+    ends = {*(() if sampling.get("ignore_eos") else end_tokens), *request.stop_token_ids}
     for count, token in enumerate(output_ids, start=1):
-        if token in end_tokens or token in request.stop_token_ids:
-            return "end token", count, text(count - 1)
-        if request.stop:
-            so_far = text(count)
-            if found := [stop for stop in request.stop if stop in so_far]:
+        if token in ends:
+            return "end token", count, text(count if keeps else count - 1)
+        if request.stop and count > least:
+            # A stop string that was complete within the first `min_tokens` does not count.
+            so_far, passed = text(count), len(text(least)) if least else 0
+            starts = {stop: so_far.find(stop, max(0, passed - len(stop) + 1)) for stop in request.stop}
+            if found := [(start + len(stop), start) for stop, start in starts.items() if start >= 0]:
                 # The first to be complete wins, as it would if the text came a character at a time.
-                first = min(found, key=lambda stop: so_far.index(stop) + len(stop))
-                return "stop string", count, so_far[: so_far.index(first)]
+                end, start = min(found, key=lambda span: span[0])
+                return "stop string", count, so_far[: end if keeps else start]
         if count >= limit:
             return "length", count, text(count)
     return "unfinished", len(output_ids), text(len(output_ids))
@@ -59,12 +87,15 @@ def answer_ids(tokenizer: Any, request: Request) -> list[int]:
     """The labelled tokens of a case's own answer: all that follows the assistant's header."""
     answer = request.answer or ""
     if request.messages is not None:
-        asked = plain_messages(request.messages)
+        texts = ({**m, "content": "".join(p.get("text", "") for p in m["content"])} for m in request.messages)
+        asked, arguments = with_arguments(list(texts), as_text=False), template_arguments(request)
         # Some tokenizers have no template of their own, or one that wants another form of content.
         with suppress(Exception):
-            before = tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
+            before = tokenizer.apply_chat_template(asked, tokenize=False, **arguments)
             answered = [*asked, {"role": "assistant", "content": answer}]
-            whole = tokenizer.apply_chat_template(answered, tokenize=False)
+            whole = tokenizer.apply_chat_template(
+                answered, tokenize=False, **{**arguments, "add_generation_prompt": False}
+            )
             if whole.startswith(before) and answer.strip() in whole[len(before) :]:
                 return list(tokenizer.encode(whole[len(before) :], add_special_tokens=False))
     ending = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]

@@ -149,13 +149,24 @@ class Rendered:
         ]
 
 
-def render(llm: Any, prompt: Any = None, messages: list[dict[str, Any]] | None = None) -> Rendered:
+def render(
+    llm: Any, prompt: Any = None, messages: list[dict[str, Any]] | None = None, **options: Any
+) -> Rendered:
+    """`options` are those of `LLM.chat`, or of `LLM.generate` for a prompt."""
     if HAS_RENDERER:
-        [inputs] = llm._preprocess_cmpl([prompt]) if messages is None else llm._preprocess_chat([messages])
+        prepare, given = (
+            (llm._preprocess_cmpl, prompt) if messages is None else (llm._preprocess_chat, messages)
+        )
+        [inputs] = prepare([given], **options)
         return Rendered(inputs, inputs)
+    tokenizing = options.pop("tokenization_kwargs", None)
     if messages is not None:
         with mock.patch.object(llm, "generate", lambda prompts, *_, **__: prompts):
-            [prompt] = llm.chat(messages)
+            [prompt] = llm.chat(messages, **options)
+    elif options:
+        prompt = {**prompt, **options}
+    if tokenizing and "prompt" in prompt:
+        prompt["prompt_token_ids"] = llm.get_tokenizer().encode(prompt.pop("prompt"), **tokenizing)
     # 0.8.5's newer engine, which it uses on GPUs, asks for each image's hash.
     wants_hashes = getattr(getattr(llm.llm_engine, "processor", None), "use_hash", False)
     options = {"return_mm_hashes": True} if wants_hashes else {}
@@ -171,7 +182,21 @@ def _preprocessor(llm: Any) -> Any:
 def add_request(llm: Any, name: str, rendered: Rendered, **sampling: Any) -> None:
     from vllm.sampling_params import RequestOutputKind
 
-    parameters = vllm.SamplingParams(temperature=0.0, output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
+    if "structured_outputs" in sampling:
+        if not hasattr(vllm.sampling_params, "StructuredOutputsParams"):
+            raise ValueError(f"vLLM {vllm.__version__} has no structured_outputs")
+        sampling["structured_outputs"] = vllm.sampling_params.StructuredOutputsParams(
+            **sampling["structured_outputs"]
+        )
+    if "logit_bias" in sampling:  # As its server does.
+        sampling["logit_bias"] = {
+            int(t): min(100.0, max(-100.0, b)) for t, b in sampling["logit_bias"].items()
+        }
+    if "vllm_xargs" in sampling:
+        sampling["extra_args"] = sampling.pop("vllm_xargs")
+    parameters = vllm.SamplingParams(
+        **{"temperature": 0.0, "output_kind": RequestOutputKind.FINAL_ONLY, **sampling}
+    )
     if HAS_RENDERER:
         llm.llm_engine.add_request(name, rendered.inputs, parameters)
         return
@@ -206,7 +231,9 @@ def shut_down(llm: Any) -> None:
 
 def engine_settings(llm: Any) -> dict[str, Any]:
     config = llm.llm_engine.vllm_config
+    mode = getattr(config.model_config, "logprobs_mode", "raw_logprobs")
     return {
+        "logprobs mode": str(getattr(mode, "value", mode)),
         "block size": config.cache_config.block_size,
         "prefix caching": bool(config.cache_config.enable_prefix_caching),
         "kv cache dtype": config.cache_config.cache_dtype,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import copy
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -89,7 +90,7 @@ class Backend:
                 yield index, self._with_media(pending)
             return
         # Users ask for prompt logprobs with the prompt already in the cache, which vLLM must then pass over.
-        if first := [replace(r, prompt_positions=[], max_tokens=1) for r in requests if r.prompt_positions]:
+        if first := [r.for_one_token() for r in requests if r.prompt_positions]:
             yield from (None for _ in self._run(first, [None] * len(first), spool))
         with vllm_api.prefill_budget(self.llm, SPLIT_BUDGET if schedule == "split" else None):
             yield from self._run(requests, [None] * len(requests), spool)
@@ -154,7 +155,7 @@ class Backend:
         self, index: int, request: Request, scored: list[int] | None, spool: str | None
     ) -> tuple[Pending, vllm_api.Rendered | None]:
         try:
-            rendered = vllm_api.render(self.llm, **self._prompt(request))
+            rendered = vllm_api.render(self.llm, **self._prompt(request), **_prompt_options(request))
         except Exception as error:
             return Pending(index, request, not_run(error), [], None), None
         if scored is None and request.answer is not None and self.weights:
@@ -175,18 +176,19 @@ class Backend:
     def _prompt(self, request: Request) -> dict[str, Any]:
         media = {medium.name: [medium.load(path) for path in files] for medium, files in media_of(request)}
         images = media.get("image", [])
-        if request.messages is not None and not images:
-            return {"messages": plain_messages(request.messages)}
         if request.messages is not None:
             parts = (vllm_api.image_part(image) for image in images)
             messages = [
                 {
-                    **message,
+                    **copy.deepcopy(message),  # vLLM parses a tool call's arguments in place.
                     "content": [next(parts) if p["type"] == "image" else p for p in message["content"]],
                 }
                 for message in request.messages
             ]
-            return {"messages": messages}
+            for message in messages:  # As its server does, since `LLM.chat` knows only the newer name.
+                if "reasoning_content" in message:
+                    message.setdefault("reasoning", message["reasoning_content"])
+            return {"messages": messages if images else plain_messages(messages)}
         prompt = _text_or_ids(request.prompt if request.prompt_ids is None else request.prompt_ids)
         if media:
             prompt["multi_modal_data"] = media
@@ -211,6 +213,7 @@ class Backend:
             "allowed_token_ids": request.allowed_ids or None,
             "skip_special_tokens": request.skip_special_tokens,
             "spaces_between_special_tokens": request.skip_special_tokens,
+            **request.sampling,
         }
 
     def _with_media(self, pending: Pending) -> Trace:
@@ -240,7 +243,7 @@ class Backend:
                 stop=None if pending.request.answer is None else "answer",
                 stop_at=len(tokens),
             )
-        stop = completion.finish_reason
+        stop, logprobs = completion.finish_reason, Logprobs.from_rows(rows)
         if stop == "stop":
             stop = "stop string" if isinstance(completion.stop_reason, str) else "end token"
         elif stop != "length":
@@ -249,12 +252,27 @@ class Backend:
             trace,
             prompt_ids=ran,
             output_ids=list(completion.token_ids),
-            logprobs=Logprobs.from_rows(rows),
+            logprobs=logprobs.without_masked() if pending.request.reports_masked else logprobs,
             prompt_logprobs=Logprobs.from_rows(prompt_rows) if prompt_rows else None,
             stop=stop,
             stop_at=len(completion.token_ids),
             text=completion.text,
         )
+
+
+def _prompt_options(request: Request) -> dict[str, Any]:
+    """`LLM.chat` has no argument for some fields of a chat request. They are handed on as the server does."""
+    options = {key: value for key, value in request.chat.items() if key != "tool_choice"}
+    handed_on = {key: options.pop(key) for key in ("documents", "reasoning_effort") if key in options}
+    if handed_on:
+        effort = handed_on.get("reasoning_effort")
+        implied = {} if effort is None else {"enable_thinking": effort != "none"}
+        options["chat_template_kwargs"] = {**implied, **options.get("chat_template_kwargs", {}), **handed_on}
+    if request.processor_args and request.files:
+        options["mm_processor_kwargs"] = request.processor_args
+    if request.add_special_tokens is not None:
+        options["tokenization_kwargs"] = {"add_special_tokens": request.add_special_tokens}
+    return options
 
 
 def _text_or_ids(prompt: Any) -> dict[str, Any]:

@@ -13,14 +13,20 @@ ENGINE_ARGUMENTS = """
     model tokenizer dtype trust_remote_code max_model_len max_logprobs max_num_seqs limit_mm_per_prompt
     mm_processor_kwargs mm_processor_cache_gb generation_config skip_mm_profiling enforce_eager
     kv_cache_memory_bytes gpu_memory_utilization enable_prefix_caching tensor_parallel_size
-    pipeline_parallel_size distributed_executor_backend quantization chat_template
+    pipeline_parallel_size distributed_executor_backend quantization chat_template logprobs_mode
 """
 # For each class, its attributes, and in brackets the arguments that a method is given by name.
 USED = {
-    "vllm:LLM": "_preprocess_chat _preprocess_cmpl collective_rpc(args) llm_engine model_config renderer "
+    "vllm:LLM": "_preprocess_chat(chat_template) _preprocess_chat(chat_template_kwargs) _preprocess_chat(tools) "
+    "_preprocess_chat(add_generation_prompt) _preprocess_chat(continue_final_message) "
+    "_preprocess_chat(tokenization_kwargs) _preprocess_chat(mm_processor_kwargs) "
+    "_preprocess_cmpl(tokenization_kwargs) _preprocess_cmpl(mm_processor_kwargs) collective_rpc(args) llm_engine model_config renderer "
     "chat_template",
     "vllm:SamplingParams": "temperature output_kind max_tokens logprobs prompt_logprobs stop stop_token_ids "
-    "allowed_token_ids skip_special_tokens spaces_between_special_tokens",
+    "allowed_token_ids skip_special_tokens spaces_between_special_tokens top_p top_k min_p seed "
+    "repetition_penalty presence_penalty frequency_penalty logit_bias min_tokens bad_words ignore_eos "
+    "include_stop_str_in_output structured_outputs thinking_token_budget extra_args",
+    "vllm.sampling_params:StructuredOutputsParams": "json json_object structural_tag",
     "vllm.sampling_params:RequestOutputKind": "FINAL_ONLY",
     "vllm.engine.arg_utils:EngineArgs": "create_model_config",
     "vllm.platforms.interface:Platform": "is_cpu",

@@ -21,7 +21,13 @@ CACHES_OFF = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
 
 
 def explain(retrier: Retrier) -> None:
-    result, number = retrier.result, retrier.worst_cases()[0]
+    result = retrier.result
+    if not retrier.worst_cases():
+        summary = f"The sides part at the {result.stage} stage, over all cases, so no module is named."
+        result.explanation = Explanation(summary, reproduce=retrier.plan.options.command())
+        result.explanation.bug_report = bug_report(result, result.explanation)
+        return
+    number = retrier.worst_cases()[0]
     finding = next(f for f in result.findings if f.case == number and f.stage == result.stage)
     retrier.executor.progress.show("Explaining the worst case")
     inquiry = Inquiry(retrier, number)
@@ -73,7 +79,9 @@ class Inquiry:
         if self.alone is False:
             differs = self.retrier.differs(self.plan.retry(self.jobs, **CACHES_OFF), self.number)
             yield f"With vLLM's caches off, it {'still shows' if differs else 'goes away'}."
-        if not is_eager:
+        if not is_eager and self.job.request.samples:
+            self._needs_compiling = True
+        elif not is_eager:
             eager = self.plan.retry(self.jobs, enforce_eager=True)
             differs = self.retrier.differs(eager, self.number)
             self.candidate, self._needs_compiling = eager.candidate, not differs
@@ -145,7 +153,9 @@ class Inquiry:
             return plan.options.command()
         options = replace(plan.options, only=[self.job.name])
         needed = 0 if finding.stage == "prompt" else (finding.position or 0) + 1
-        tokens = max(FEWEST_POSITIONS[plan.noisy_dtype], needed)
+        tokens = max(
+            FEWEST_POSITIONS[plan.noisy_dtype], needed, self.job.request.sampling.get("min_tokens", 0)
+        )
         if tokens < self.job.request.max_tokens and plan.reference.can(Capability.GENERATE):
             shorter = replace(self.jobs[0], request=replace(self.job.request, max_tokens=tokens))
             if self.retrier.differs(plan.retry([shorter]), self.number):

@@ -22,8 +22,13 @@ _MERGES = "Ġ t,Ġ a,Ġ i,h e,i n,e r,o n,r e,a t,e s,Ġt he,in g,Ġi s,Ġ Ġ,Ċ
 
 _CHAT_TEMPLATE = """\
 {{- START -}}
+{%- if tools -%}{{- OPEN + 'tools\\n' -}}{{- tools | tojson -}}{{- CLOSE + '\\n' -}}{%- endif -%}
+{%- if documents -%}{{- OPEN + 'documents\\n' -}}{{- documents | tojson -}}{{- CLOSE + '\\n' -}}{%- endif -%}
 {%- for message in messages -%}
   {{- OPEN + message['role'] + '\\n' -}}
+  {%- if message['reasoning_content'] -%}
+    {{- '<think>' + message['reasoning_content'] + '</think>' -}}
+  {%- endif -%}
   {%- if message['content'] is string -%}
     {{- message['content'] -}}
   {%- else -%}
@@ -31,9 +36,15 @@ _CHAT_TEMPLATE = """\
       {%- if part['type'] == 'text' -%}{{- part['text'] -}}{%- else -%}{{- IMAGE -}}{%- endif -%}
     {%- endfor -%}
   {%- endif -%}
+  {%- for call in message['tool_calls'] or [] -%}
+    {{- call['function']['name'] -}}{{- call['function']['arguments'] | tojson -}}
+  {%- endfor -%}
   {{- CLOSE + '\\n' -}}
 {%- endfor -%}
-{%- if add_generation_prompt -%}{{- OPEN + 'assistant\\n' -}}{%- endif -%}
+{%- if add_generation_prompt -%}
+  {{- OPEN + 'assistant\\n' -}}
+  {%- if enable_thinking is defined and not enable_thinking -%}{{- '<think></think>' -}}{%- endif -%}
+{%- endif -%}
 """
 
 
@@ -54,7 +65,10 @@ class Vocabulary:
 def chat_template(
     *, image: str = "<image>", start: str = BOS, opening: str = "### ", close: str = EOS
 ) -> str:
-    """A template for any role, whose content is text or a list of text and image parts."""
+    """A template for any role, whose content is text or a list of text and image parts.
+
+    It prints tools, their calls, documents and reasoning, and has the option `enable_thinking`.
+    """
     template = _CHAT_TEMPLATE
     for name, text in {"START": start, "OPEN": opening, "CLOSE": close, "IMAGE": image}.items():
         template = template.replace(name, json.dumps(text))

@@ -96,6 +96,13 @@ function positionChart(errors, allowed, options) {
   return chart(bars, { ...options, caption: `Worst error at each position, in nats.${limit}` });
 }
 
+function spanChart({ spans, allowed }) {
+  const bars = spans.map(({ error, start }) => ({ error, limit: allowed.mean, label: String(start) }));
+  const describe = (index) => [html("p", {}, html("b", {}, `From position ${bars[index].label}`), `: ${number(bars[index].error)}`)];
+  const caption = "Mean error of all rollouts by position, in nats. Dashed: what is allowed over all positions.";
+  return chart(bars, { height: 190, describe, caption });
+}
+
 function layerChart({ points, first }) {
   const bars = points.map(({ error, threshold, label }) => ({ error, limit: threshold, label }));
   const describe = (index) => [

@@ -20,6 +20,7 @@ function drawResult(root) {
   const slot = (name, ...content) => fill(root.querySelector(`[data-slot="${name}"]`), {}, content);
   for (const block of root.querySelectorAll(".copyable pre")) block.after(copyButton(block));
   if (result.points.length) slot("layers", layerChart(result));
+  if (result.spans.length) slot("spans", spanChart(result));
   if (!result.cases.length) return;
   const { section, reveal } = caseSection(result);
   slot("overview", gridSection(result, reveal), positionSection(result, reveal));

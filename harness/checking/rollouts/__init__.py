@@ -1,0 +1,22 @@
+"""`--rollouts`: stored token ids and logprobs against Transformers.
+
+It has the three steps of any check. But a file may hold millions of tokens, so its plan holds no jobs, and
+its evidence is running figures with a few rollouts kept whole.
+"""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from harness.checking.execute import Executor
+from harness.checking.rollouts.execute import gather
+from harness.checking.rollouts.judge import judge_rollouts
+from harness.checking.rollouts.plan import plan_rollouts
+from harness.core.options import Options
+from harness.core.result import Result
+from harness.engines.scratch import spool
+
+
+def check_rollouts(options: Options, stack: ExitStack) -> Result:
+    plan = plan_rollouts(options, stack.enter_context(spool()))
+    return judge_rollouts(gather(plan, Executor(stack)))

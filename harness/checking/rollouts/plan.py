@@ -1,0 +1,132 @@
+"""Reads a file of rollouts from end to end, so that a bad row fails before the model loads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from harness.cases.rollouts import Rollout, read_rollouts
+from harness.checking.plan import float32_fits
+from harness.checking.sides import find_families, make_side
+from harness.core.checkpoint import Checkpoint
+from harness.core.errors import InputError
+from harness.core.evidence import Terms
+from harness.core.options import FLAGS, Options
+from harness.core.progress import Progress
+from harness.engines.base import Capability, Side
+from harness.engines.registry import find_engine
+from harness.media.image import open_picture
+
+APPLY = {
+    "rollouts",
+    "reference",
+    "revision",
+    "dtype",
+    "only",
+    "temperature",
+    "top_p",
+    "top_k",
+    "raw_images",
+    "engine_args",
+    "processor_args",
+    "tolerance",
+    "trust_remote_code",
+    "explain",
+    "no_cache",
+    "timeout",
+}
+"""Any other option is about making an output, and is refused."""
+
+
+@dataclass(frozen=True)
+class RolloutPlan:
+    options: Options
+    reference: Side
+    terms: Terms
+    count: int
+    folder: Path
+    notes: tuple[str, ...]
+
+
+def plan_rollouts(options: Options, folder: Path) -> RolloutPlan:
+    _refuse_other_options(options)
+    if not options.model:
+        raise InputError("No model was given. Name the one whose weights drew the rollouts.")
+    engine = find_engine(options.reference, folder)
+    if Capability.EXACT_SCORES not in engine.capabilities:
+        raise InputError("Rollouts are checked against Transformers. Give hf or hf@VERSION as --reference.")
+    next(rollouts_of(options), None)  # A wrong file is named before a download.
+    family = find_families(options)[0]
+    checkpoint, count, empty = family.checkpoint, 0, 0
+    notes: list[str] = []
+    if checkpoint.config.get("is_encoder_decoder"):
+        raise InputError(f"{checkpoint.name} has an encoder, which a rollout has no ids for. Use --cases.")
+    with Progress() as progress:
+        for rollout in rollouts_of(options, notes.append):
+            progress.show(f"Reading {Path(options.rollouts or '').name}")
+            _check_fit(rollout, checkpoint)
+            count, empty = count + bool(rollout.tokens), empty + (not rollout.tokens)
+    if not count:
+        raise InputError(f"{options.rollouts} holds no rollout to check. See its rows and masks, and --only.")
+    if empty:
+        notes.append(f"In {empty} rollouts the mask leaves no token, so there was nothing to compare.")
+    dtype = checkpoint.dtype if options.dtype == "auto" else options.dtype
+    if options.dtype == "auto":
+        notes.append(
+            f"The rollouts were taken to be drawn in {dtype}, the checkpoint's dtype. If not, give --dtype."
+        )
+    if options.explain:
+        notes.append(
+            "Rollouts hold no activations, so --explain names no module. Check a live vLLM for that."
+        )
+    own = engine.preset.dtype or ("float32" if float32_fits(family) else dtype)
+    reference = make_side(engine, family, own, options)
+    terms = Terms(options.model, "rollouts", family.name, dtype, own, options.tolerance, checkpoint.quantised)
+    terms = replace(
+        terms, has_experts=checkpoint.has_experts, layers=checkpoint.layers, command=options.command()
+    )
+    terms = replace(terms, vocabulary=checkpoint.text_config.get("vocab_size"))
+    return RolloutPlan(options, reference, terms, count, folder, tuple(notes))
+
+
+def rollouts_of(options: Options, tell: Callable[[str], None] = lambda _: None) -> Iterator[Rollout]:
+    mode = {key: value for key, value in options.engine_args.items() if key == "logprobs_mode"}
+    everything = read_rollouts(Path(options.rollouts or "").expanduser(), {**options.sampling, **mode}, tell)
+    return (rollout for rollout in everything if not options.only or rollout.name in options.only)
+
+
+def _refuse_other_options(options: Options) -> None:
+    defaults = Options("")
+    given = [
+        f"--{flag.name}"
+        for name, flag in FLAGS.items()
+        if name not in APPLY and getattr(options, name) != getattr(defaults, name)
+    ]
+    given += [f"--engine-arg {key}" for key in options.engine_args if key != "logprobs_mode"]
+    if given:
+        raise InputError(
+            f"With --rollouts the file is the candidate, so {given[0]} has no part. Leave it out."
+        )
+
+
+def _check_fit(rollout: Rollout, checkpoint: Checkpoint) -> None:
+    size, length = checkpoint.text_config.get("vocab_size"), len(rollout.prompt_ids) + len(rollout.tokens)
+    image = checkpoint.config.get("image_token_id", checkpoint.config.get("image_token_index"))
+    try:
+        if size and (largest := max({*rollout.prompt_ids, *rollout.tokens} - {image}, default=0)) >= size:
+            raise InputError(
+                f"It has the token id {largest}, and {checkpoint.name} has {size}. Name its own model."
+            )
+        if checkpoint.context and length > checkpoint.context:
+            raise InputError(
+                f"Its {length} tokens do not fit the context of {checkpoint.context}. Leave it out."
+            )
+        if rollout.images and not checkpoint.takes_images:
+            raise InputError(f"It has an image, and {checkpoint.name} takes none. Name its own model.")
+        if image in rollout.prompt_ids and not rollout.images:
+            raise InputError("Its prompt has image placeholders, and it has no 'images'. Add their paths.")
+        for picture in rollout.images:
+            open_picture(picture)
+    except InputError as error:
+        raise InputError(f"{rollout.place}: {error}") from None

@@ -1,0 +1,55 @@
+"""The candidate samples, or is steered by penalties, and the reference scores what it chose.
+
+A run may mix such cases with plainly greedy ones, which are compared as ever.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from harness.compare import draws
+from harness.compare.noise import Limit
+from harness.compare.outputs import stop_finding
+from harness.compare.values import Errors
+from harness.core.evidence import Observation
+from harness.core.job import Job
+from harness.core.options import Options
+from harness.core.result import Allowance, Finding, Remark, Stage
+from harness.core.trace import Request, Target, Trace
+from harness.methods.greedy import Greedy
+
+
+class Sampled(Greedy):
+    name = "sampled"
+
+    def is_chosen(self, options: Options, jobs: Sequence[Job]) -> bool:
+        return any(job.request.has_rule for job in jobs)
+
+    def target(self, request: Request, trace: Trace) -> Target:
+        target = super().target(request, trace)
+        if not request.has_rule:
+            return target
+        # Not the drawn token's own, unless it is among the best: what is expected must not depend on it.
+        best = [list(row.items())[: request.num_logprobs] for row in trace.logprobs.rows()]
+        return Target(target.output_ids, target.wanted, best)
+
+    def compare(
+        self, seen: Observation, errors: Errors | None, allowance: Allowance, limit: Limit
+    ) -> dict[Stage, Finding | None]:
+        found, pair = super().compare(seen, errors, allowance, limit), seen.pair
+        if not seen.job.request.has_rule:
+            return found
+        found["sampling"] = draws.stray_finding(pair, allowance) or stop_finding(
+            pair.reference, pair.candidate
+        )
+        if pair.reference.margins is None and not found["sampling"]:
+            del found["sampling"]
+        if (differing := found.get("model")) and (remark := draws.mode_remark(seen, allowance)):
+            differing.remarks.append(remark)
+        return found
+
+    def over_run(self, observations: Sequence[Observation]) -> Finding | None:
+        return draws.fit_finding(observations)
+
+    def remarks(self, observations: Sequence[Observation]) -> Iterator[Remark]:
+        return draws.unchecked(observations)
