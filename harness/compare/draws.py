@@ -13,6 +13,8 @@ from harness.core.result import Allowance, Finding, Remark
 DECISIVE = math.log(2e5)
 """Log odds. By Ville's inequality a right sampler gives one rival these once in 200,000 runs, however long.
 There are under 20 rivals."""
+DOUBT = 0.1
+"""Each of two rules is mixed with this share of the other, so that one draw's odds are at most 9."""
 SETTINGS = (
     "temperature",
     "top_p",
@@ -38,29 +40,40 @@ def stray_finding(pair: Pair, allowance: Allowance) -> Finding | None:
     )
 
 
-def run_odds(observations: Sequence[Observation]) -> tuple[int, dict[str, float]]:
-    """How many independent draws there were, and the log odds that they give each rival.
+def independent_draws(observations: Sequence[Observation]) -> tuple[int, dict[str, list[float]]]:
+    """How many there were, and for each rival the log ratios of those that it applies to.
 
     Requests with one seed use the same random numbers at each position, so one of them counts there.
     """
     counted: dict[object, int] = {}
-    totals: dict[str, float] = {}
+    pooled: dict[str, list[float]] = {}
     for seen in observations:
-        request, odds = seen.job.request, seen.pair.reference.odds
-        if odds:
+        request, ratios = seen.job.request, seen.pair.reference.ratios
+        if ratios:
             source = request.sampling.get("seed", request.key())
             start = counted.get(source, 0)
             counted[source] = max(start, len(seen.pair.tokens))
-            totals |= {name: totals.get(name, 0) + sum(values[start:]) for name, values in odds.items()}
-    return sum(counted.values()), totals
+            for name, values in ratios.items():
+                pooled.setdefault(name, []).extend(values[start:])
+    return sum(counted.values()), pooled
+
+
+def log_odds(log_ratios: Sequence[float]) -> float:
+    """For a rival. While the request's rule holds, each draw's odds average at most 1."""
+    ratios = np.exp(log_ratios)
+    return float(np.log(((1 - DOUBT) * ratios + DOUBT) / (1 - DOUBT + DOUBT * ratios)).sum())
 
 
 def fit_finding(observations: Sequence[Observation]) -> Finding | None:
-    count, totals = run_odds(observations)
-    rival, odds = max(totals.items(), key=lambda item: item[1], default=("", 0.0))
-    if odds < DECISIVE:
+    count, pooled = independent_draws(observations)
+    if (odds := max(map(log_odds, pooled.values()), default=0.0)) < DECISIVE:
         return None
-    facts = {"count": count, "rival": rival, "power": odds / math.log(10)}
+    # The odds are damped, which favours a rival that overshoots. The plain likelihood picks the closest.
+    facts = {
+        "count": count,
+        "rival": max(pooled, key=lambda name: sum(pooled[name])),
+        "power": odds / math.log(10),
+    }
     return Finding("sampling", size=odds, allowance=DECISIVE, code="draws", facts=facts)
 
 
@@ -72,8 +85,8 @@ def unchecked(observations: Sequence[Observation]) -> Iterator[Remark]:
         yield Remark("constrained", {"count": count, "names": ", ".join(names)})
     if count := sum(s.pair.reference.margins is None and not s.job.request.constraints for s in ruled):
         yield Remark("rule_unchecked", {"count": count})
-    count, totals = run_odds(ruled)
-    if open_ := [name for name in SETTINGS if name in totals and abs(totals[name]) < DECISIVE]:
+    count, pooled = independent_draws(ruled)
+    if open_ := [name for name in SETTINGS if name in pooled and abs(log_odds(pooled[name])) < DECISIVE]:
         yield Remark("few_draws", {"count": count, "names": " or ".join(open_)})
 
 

@@ -187,8 +187,8 @@ class Trace:
     """Likewise the output's ids, decoded."""
     margins: list[float] | None = None
     """A scorer's: by how many nats each token lies outside what the request's sampling allows."""
-    odds: dict[str, list[float]] | None = None
-    """A scorer's: for some other rules of sampling, the log of the odds that each token gives that rule."""
+    ratios: dict[str, list[float]] | None = None
+    """A scorer's: for some rival rules of sampling, the log of how much likelier they make each token."""
     views: dict[str, list[float]] | None = None
     """A scorer's: each token's logprob `raw` and `processed`. For a rollout, also `tempered` and `fitted`."""
     fitted_temperature: float | None = None

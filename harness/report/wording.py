@@ -52,8 +52,8 @@ SENTENCES = {
     "stray": "token {position}: the candidate chose {token:token}, which is {size:.3g} nats outside what the "
     "request's sampling allows",
     "forbidden": "token {position}: the candidate chose {token:token}, which the request rules out",
-    "draws": "the {count} choices do not fit the requests' sampling. Of the rules tried, they fit best with "
-    "{rival:rival}, at odds of 10^{power:.0f} to 1",
+    "draws": "the {count} choices do not fit the requests' sampling, at odds of 10^{power:.0f} to 1. Of the "
+    "rules tried, they fit best with {rival:rival}",
     "stop": "the candidate {candidate:ending}, and the reference {reference:ending}",
     "text": "the same ids read {candidate!r} in the candidate and {reference!r} in the reference",
     "tokenizer_ids": "Transformers' tokenizer and the checkpoint's tokenizer.json part at token {position}\n"

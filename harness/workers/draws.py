@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from harness.core.trace import Request, Target
-from harness.workers.sampler import ADJUSTING, Rule, log_odds
+from harness.workers.sampler import ADJUSTING, Rule, log_ratio
 
 
 class DrawScorer:
@@ -50,7 +50,7 @@ class DrawScorer:
         """The fields of a trace that tell whether the tokens were chosen by the request's rule."""
         rule, tokens, rivals = self._rule, target.output_ids, dict(self._rule.rivals())
         margins: list[float] = []
-        odds: dict[str, list[float]] = {name: [] for name in rivals}
+        ratios: dict[str, list[float]] = {name: [] for name in rivals}
         for at, (logits, token) in enumerate(zip(rows, tokens, strict=True)):
             if not np.isfinite(logits.max()):
                 return {}
@@ -62,8 +62,8 @@ class DrawScorer:
             for name, rival in rivals.items():
                 other = self._adjusted(rival, logits, tokens[:at]) if name in ADJUSTING else values
                 chance = rival.chance(ranked if other is values else np.sort(other)[::-1], other[token])
-                odds[name].append(log_odds(chance, asked))
-        return {"margins": margins, "odds": odds}
+                ratios[name].append(log_ratio(chance, asked))
+        return {"margins": margins, "ratios": ratios}
 
     def _as_candidate_had(
         self, logits: np.ndarray, output: Sequence[int], reported: Sequence[Any]

@@ -13,8 +13,6 @@ from typing import Any
 import numpy as np
 
 TIE = 1e-5
-DOUBT = 0.1
-"""The weight that each of two rules keeps when the other is on trial. One token's odds are thus at most 9."""
 EDGE = 1e-4
 """Within this share of top_p, float32's sums decide whether a token is kept."""
 ADJUSTING = ("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias")
@@ -135,8 +133,6 @@ class Rule:
             yield "fewer", replace(self, top_k=20)
 
 
-def log_odds(rival: float, asked: float) -> float:
-    """For a token with these chances under two rules. While `asked` holds, the odds average at most 1."""
-    if rival == asked:
-        return 0.0
-    return math.log(((1 - DOUBT) * rival + DOUBT * asked) / ((1 - DOUBT) * asked + DOUBT * rival))
+def log_ratio(rival: float, asked: float) -> float:
+    """Of a token's chances under two rules. It is bounded, since rounding may bring a ruled-out token in."""
+    return 0.0 if rival == asked else math.log((rival + 1e-3 * asked) / (asked + 1e-3 * rival))

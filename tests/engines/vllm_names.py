@@ -17,10 +17,12 @@ ENGINE_ARGUMENTS = """
 """
 # For each class, its attributes, and in brackets the arguments that a method is given by name.
 USED = {
-    "vllm:LLM": "_preprocess_chat(chat_template) _preprocess_chat(chat_template_kwargs) _preprocess_chat(tools) "
-    "_preprocess_chat(add_generation_prompt) _preprocess_chat(continue_final_message) "
+    "vllm:LLM": "_preprocess_chat(chat_template) _preprocess_chat(chat_template_kwargs) "
+    "_preprocess_chat(tools) _preprocess_chat(add_generation_prompt) "
+    "_preprocess_chat(continue_final_message) "
     "_preprocess_chat(tokenization_kwargs) _preprocess_chat(mm_processor_kwargs) "
-    "_preprocess_cmpl(tokenization_kwargs) _preprocess_cmpl(mm_processor_kwargs) collective_rpc(args) llm_engine model_config renderer "
+    "_preprocess_cmpl(tokenization_kwargs) _preprocess_cmpl(mm_processor_kwargs) "
+    "collective_rpc(args) llm_engine model_config renderer "
     "chat_template",
     "vllm:SamplingParams": "temperature output_kind max_tokens logprobs prompt_logprobs stop stop_token_ids "
     "allowed_token_ids skip_special_tokens spaces_between_special_tokens top_p top_k min_p seed "

@@ -112,3 +112,47 @@ def test_a_server_as_either_side_of_the_edge_suite(llava, broken, tmp_path, monk
             assert result.stage == "model"
             assert any(case.reference_text != case.candidate_text for case in result.cases)
             assert all(len(case.token_ids) == 32 for case in result.cases)
+
+
+def test_requests_with_tools_templates_and_sampling(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    folder, cases = Path(__file__).parents[1] / "data" / "cases", tmp_path / "all.jsonl"
+    names = ("completions", "dropped-fields", "multiple-choice", "tools", "two-turns")
+    cases.write_text("".join((folder / f"{name}.jsonl").read_text() for name in names))
+    (tmp_path / "t.jinja").write_text("Q: {{ messages[0].content }}")
+    with serving(llama, tmp_path / "log", "--dtype", "float32", "--served-model-name", "one", "two") as (
+        url,
+        _,
+    ):
+        result = harness.check(llama, candidate=url, candidate_model="two", cases=cases)
+        assert result, result
+        assert (len(result.cases), result.candidate.settings["served model"]) == (13, "two")
+        assert "no tool parser" in " ".join(result.notes)
+        with pytest.raises(harness.InputError, match="only one, two"):
+            harness.check(llama, candidate=url, candidate_model="three")
+        result = harness.check(llama, candidate=url, temperature=0.7, top_p=0.9, suite="edge")
+        assert result, result
+        assert harness.check(llama, candidate=url, cases=folder / "developer-turn.jsonl").stage == "prompt"
+        result = harness.check(llama, candidate=url, chat_template=tmp_path / "t.jinja", prompts="Why?")
+        assert (result.stage, "so it used its own" in " ".join(result.notes)) == ("prompt", True)
+
+
+def test_a_server_with_processed_logprobs_and_a_tool_parser(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    row = json.loads((Path(__file__).parents[1] / "data" / "cases" / "tools.jsonl").read_text())
+    forced = {**row, "tool_choice": {"type": "function", "function": {"name": "tide"}}}
+    (tmp_path / "tools.json").write_text(json.dumps([row, forced]))
+    flags = [
+        "--logprobs-mode",
+        "processed_logprobs",
+        "--enable-auto-tool-choice",
+        "--tool-call-parser",
+        "hermes",
+    ]
+    with serving(llama, tmp_path / "log", "--dtype", "float32", *flags) as (url, _):
+        result = harness.check(llama, candidate=url, cases=tmp_path / "tools.json")
+        assert result, result
+        options = {"candidate": url, "temperature": 0.7, "top_k": 3}
+        assert "Raw and processed logprobs were mixed up" in str(harness.check(llama, **options))
+        result = harness.check(llama, engine_args={"logprobs_mode": "processed_logprobs"}, **options)
+        assert result, result

@@ -91,6 +91,7 @@ def test_a_temperature_on_one_side_is_named(drawn):
     ]
 
 
+@pytest.mark.extended
 def test_raw_logprobs_of_a_tempered_draw_are_named_unless_they_were_stated(drawn):
     rows = drawn.rows("cut", "raw_logprobs")
     assert causes(drawn.check(rows)) == ["stored_raw"]
@@ -128,7 +129,7 @@ def test_the_command_needs_no_vllm_and_saves_the_figures(drawn, tmp_path):
     assert "Importance ratios" in (tmp_path / "r.html").read_text()
 
 
-@pytest.mark.parametrize("name", ["tiny llava", "tiny qwen2-vl"])
+@pytest.mark.parametrize("name", [pytest.param("tiny llava", marks=pytest.mark.extended), "tiny qwen2-vl"])
 def test_rollouts_with_images(find_model, name, tmp_path):
     model, pictures = find_model(name), [asset.pil_image.resize((150, 100)) for asset in IMAGE_ASSETS]
     for number, picture in enumerate(pictures):
