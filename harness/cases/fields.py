@@ -86,7 +86,8 @@ class Row(Settings):
     @field_validator("options", mode="before")
     @classmethod
     def _by_label(cls, value: Any) -> Any:
-        value = from_cell(value)
+        if isinstance(value := from_cell(value), str):
+            return {"": value}
         if isinstance(value, dict) and value.keys() == {"label", "text"}:
             return dict(zip(as_list(value["label"]), as_list(value["text"]), strict=True))
         if isinstance(value, list) and len(value) <= len(ascii_uppercase):
@@ -156,12 +157,16 @@ def _gather(data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """The row's values by field, and the key that the user gave each."""
     fields: dict[str, Any] = {"set_aside": [], "image_numbers": []}
     keys: dict[str, str] = {}
+    has_messages = any(field_of(key) == "messages" and not is_blank(data[key]) for key in data)
     lettered = {key: data[key] for key in ascii_uppercase if not is_blank(data.get(key))}
-    if list(lettered)[:2] == ["A", "B"]:
+    if list(lettered)[:2] == ["A", "B"] and not has_messages:
         data = {key: value for key, value in data.items() if key not in lettered} | {"Options": lettered}
     # Sorted by number, so that image_2 comes after image_1 and before image_10.
     for key in sorted(data, key=lambda key: re.sub(r"\D", "", key).zfill(3)):
         field, value = field_of(key), data[key]
+        # Beside a whole conversation, or as a count, these only describe the row.
+        if (field == "options" and has_messages) or (field == "turns" and str(value).isdigit()):
+            field = None
         if is_blank(value):
             keys.setdefault(field or "", key)
         elif field is None:

@@ -121,9 +121,10 @@ def _messages(row: Row) -> list[Message]:
     if not asking:
         raise InputError("The conversation has no turn from the user. Add one.")
     if row.options:
-        if row.messages:
-            raise InputError(f"Choices need a 'question'. In a conversation, write them into it. {TO_IGNORE}")
-        lines = [f"{label}. {text}" for label, text in row.options.items()]
+        if row.turns:
+            raise InputError(f"Choices need a 'question'. With 'turns', write them into one. {TO_IGNORE}")
+        is_labelled = all(not a or re.match(rf"\(?{re.escape(a)}[.):]", b) for a, b in row.options.items())
+        lines = [text if is_labelled else f"{label}. {text}" for label, text in row.options.items()]
         messages = [_message("user", "\n".join([row.prompt, *lines]))]
     if row.system:
         messages.insert(0, _message("system", row.system))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
@@ -89,8 +88,8 @@ class Settings(Chat, Sampling):
         """Those fields of a `Request` that the row sets."""
         chat = self.model_dump(include=set(Chat.model_fields), exclude_none=True)
         sampling = self.model_dump(mode="json", include=set(Sampling.model_fields), exclude_defaults=True)
-        if form := self._form():
-            sampling["structured_outputs"] = {**self.structured_outputs, **form}
+        if self._has_format():
+            sampling["response_format"] = self.response_format
         if chat.get("tool_choice") not in (None, "none", "auto"):
             sampling["tool_choice"] = chat.pop("tool_choice")  # It forces a call, and so constrains.
         if self.continue_final_message and self.add_generation_prompt:
@@ -101,18 +100,14 @@ class Settings(Chat, Sampling):
         fields |= self.model_dump(include={"stop_token_ids", "skip_special_tokens", "add_special_tokens"})
         return {name: value for name, value in fields.items() if value not in (None, {}, [])}
 
-    def _form(self) -> dict[str, Any]:
-        """The response format as the structured output that vLLM's server makes of it."""
-        given = self.response_format
-        kind, described = given.get("type"), given.get("json_schema")
-        if not given or kind == "text":
-            return {}
-        if kind == "json_object":
-            return {"json_object": True}
-        if kind == "json_schema" and isinstance(described, dict) and "schema" in described:
-            return {"json": described["schema"]}
-        if kind == "structural_tag":
-            return {"structural_tag": json.dumps(given)}
+    def _has_format(self) -> bool:
+        kind, described = self.response_format.get("type"), self.response_format.get("json_schema")
+        if not self.response_format or kind == "text":
+            return False
+        if kind in ("json_object", "structural_tag") or (
+            kind == "json_schema" and isinstance(described, dict) and "schema" in described
+        ):
+            return True
         raise InputError(
             "'response_format' needs the 'type' text, json_object or structural_tag, or json_schema with "
             '{"json_schema": {"name": ..., "schema": ...}}.'

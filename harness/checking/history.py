@@ -17,12 +17,15 @@ def with_histories(executor: Executor, plan: CheckPlan) -> CheckPlan:
     """The plan with no answer left open. The candidate writes them a turn at a time."""
     jobs = list(plan.jobs)
     while waiting := [job for job in jobs if job.earlier]:
+        tokenizer = plan.candidate.checkpoint.tokenizer
         asked = [replace(job, request=job.earlier[0], earlier=[]) for job in waiting]
         answers = {}
         for job, trace in zip(asked, executor.generate(plan.candidate, asked)[1], strict=True):
             if trace.failure:
                 raise EngineError(f"The candidate broke on a turn before {job.name}: {trace.failure}")
-            answers[job.index] = trace.text or ""  # A refused turn is refused again as a part of the next.
+            # A server's parser may have taken the text apart. A refused turn is refused again in the next.
+            decoded = tokenizer.decode(trace.output_ids) if tokenizer else ""
+            answers[job.index] = decoded if trace.text is None else trace.text
         jobs = [_answered(job, answers[job.index]) if job.earlier else job for job in jobs]
     return replace(plan, jobs=tuple(jobs))
 

@@ -40,6 +40,7 @@ def make_jobs(
     family: Family,
     processor_args: dict[str, Any],
     spool: Path,
+    notes: list[str],
 ) -> list[Job]:
     factors, maker = options.size_factors, JobMaker(options, family, spool)
     cases = [(case, True) for case in _own_cases(options, *own, family)]
@@ -55,6 +56,10 @@ def make_jobs(
     if needs_blank_image(options, family):
         cases = [(case if case.images else _with_blank_image(case), is_own) for case, is_own in cases]
     jobs = [job for case, is_own in cases for job in maker.jobs(case, is_own)]
+    if maker.unread:
+        notes.append(
+            f"With no chat template, these fields were set aside: {', '.join(sorted(maker.unread))}."
+        )
     jobs.sort(key=lambda job: job.is_extra)
     return select(numbered(jobs, options), options.only)
 

@@ -131,7 +131,7 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     if recorded.jobs and not options.names_cases:
         jobs = select(recorded.jobs, options.only)
     else:
-        jobs = make_jobs(options, own_cases, family, processor_args, folder)
+        jobs = make_jobs(options, own_cases, family, processor_args, folder, notes)
         mode = options.engine_args.get("logprobs_mode") or candidate.preset.logprobs_mode
         jobs = as_recorded(_in_mode(jobs, mode or recorded.logprobs_mode), recorded.jobs, notes)
 
@@ -238,7 +238,7 @@ def _set_aside(options: Options, reference: Side, candidate: Side, jobs: Sequenc
     for name, value in options.sampling.items():
         if (
             name != "seed"
-            and value > 0
+            and value >= 0.01
             and not any(job.request.sampling.get(name, 1) == value for job in jobs)
         ):
             yield f"--{name.replace('_', '-')} was set aside: each case has its own value, or is greedy."

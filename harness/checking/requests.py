@@ -12,7 +12,7 @@ import jinja2
 from harness.cases.settings import settled
 from harness.cases.suites import TOKENS
 from harness.cases.templates import parse_template, template_variables
-from harness.core.case import IMAGE_MARK, OWN_ANSWER, Case, Turn
+from harness.core.case import IMAGE_MARK, MORE_THAN_TEXT, OWN_ANSWER, Case, Turn
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import Options
@@ -29,6 +29,8 @@ class JobMaker:
     def __init__(self, options: Options, family: Family, spool: Path) -> None:
         self._options, self._family, self._spool = options, family, spool
         self._prepare = picture_preparer(options.raw_images, spool)
+        self.unread: set[str] = set()
+        """Fields of messages that no template was there to read."""
         self.template = read_template(options.chat_template) if options.chat_template else ""
         if options.raw_prompts and (self.template or options.template_args):
             raise InputError("--raw-prompts uses no chat template. Leave out it, or the template's options.")
@@ -105,7 +107,11 @@ class JobMaker:
         """The fields that make the prompt."""
         family = self._family
         if case.raw:
-            return {"prompt_ids": list(case.prompt_ids)} if case.prompt_ids else {"prompt": self._raw(case)}
+            return (
+                {"prompt_ids": list(case.prompt_ids)}
+                if case.prompt_ids
+                else {"prompt": self._raw(case, asked[0].text)}
+            )
         chat = {k: v for k, v in case.settings.get("chat", {}).items() if not (is_answered and k in _ENDINGS)}
         if arguments := {**self._options.template_args, **chat.get("chat_template_kwargs", {})}:
             chat["chat_template_kwargs"] = arguments
@@ -117,7 +123,8 @@ class JobMaker:
         if chat.get("add_generation_prompt"):
             del chat["add_generation_prompt"]
         needs = [*chat, *(f"a {turn.role} turn" for turn in asked if turn.role in ("developer", "tool"))]
-        needs += [name for turn in asked for name in turn.fields]
+        fields = [name for turn in asked for name in turn.fields]
+        needs += [name for name in fields if name in MORE_THAN_TEXT]
         has_own = "chat_template" in chat and family.takes_conversations
         plain = [
             replace(turn, role="system") if turn.role in ("developer", "tool") else turn for turn in asked
@@ -130,11 +137,12 @@ class JobMaker:
                 f"{case.name} has {needs[0]}, which needs a chat template, and the prompts of "
                 f"{family.checkpoint.name} go through none. {remedy}."
             )
+        self.unread.update(fields)
         return {"prompt": prompt}
 
-    def _raw(self, case: Case) -> str:
+    def _raw(self, case: Case, text: str) -> str:
         """An image's mark becomes the model's placeholder, unless the text has those already."""
-        text, token = case.turns[0].text, self._family.placeholder_id()
+        token = self._family.placeholder_id()
         if not case.images or token is None:
             return text
         placeholder = self._family.checkpoint.token_text(token)

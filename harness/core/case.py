@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 IMAGE_MARK = "<image>"
 OWN_ANSWER = "\ue000the candidate's answer\ue000"
 """The text of an assistant's turn that the candidate has yet to write. No user's text has these marks."""
+MORE_THAN_TEXT = {"tool_calls", "reasoning", "reasoning_content"}
+"""The fields of a message that a model writes too."""
 
 Schedule = Literal["batch", "alone", "warm", "split"]
 """How the candidate runs a case: in a batch; alone on cold caches; alone on the caches that the case
@@ -41,7 +43,7 @@ class Turn:
     @property
     def is_answer(self) -> bool:
         """Whether it is an assistant's plain text, which can be scored."""
-        is_more = self.pieces or {"tool_calls", "reasoning", "reasoning_content"} & self.fields.keys()
+        is_more = self.pieces or MORE_THAN_TEXT & self.fields.keys()
         return self.role == "assistant" and self.text != OWN_ANSWER and not is_more
 
 

@@ -15,7 +15,8 @@ from harness.core.files import digest, store
 
 MEDIA_FIELDS = ("images", "audio")
 """The fields of a request that list files. `harness.media` has a medium for each."""
-CONSTRAINTS = ("structured_outputs", "tool_choice", "bad_words", "thinking_token_budget", "vllm_xargs")
+GRAMMARS = ("response_format", "structured_outputs", "tool_choice")
+CONSTRAINTS = (*GRAMMARS, "bad_words", "thinking_token_budget", "vllm_xargs")
 """Keys of a request's `sampling` that only vLLM can apply."""
 ABOUT_TEXT = ("ignore_eos", "include_stop_str_in_output", "spaces_between_special_tokens")
 """Those that have no say in which token is chosen."""
@@ -83,7 +84,7 @@ class Request:
     @property
     def has_grammar(self) -> bool:
         """vLLM applies one before it takes even the raw logprobs."""
-        return "structured_outputs" in self.sampling or "tool_choice" in self.sampling
+        return any(key in self.sampling for key in GRAMMARS)
 
     @property
     def reports_masked(self) -> bool:

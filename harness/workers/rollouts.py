@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from harness.core.trace import Logprobs, Request, Target, Trace
-from harness.workers.sampler import EDGE, Rule
+from harness.workers.sampler import Rule
 
 ROWS_AT_ONCE = 64
 
@@ -49,13 +49,14 @@ def _log_kept(rule: Rule, logprobs: Any, implied: Any) -> Any:
     if rule.top_p == 1 and not rule.top_k and not rule.min_p:
         return 0.0
     ranked = logprobs.sort(descending=True).values.exp().double()
-    least = ranked[:, :1] * rule.min_p
     if 0 < rule.top_k < ranked.shape[1]:
-        least = least.maximum(ranked[:, rule.top_k - 1, None])
-    ranked = ranked * (ranked >= least)
-    sums = ranked.cumsum(-1)
-    cuts = [rule.top_p * (1 + step) * sums[:, -1:] for step in (0, -EDGE, EDGE)] if rule.top_p < 1 else [2.0]
-    kept = torch.stack([(ranked * (sums - ranked < cut)).sum(-1).log() for cut in cuts], dim=1).float()
+        ranked = ranked * (ranked >= ranked[:, rule.top_k - 1, None])
+    shares = []
+    for near in rule.near():
+        left = ranked * (ranked >= ranked[:, :1] * near.min_p)
+        sums = left.cumsum(-1)
+        shares.append((left * (sums - left < near.top_p * sums[:, -1:])).sum(-1).log())
+    kept = torch.stack(shares, dim=1).float()
     return kept.gather(1, (kept - implied[:, None]).abs().nan_to_num().argmin(1, keepdim=True))[:, 0]
 
 

@@ -96,19 +96,27 @@ class Rule:
     ) -> tuple[np.ndarray, float]:
         """The processed logprob of each token were it kept, and the least that a kept token has.
 
-        Where top_p falls on a token's edge, the cut is the one that fits what the other side `reported`.
+        Where a cut falls on a token's edge, it is taken as the one that fits what the other side `reported`.
         """
         scaled = (values - values.max()) / (self.temperature or 1)
         if not self.temperature or (self.top_p == 1 and not self.top_k and not self.min_p):
             return scaled - math.log(np.exp(scaled).sum()), -np.inf
         ranked = np.sort(values)[::-1]
-        cuts = [self.weights(ranked)]
-        if reported and self.top_p < 1:
-            cuts += [replace(self, top_p=self.top_p * (1 + step)).weights(ranked) for step in (-EDGE, EDGE)]
+        cuts = [rule.weights(ranked) for rule in (self.near() if reported else [self])]
         known = [scaled[token] - value for token, value in reported[:1]]
         kept = min(cuts, key=lambda cut: sum(abs(math.log(cut.sum()) - one) for one in known))
         total = math.log(kept.sum())
         return scaled - total, (ranked[len(kept) - 1] - ranked[0]) / self.temperature - total - 1e-9
+
+    def near(self) -> list[Rule]:
+        """Itself, and its cuts moved either way by what float32's rounding could do."""
+        steps = (1 - EDGE, 1 + EDGE)
+        near = [replace(self, top_p=self.top_p * step) for step in steps if self.top_p < 1]
+        return [
+            self,
+            *near,
+            *(replace(self, min_p=self.min_p * step**10) for step in steps if 0 < self.min_p < 0.99),
+        ]
 
     def rivals(self) -> Iterator[tuple[str, Rule]]:
         """What a sampler may have done in its place. `report.wording` describes each by its name."""

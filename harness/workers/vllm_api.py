@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import json
 import math
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -161,16 +164,30 @@ def render(
         return Rendered(inputs, inputs)
     tokenizing = options.pop("tokenization_kwargs", None)
     if messages is not None:
-        with mock.patch.object(llm, "generate", lambda prompts, *_, **__: prompts):
+        with (
+            mock.patch.object(llm, "generate", lambda prompts, *_, **__: prompts),
+            _template_arguments(options),
+        ):
             [prompt] = llm.chat(messages, **options)
     elif options:
         prompt = {**prompt, **options}
     if tokenizing and "prompt" in prompt:
         prompt["prompt_token_ids"] = llm.get_tokenizer().encode(prompt.pop("prompt"), **tokenizing)
+    elif tokenizing and tokenizing["add_special_tokens"] and messages is not None:
+        raise ValueError(f"vLLM {vllm.__version__} cannot add special tokens to a chat")
     # 0.8.5's newer engine, which it uses on GPUs, asks for each image's hash.
     wants_hashes = getattr(getattr(llm.llm_engine, "processor", None), "use_hash", False)
     options = {"return_mm_hashes": True} if wants_hashes else {}
     return Rendered(prompt, _preprocessor(llm).preprocess(prompt, **options))
+
+
+def _template_arguments(options: dict[str, Any]) -> AbstractContextManager[Any]:
+    """0.8.5's server hands these to the template, and its `LLM.chat` does not take them."""
+    if not (IS_VERSION_0_8 and "chat_template_kwargs" in options):
+        return nullcontext()
+    module = sys.modules["vllm.entrypoints.llm"]
+    with_them = partial(module.apply_hf_chat_template, **options.pop("chat_template_kwargs"))
+    return mock.patch.object(module, "apply_hf_chat_template", with_them)
 
 
 def _preprocessor(llm: Any) -> Any:
@@ -182,6 +199,8 @@ def _preprocessor(llm: Any) -> Any:
 def add_request(llm: Any, name: str, rendered: Rendered, **sampling: Any) -> None:
     from vllm.sampling_params import RequestOutputKind
 
+    if given := sampling.pop("response_format", None):
+        sampling["structured_outputs"] = {**sampling.get("structured_outputs", {}), **_as_grammar(given)}
     if "structured_outputs" in sampling:
         if not hasattr(vllm.sampling_params, "StructuredOutputsParams"):
             raise ValueError(f"vLLM {vllm.__version__} has no structured_outputs")
@@ -202,6 +221,14 @@ def add_request(llm: Any, name: str, rendered: Rendered, **sampling: Any) -> Non
         return
     with mock.patch.object(_preprocessor(llm), "preprocess", return_value=rendered.inputs):
         llm.llm_engine.add_request(name, rendered.prompt, parameters)
+
+
+def _as_grammar(response_format: dict[str, Any]) -> dict[str, Any]:
+    """The structured output that vLLM's server makes of it."""
+    if response_format["type"] == "json_schema":
+        return {"json": response_format["json_schema"]["schema"]}
+    is_tag = response_format["type"] == "structural_tag"
+    return {"structural_tag": json.dumps(response_format)} if is_tag else {"json_object": True}
 
 
 def steps(llm: Any) -> Iterator[list[Any]]:

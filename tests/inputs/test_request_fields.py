@@ -61,7 +61,7 @@ def requests(plan):
             {"logit_bias": {"5": -100}, "ignore_eos": True},
         ),
         ({"response_format": {"type": "text"}, "use_beam_search": False}, {}),
-        ({"response_format": {"type": "json_object"}}, {"structured_outputs": {"json_object": True}}),
+        ({"response_format": {"type": "json_object"}}, {"response_format": {"type": "json_object"}}),
     ],
 )
 def test_sampling_fields(plan, given, sampling):
@@ -105,6 +105,8 @@ def test_raw_prompts(plan):
     [
         {"options": ["21", 23]},
         {"choices": "['21', '23']"},
+        {"options": ["A. 21", "B. 23"]},
+        {"options": "A. 21\nB. 23"},
         {"A": "21", "B": "23", "C": ""},
         {"choices": {"label": ["A", "B"], "text": ["21", "23"]}},
     ],
@@ -116,6 +118,12 @@ def test_the_choices_of_a_question_are_in_its_prompt(plan, choices):
         None,
         "Prime?\nA. 21\nB. 23",
     )
+
+
+def test_what_a_dataset_keeps_beside_a_conversation_is_set_aside(plan, tmp_path):
+    row = {"messages": [{**ASK[0], "weight": 1}], "options": ["a"], "turns": 1}
+    (tmp_path / "model" / "chat_template.jinja").unlink()
+    assert [note.rpartition(": ")[2] for note in plan(row).notes[:2]] == ["options, turns.", "weight."]
 
 
 def test_numbered_marks_place_the_images(plan):
