@@ -24,7 +24,7 @@ from benchmarks.patches import change_sampling
 DTYPES = ("float32", "bfloat16")
 IGNORED = {"temperature": (0.7, 1.0), "top_p": (0.9, 1.0), "top_k": (10, 0), "repetition_penalty": (1.1, 1.0)}
 """For each setting, the value that is asked for and the one that the broken vLLM uses."""
-RUNS = {"SmolLM2": 4, "tiny llama": 18, "tiny qwen3": 15, "tiny gemma2": 15}
+RUNS = {"SmolLM2": 4, "tiny llama": 18, "tiny qwen3": 15, "tiny gemma2": 20}
 """In each dtype. Those on tiny Gemma 2 have processed logprobs."""
 CHOICES: dict[str, list[Any]] = {
     "temperature": [0.05, 0.2, 0.6, 0.7, 1.0, 1.0, 1.5],
@@ -82,7 +82,7 @@ def run_healthy(folder: Path, seed: int) -> Iterator[str]:
                     model_path(name, folder), cases=cases, dtype=dtype, engine_args=mode, no_cache=True
                 )
                 verdicts[result.verdict] += 1
-                if not result:
+                if result.verdict == "different" or not result.figures:
                     yield f"{name} with {settings}: {result}"
             row(name, dtype, dict(verdicts))
 

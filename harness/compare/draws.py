@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from harness.compare.noise import Limit
 from harness.core.evidence import Observation, Pair
 from harness.core.result import Allowance, Finding, Remark
 
 DECISIVE = math.log(2e5)
 """Log odds. By Ville's inequality a right sampler gives one rival these once in 200,000 runs, however long.
 There are under 20 rivals."""
+FEWEST_FOR_A_MEDIAN = 8
 DOUBT = 0.1
 """Each of two rules is mixed with this share of the other, so that one draw's odds are at most 9."""
 SETTINGS = (
@@ -85,25 +87,36 @@ def unchecked(observations: Sequence[Observation]) -> Iterator[Remark]:
         yield Remark("constrained", {"count": count, "names": ", ".join(names)})
     if count := sum(s.pair.reference.margins is None and not s.job.request.constraints for s in ruled):
         yield Remark("rule_unchecked", {"count": count})
+    if count := sum(seen.job.request.reports_masked for seen in ruled):
+        yield Remark("shared_out", {"count": count})
     count, pooled = independent_draws(ruled)
     if open_ := [name for name in SETTINGS if name in pooled and abs(log_odds(pooled[name])) < DECISIVE]:
         yield Remark("few_draws", {"count": count, "names": " or ".join(open_)})
 
 
+def level_finding(seen: Observation, limit: Limit) -> Finding | None:
+    """Whether processed logprobs add up over the right tokens. The median passes over a cut that moved."""
+    gap = _gaps(seen).get("processed", np.zeros(0))
+    allowed = limit.mean / min(1, seen.job.request.sampling.get("temperature", 1))
+    if len(gap) < FEWEST_FOR_A_MEDIAN or (size := float(np.median(gap))) <= allowed:
+        return None
+    return Finding("model", size=size, allowance=allowed, code="processed_level")
+
+
 def mode_remark(seen: Observation, allowance: Allowance) -> Remark | None:
     """For a case whose logprobs differ: whether the candidate's are of another form than was expected."""
-    pair, request = seen.pair, seen.job.request
-    theirs = np.array(
-        [row.get(t, np.nan) for row, t in zip(pair.candidate_rows.rows(), pair.tokens, strict=True)]
-    )
-    if not (views := pair.reference.views):
-        return None
+    request, gaps = seen.job.request, {name: gap.mean() for name, gap in _gaps(seen).items()}
     expected, other = ("processed", "raw") if request.reports_processed else ("raw", "processed")
-    with np.errstate(invalid="ignore"):
-        gaps = {name: float(np.mean(np.abs(theirs - views[name]))) for name in (expected, other)}
-    allowed = allowance.mean / min(1, request.sampling.get("temperature") or 1)
-    return (
-        Remark(f"reports_{other}")
-        if gaps[other] <= min(allowed, gaps[expected] / 2) and gaps[expected]
-        else None
+    allowed = allowance.mean / min(1, request.sampling.get("temperature", 1))
+    fits = gaps and gaps[expected] > 0 and gaps[other] <= min(allowed, gaps[expected] / 2)
+    return Remark(f"reports_{other}") if fits else None
+
+
+def _gaps(seen: Observation) -> dict[str, np.ndarray]:
+    """From the candidate's logprob of each of its tokens to the reference's, in each form."""
+    candidate, views = seen.pair.candidate, seen.pair.reference.views or {}
+    theirs = np.array(
+        [row.get(t, np.nan) for row, t in zip(candidate.logprobs.rows(), candidate.output_ids, strict=True)]
     )
+    with np.errstate(invalid="ignore"):
+        return {name: np.abs(theirs - values) for name, values in views.items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,23 +17,22 @@ def scored_pair(reference: Trace, candidate: Trace) -> Pair:
     return Pair(reference, candidate, tokens, reference.logprobs, candidate.logprobs, len(tokens))
 
 
-def among_allowed(pair: Pair) -> Pair:
-    """For a candidate whose logprobs are shared out among the tokens that a grammar allows.
+def among_allowed(pair: Pair, temperature: float = 1.0) -> Pair:
+    """For a candidate whose logprobs are shared out among the tokens that a grammar or a cut allows.
 
-    Only some of those are known, so both sides' rows are shared out among the ones that it reported.
+    Not all of those are known, and rounding may move a cut past a token. So both sides' rows are shared out
+    among the tokens that both have. A `temperature` is undone, which gives errors the scale of raw ones.
     """
 
-    def shared_out(row: dict[int, float], tokens: Iterable[int]) -> dict[int, float]:
-        kept = {token: row[token] for token in tokens if token in row}
+    def shared_out(row: dict[int, float], other: dict[int, float]) -> dict[int, float]:
+        kept = {token: temperature * value for token, value in row.items() if token in other} or row
         total = np.logaddexp.reduce(list(kept.values()))
         return {token: float(value - total) for token, value in kept.items()}
 
-    theirs = pair.candidate_rows.rows()
-    ours = [
-        shared_out(row, allowed) for row, allowed in zip(pair.reference_rows.rows(), theirs, strict=False)
-    ]
-    rows = Logprobs.from_rows(ours), Logprobs.from_rows([shared_out(row, row) for row in theirs])
-    return replace(pair, reference_rows=rows[0], candidate_rows=rows[1])
+    both = list(zip(pair.reference_rows.rows(), pair.candidate_rows.rows(), strict=False))
+    with np.errstate(invalid="ignore"):
+        ours, theirs = [shared_out(a, b) for a, b in both], [shared_out(b, a) for a, b in both]
+    return replace(pair, reference_rows=Logprobs.from_rows(ours), candidate_rows=Logprobs.from_rows(theirs))
 
 
 def parting(reference: Trace, candidate: Trace) -> int | None:

@@ -20,6 +20,8 @@ RESOLUTION = 1e-6
 LEAST_STANDARD_ERROR = 0.1
 TOKEN_SCATTER = 1.5
 """The standard deviation of one token's rounding error, over its mean."""
+MOVED_CUT = math.log(2)
+"""The most that a logprob changes when rounding moves a cut, such as top-p, past one token."""
 FEWEST_FOR_A_CAUSE = 12
 
 
@@ -40,6 +42,11 @@ class Scored:
     def view(self, preferred: str) -> str:
         """The form in which the reference's logprobs are compared."""
         return {"raw_logprobs": "raw", "processed_logprobs": "processed"}.get(self.mode or "", preferred)
+
+    def is_cut(self, preferred: str) -> bool:
+        return self.view(preferred) == "processed" and bool(
+            self.job.request.sampling.keys() - {"temperature"}
+        )
 
     def values(self, view: str, trace: Trace | None = None) -> np.ndarray:
         return np.array(((trace or self.exact).views or {})[view])[self.positions]
@@ -85,7 +92,10 @@ def measured_allowance(
     between = math.sqrt(np.square(totals - level * lengths).sum()) / totals.sum()
     error = max(LEAST_STANDARD_ERROR, math.sqrt(2) * max(between, TOKEN_SCATTER / math.sqrt(lengths.sum())))
     factor = noise.MEAN_FACTOR + noise.STANDARD_ERRORS * error
-    return Allowance(factor * level, noise.WORST_FACTOR * worst, "measured", reason, level)
+    # A moved cut is rare and large, so the sample may hold none.
+    jump = MOVED_CUT * any(one.is_cut(view) for one in kept)
+    mean = factor * level + jump / float(lengths.sum())
+    return Allowance(mean, noise.WORST_FACTOR * worst + jump, "measured", reason, level)
 
 
 def own_limit(one: Scored, view: str, allowance: Allowance, dtype: str, count: int) -> Limit:
@@ -95,7 +105,8 @@ def own_limit(one: Scored, view: str, allowance: Allowance, dtype: str, count: i
         return Limit(noise.case_factor(count) * widening * allowance.mean, allowance.worst)
     level = max(one.top_noise(view).mean, allowance.noise or 0.0)
     factor = noise.FLOAT32_CASE_FACTOR if dtype == "float32" else noise.case_factor(count)
-    return Limit(factor * widening * level, allowance.worst)
+    jumps = 2 * MOVED_CUT * (dtype != "float32" and one.is_cut(view))
+    return Limit(factor * widening * level + jumps / len(one.stored), allowance.worst)
 
 
 def causes(differing: Sequence[Scored], view: str, allowance: Allowance) -> Iterator[Remark]:

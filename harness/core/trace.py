@@ -186,6 +186,8 @@ class Trace:
     """The prompt's text by the engine's tokenizer and by tokenizer.json, if they disagree."""
     disputed_text: list[str] | None = None
     """Likewise the output's ids, decoded."""
+    processed_logprobs: Logprobs | None = None
+    """A scorer's, for a candidate that reports those. Its `logprobs` are raw, as the noise is."""
     margins: list[float] | None = None
     """A scorer's: by how many nats each token lies outside what the request's sampling allows."""
     ratios: dict[str, list[float]] | None = None
@@ -201,7 +203,7 @@ class Trace:
 
     def to_json(self) -> dict[str, Any]:
         data = {item.name: getattr(self, item.name) for item in fields(self)}
-        for name in ("logprobs", "prompt_logprobs"):
+        for name in ("logprobs", "prompt_logprobs", "processed_logprobs"):
             if data[name] is not None:
                 data[name] = [list(row.items()) for row in data[name].rows()]
         return data
@@ -209,7 +211,7 @@ class Trace:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Trace:
         data = dict(data)
-        for name in ("logprobs", "prompt_logprobs"):
+        for name in ("logprobs", "prompt_logprobs", "processed_logprobs"):
             if data.get(name) is not None:
                 data[name] = Logprobs.from_rows([dict(row) for row in data[name]])
         return cls(**data)

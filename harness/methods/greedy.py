@@ -10,7 +10,7 @@ from typing import Any
 from harness.compare import guards
 from harness.compare.noise import Limit
 from harness.compare.outputs import model_finding, sampling_finding, text_finding
-from harness.compare.pairing import among_allowed, generated_pair, parting, scored_pair
+from harness.compare.pairing import generated_pair, parting, scored_pair
 from harness.compare.values import Errors, measure
 from harness.core.checkpoint import Checkpoint
 from harness.core.evidence import Observation, Pair
@@ -117,8 +117,7 @@ def _by_scoring(sessions: Sessions, rounds: Rounds, candidate: dict[int, Trace],
     for jobs in filter(None, rounds):
         sessions.show("The reference scores", done)
         for job, trace in _scores(sessions.reference, jobs, candidate, target, sessions.spool):
-            pair = scored_pair(trace, candidate[job.index])
-            yield job, among_allowed(pair) if job.request.has_grammar else pair
+            yield job, scored_pair(trace, candidate[job.index])
             sessions.show("The reference scores", done := done + 1)
 
 
@@ -129,9 +128,8 @@ def _by_generating(
     reference = sessions.generate("reference", rounds, {})
     jobs = [job for job in chain(*rounds) if job.index in reference]
     parted = [job for job in jobs if parting(reference[job.index], candidate[job.index]) is not None]
-    if not sessions.candidate.side.can(Capability.EXACT_SCORES):
-        # vLLM scores given tokens as a prompt, whose logprobs are neither processed nor masked.
-        parted = [job for job in parted if not job.request.reports_masked]
+    # Given tokens are scored as a prompt is, with logprobs that are neither processed nor masked.
+    parted = [job for job in parted if not job.request.reports_masked]
     by_candidate = {job.index: trace for job, trace in _scores(sessions.candidate, parted, reference, target)}
     left = [
         job for job in parted if (trace := by_candidate.get(job.index, Trace())).ran and not trace.logprobs

@@ -6,16 +6,19 @@ A run may mix such cases with plainly greedy ones, which are compared as ever.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from harness.compare import draws
 from harness.compare.noise import Limit
 from harness.compare.outputs import stop_finding
+from harness.compare.pairing import among_allowed
 from harness.compare.values import Errors
 from harness.core.evidence import Observation
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.core.result import Allowance, Finding, Remark, Stage
 from harness.core.trace import Request, Target, Trace
+from harness.methods.base import Pairs, Rounds, Sessions
 from harness.methods.greedy import Greedy
 
 
@@ -33,6 +36,18 @@ class Sampled(Greedy):
         best = [list(row.items())[: request.num_logprobs] for row in trace.logprobs.rows()]
         return Target(target.output_ids, target.wanted, best)
 
+    def answer(self, sessions: Sessions, rounds: Rounds, candidate: dict[int, Trace]) -> Pairs:
+        for job, pair in super().answer(sessions, rounds, candidate):
+            request = job.request
+            if request.reports_processed:
+                rows = pair.reference.processed_logprobs or pair.reference_rows
+                pair = among_allowed(
+                    replace(pair, reference_rows=rows), request.sampling.get("temperature", 1)
+                )
+            elif request.has_grammar and not pair.both_chose:
+                pair = among_allowed(pair)
+            yield job, pair
+
     def compare(
         self, seen: Observation, errors: Errors | None, allowance: Allowance, limit: Limit
     ) -> dict[Stage, Finding | None]:
@@ -44,6 +59,8 @@ class Sampled(Greedy):
         )
         if pair.reference.margins is None and not found["sampling"]:
             del found["sampling"]
+        if errors and seen.job.request.reports_processed:
+            found["model"] = found["model"] or draws.level_finding(seen, limit)
         if (differing := found.get("model")) and (remark := draws.mode_remark(seen, allowance)):
             differing.remarks.append(remark)
         return found

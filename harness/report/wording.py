@@ -46,6 +46,8 @@ SENTENCES = {
     "logprobs": "token {position} {token:token}: {candidate:logprob} in the candidate, {reference:logprob} "
     "in the reference",
     "rollouts_mean": "the mean error of all tokens is {size:.2g} nats, which is more than is allowed",
+    "processed_level": "the processed logprobs of its tokens are typically {size:.2g} nats from the "
+    "reference's, so they are normalised over other tokens",
     "not_allowed": "the {side} chose {token:token}, which was not allowed",
     "not_own_best": _NOT_BEST + " its own best, {best:token}",
     "not_others_best": _NOT_BEST + " the other side's best, {best:token}",
@@ -158,6 +160,8 @@ SENTENCES = {
     "some_rollouts": "Only some rollouts differ by themselves: {count} of a random {total}.",
     "inside_character": "The text was not compared in {count} of the cases, whose token ids end inside a "
     "character. vLLM then repeats the prompt's last characters in its output.",
+    "shared_out": "In {count} of the cases vLLM's logprobs leave tokens out, so both sides' are compared "
+    "and shown as shares of the tokens that it reported, at a temperature of 1.",
     "case_refused": "Both sides refuse it: {words}",
     "case_cut": "Neither side can score the other's tokens, so only the first {count} were compared.",
     "some_refused": "Both sides refuse {count} of the cases, so those were not compared.",

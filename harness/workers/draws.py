@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.core.trace import Request, Target
+from harness.core.trace import Logprobs, Request, Target
 from harness.workers.sampler import ADJUSTING, Rule, log_ratio
 
 
@@ -34,6 +34,19 @@ class DrawScorer:
         best = np.argsort(-logprobs)[: self._request.num_logprobs].tolist()
         kept = [token for token in best if not logprobs[token] < least and logprobs[token] != -np.inf]
         return {token: float(logprobs[token]) for token in [*kept, *wanted] if token < len(logprobs)}
+
+    def score(self, rows: Sequence[np.ndarray], target: Target) -> dict[str, Any]:
+        """The fields that a trace gains. `rows` has the logits for each of the target's tokens."""
+        found: dict[str, Any] = {"views": self.views(rows, target)}
+        if self._request.reports_processed:
+            tokens = target.output_ids
+            found["processed_logprobs"] = Logprobs.from_rows(
+                [
+                    self.processed_row(rows[at], tokens[:at], target.wanted[at], target.reported[at])
+                    for at in range(len(tokens))
+                ]
+            )
+        return found if self._request.constraints else found | self.fit(rows, target)
 
     def views(self, rows: Sequence[np.ndarray], target: Target) -> dict[str, list[float]]:
         """Each token's logprob in the forms that the other side may have reported."""

@@ -193,22 +193,10 @@ class Backend:
             _top(logits[at], request.num_logprobs, [token, *wanted])
             for at, token, wanted in zip(places, tokens, target.wanted, strict=True)
         ]
-        if request.has_rule:
-            trace = self._score_draws(request, trace, _Rows(logits, places), target, rows)
+        if request.has_rule and target.reported:
+            scorer = DrawScorer(request, trace.prompt_ids, self.end_tokens)
+            trace = replace(trace, **scorer.score(_Rows(logits, places), target))
         return self._finish(request, trace, tokens, rows, codes)
-
-    def _score_draws(
-        self, request: Request, trace: Trace, logits: Any, target: Target, rows: list[dict[int, float]]
-    ) -> Trace:
-        """Where the other side reports processed logprobs, `rows` are changed to those."""
-        scorer, tokens = DrawScorer(request, trace.prompt_ids, self.end_tokens), target.output_ids
-        for at, token in enumerate(tokens if request.reports_processed else ()):
-            reported = target.reported[at] if target.reported else ()
-            rows[at] = scorer.processed_row(logits[at], tokens[:at], [token, *target.wanted[at]], reported)
-        if not target.reported:
-            return trace
-        trace = replace(trace, views=scorer.views(logits, target))
-        return trace if request.constraints else replace(trace, **scorer.fit(logits, target))
 
     def _generate(self, request: Request, trace: Trace, inputs: dict[str, Any]) -> Trace:
         start, rows = len(trace.prompt_ids), []

@@ -42,7 +42,7 @@ def test_the_drawn_tokens_logprob_is_compared_outside_the_top_k(llama):
     assert sum(list(row).index(token) >= 5 for row, token in rows) > 50
 
 
-def test_processed_logprobs_are_compared_as_such_and_a_mix_up_is_named(llama, tmp_path):
+def test_processed_logprobs_are_compared_as_such_and_a_mix_up_is_named(llama):
     sampling = {"temperature": 0.7, "top_p": 0.9, "top_k": 20, "seed": 0}
     with harness.VllmRunner(llama, **PROCESSED) as engine:
         result = harness.check(llama, candidate=engine, **sampling)
@@ -52,8 +52,9 @@ def test_processed_logprobs_are_compared_as_such_and_a_mix_up_is_named(llama, tm
         )
         assert "mixed up: the candidate's are those after" in str(result)
     with harness.VllmRunner(llama) as engine:
-        result = harness.check(llama, candidate=engine, engine_args=PROCESSED, **sampling)
-        assert "mixed up: the candidate's are those before" in str(result)
+        for settings in (sampling, {"top_p": 0.8}):
+            result = harness.check(llama, candidate=engine, engine_args=PROCESSED, **settings)
+            assert "mixed up: the candidate's are those before" in str(result)
 
 
 def test_transformers_can_be_the_side_that_samples(llama):

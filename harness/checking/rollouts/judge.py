@@ -148,8 +148,7 @@ def _notes(evidence: RolloutEvidence, result: Result, differing: list[Scored]) -
         and result.allowance.source == "measured"
     ):
         notes.append(Remark("rounding_explains", {"dtype": evidence.terms.dtype}))
-    truncated = [one for one in evidence.kept if one.job.request.sampling.keys() - {"temperature"}]
-    if any(one.view(evidence.view) == "processed" for one in truncated):
+    if any(one.is_cut(evidence.view) for one in evidence.kept):
         notes.append(Remark("renormalised"))
     if any(
         one.mode == "raw_logprobs" and one.job.request.sampling.get("temperature", 1) != 1
