@@ -71,6 +71,7 @@ class ServerSession(Session):
         self._client, self._checkpoint, self._processor_args = client, side.checkpoint, side.processor_args
         self._withheld: set[str] = set()
         self._parses_tools = True
+        self._gives_spare_logprob = True
 
     def setup(self) -> Setup:
         version = ""
@@ -153,19 +154,21 @@ class ServerSession(Session):
             )
         route, body = self._body(request)
         try:
-            trace = _read_generation(self._client.call(route, {**body, "cache_salt": salt}))
+            trace = _read_generation(self._client.call(route, {**body, "cache_salt": salt}), request)
             return (
                 replace(trace, logprobs=trace.logprobs.without_masked()) if request.reports_masked else trace
             )
         except Rejected as error:
-            return self._generate(request, salt) if self._can_retry(body, error) else self._refusal(error)
+            if self._can_retry(request, body, error):
+                return self._generate(request, salt)
+            return self._refusal(error)
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise EngineError(
                 f"The server's answer lacks token ids or logprobs ({error!r}). "
                 "It must be a vLLM that knows return_token_ids."
             ) from None
 
-    def _can_retry(self, body: dict[str, Any], error: Rejected) -> bool:
+    def _can_retry(self, request: Request, body: dict[str, Any], error: Rejected) -> bool:
         """Whether the server turned down a field that it leaves to how it was started."""
         words = str(error).replace("-", "_")
         for name, note in FOR_THE_SERVER_TO_SET.items():
@@ -176,6 +179,13 @@ class ServerSession(Session):
         if "tools" in body and body.get("tool_choice", "auto") == "auto" and "tool_call_parser" in words:
             self._parses_tools = False
             self.notes.append("The server has no tool parser, so tools were sent with tool_choice none.")
+            return True
+        if (
+            "logprobs" in words
+            and body.get("top_logprobs", 0) > request.num_logprobs
+            and not request.has_rule
+        ):
+            self._gives_spare_logprob = False
             return True
         return False
 
@@ -232,7 +242,9 @@ class ServerSession(Session):
         ]
         if request.images and (processor_args := self._processor_args | request.processor_args):
             body["mm_processor_kwargs"] = processor_args
-        body.update(request.chat, logprobs=True, top_logprobs=request.num_logprobs)
+        # This route counts the chosen token among those asked for. If it is not one of the best, one is lost.
+        spare = self._gives_spare_logprob or request.has_rule
+        body.update(request.chat, logprobs=True, top_logprobs=request.num_logprobs + spare)
         if "tools" in body and body.get("tool_choice", "auto") == "auto" and not self._parses_tools:
             body["tool_choice"] = "none"
         body["messages"] = messages if request.images else plain_messages(messages)
@@ -256,7 +268,7 @@ def _image_part(path: str) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": f"data:image/{Path(path).suffix[1:]};base64,{data}"}}
 
 
-def _read_generation(answer: Mapping[str, Any]) -> Trace:
+def _read_generation(answer: Mapping[str, Any], request: Request) -> Trace:
     choice = answer["choices"][0]
     if "message" in choice:
         prompt_ids, text = answer["prompt_token_ids"], choice["message"]["content"] or ""
@@ -277,7 +289,13 @@ def _read_generation(answer: Mapping[str, Any]) -> Trace:
         )
     if stop != "length":
         stop = "stop string" if isinstance(choice.get("stop_reason"), str) else "end token"
-    logprobs = Logprobs.from_rows(rows)
+    best = [sorted(row, key=row.__getitem__, reverse=True)[: request.num_logprobs] for row in rows]
+    logprobs = Logprobs.from_rows(
+        [
+            {token: value for token, value in row.items() if token == own or token in top}
+            for row, top, own in zip(rows, best, ids, strict=True)
+        ]
+    )
     return Trace(list(prompt_ids), output_ids=ids, logprobs=logprobs, stop=stop, stop_at=len(ids), text=text)
 
 

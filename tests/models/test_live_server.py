@@ -130,6 +130,12 @@ def test_requests_with_tools_templates_and_sampling(llama, tmp_path, monkeypatch
         assert "no tool parser" in " ".join(result.notes)
         with pytest.raises(harness.InputError, match="only one, two"):
             harness.check(llama, candidate=url, candidate_model="three")
+        assert harness.check(llama, candidate=url, num_logprobs=20), "as many as the server gives"
+        with pytest.raises(harness.InputError, match="Lower --num-logprobs"):
+            harness.check(llama, candidate=url, num_logprobs=20, seed=0)
+        result = harness.check(llama, candidate=url, temperature=2, seed=0)
+        assert result, result
+        assert any(len(row) == 6 for case in result.cases for row in case.candidate_top.rows())
         result = harness.check(llama, candidate=url, temperature=0.7, top_p=0.9, suite="edge")
         assert result, result
         assert harness.check(llama, candidate=url, cases=folder / "developer-turn.jsonl").stage == "prompt"

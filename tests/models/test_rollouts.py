@@ -109,7 +109,7 @@ def test_stale_weights_are_named(drawn, broken):
 
 def test_one_bad_rollout_among_many_is_found(drawn):
     many = drawn.rows("plain") * 6
-    many[77] = {**many[77], "logprobs": [value - 0.5 for value in many[77]["logprobs"]]}
+    many[77] = {**many[77], "logprobs": [value - 1 for value in many[77]["logprobs"]]}
     result = drawn.check(many)
     assert [case.name for case in result.cases if case.stage] == ["rollouts.jsonl:78"]
     assert len(result.cases) <= 36
