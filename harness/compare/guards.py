@@ -49,6 +49,11 @@ def too_few_positions(evidence: Evidence, measured: Sequence[Observation], *_: o
     rows = ((row, seen.job.request) for seen in measured for row in seen.pair.candidate_rows.rows())
     positions = sum(len(row) > 1 or not request.reports_masked for row, request in rows)
     dtype = evidence.terms.noisy_dtype
+    if positions and dtype == "float32" and evidence.prompts:
+        # A stop string ends an output early on purpose, so such a case's prompt may make up the number.
+        stopped = {seen.job.index for seen in measured if seen.pair.candidate.stop == "stop string"}
+        prompts = [seen.pair for seen in evidence.prompts.observations if seen.job.index in stopped]
+        positions += sum(len(pair.tokens) for pair in prompts)
     if positions >= FEWEST_POSITIONS[dtype]:
         return None
     return Remark("too_few_positions", {"count": positions, "dtype": dtype, "least": FEWEST_POSITIONS[dtype]})

@@ -87,3 +87,19 @@ def test_most_cases_must_be_compared():
     requests = [Request(prompt=text) for text in "abcd"] + [WITH_IMAGE] * 3
     made = evidence([*[pair()] * 5, refused(), refused()], requests=requests, probes_media=False)
     assert "refuse 2 of 3 cases" in objection(made)
+
+
+@pytest.mark.parametrize(
+    ("stop", "dtype", "prompt", "is_enough"),
+    [
+        ("stop string", "float32", pair(length=40), True),
+        ("stop string", "float32", refused(), False),
+        ("stop string", "bfloat16", pair(length=40), False),
+        ("end token", "float32", pair(length=40), False),
+        ("length", "float32", pair(length=40), False),
+    ],
+)
+def test_prompt_positions_count_only_for_an_output_that_a_stop_string_ended(stop, dtype, prompt, is_enough):
+    short = evidence([scored_pair(*[trace(length=2, stop=stop)] * 2)], dtype)
+    prompts = evidence([prompt], dtype, [Request(prompt="prompt 0", prompt_positions=list(range(1, 41)))])
+    assert ("Too few positions" not in objection(replace(short, prompts=prompts))) == is_enough

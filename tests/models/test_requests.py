@@ -228,3 +228,14 @@ def test_such_requests_are_recorded_and_replayed(llama, tmp_path):
         result = harness.check(llama, **sides)
         assert result, result
         assert len(result.cases) == 11
+
+
+@pytest.mark.extended
+def test_stop_strings_that_overlap_pass_on_a_real_model(find_model):
+    result = harness.check(find_model("SmolLM2"), cases=CASES / "overlapping-stops.jsonl")
+    assert result, result
+    assert result.cases[0].candidate_text == "The cap"
+
+
+def test_made_up_rollouts_differ(llama):
+    assert run("check", llama, "--rollouts", CASES / "rollouts.jsonl")[0] == 1

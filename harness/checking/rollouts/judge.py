@@ -65,7 +65,10 @@ def judge_rollouts(evidence: RolloutEvidence) -> Result:
     result.stages = {stage: StageSummary(detail="a rollout does not show it") for stage in result.stages}
     result.stage = "model" if result.findings else None
     count = sum(case.stage is not None for case in result.cases)
-    status = StageSummary("differs" if result.stage else "same", evidence.scored, count)
+    # Only the kept rollouts are judged one by one, so a count of those that differ is out of these.
+    status = (
+        StageSummary("differs", len(kept), count) if result.stage else StageSummary("same", evidence.scored)
+    )
     result.stages["model"] = StageSummary(detail="no verdict") if doubt else status
     result.notes += map(sentence, _notes(evidence, result, differing))
     result.verdict = "error" if result.errors else "different" if result.stage else "equivalent"
