@@ -110,17 +110,18 @@ def own_limit(one: Scored, view: str, allowance: Allowance, dtype: str, count: i
 
 
 def causes(differing: Sequence[Scored], view: str, allowance: Allowance) -> Iterator[Remark]:
-    """Each is tried on the rollouts that differ, and named only if it takes most of their error away."""
+    """Each is tried on the rollouts that differ, and named only if it takes most of their excess away."""
     usable = [one for one in differing if np.isfinite(one.errors(view)).all()]
     if sum(len(one.stored) for one in usable) < FEWEST_FOR_A_CAUSE:
         return
     ratios = np.concatenate([one.log_ratios(view) for one in usable])
-    error = float(np.abs(ratios).mean())
+    # No cause can take the rounding away, and in 16 bits that may be half of the error.
+    error, rounding = float(np.abs(ratios).mean()), allowance.noise or 0.0
 
     def explains(gaps: Sequence[np.ndarray]) -> dict[str, float] | None:
         pooled = np.abs(np.concatenate([[], *gaps]))
         left = float(pooled.mean()) if len(pooled) >= FEWEST_FOR_A_CAUSE else math.inf
-        is_gone = left < error / 2 and left <= max(2 * allowance.mean, error / 5)
+        is_gone = left < min(error, (error + rounding) / 2) and left <= max(2 * allowance.mean, error / 5)
         return {"error": error, "left": left} if is_gone else None
 
     for code, ours, theirs in (
@@ -133,10 +134,15 @@ def causes(differing: Sequence[Scored], view: str, allowance: Allowance) -> Iter
             ):
                 yield from (Remark(f"stored_{code}"), Remark("error_left", facts))
                 return
-    for form in ("raw", "tempered", "processed"):
-        if facts := explains([one.values(form) - one.stored for one in usable]):
-            yield from (Remark(f"stored_{form}"), Remark("error_left", facts))
-            return
+    fits = {
+        form: facts
+        for form in ("raw", "tempered", "processed")
+        if (facts := explains([one.values(form) - one.stored for one in usable]))
+    }
+    if fits:
+        form = min(fits, key=lambda form: fits[form]["left"])
+        yield from (Remark(f"stored_{form}"), Remark("error_left", fits[form]))
+        return
     long = [one for one in usable if len(one.stored) >= 8]
     heats = np.array([one.exact.fitted_temperature or 1.0 for one in long])
     if (facts := explains([one.values("fitted") - one.stored for one in long])) and (
