@@ -80,7 +80,7 @@ SENTENCES = {
     "stored_processed": "Raw and processed logprobs were mixed up: the stored ones are those after the "
     "temperature, top_p and top_k. Correct or remove the logprobs_mode.",
     "stored_temperature": "A temperature was applied on one side only: the stored logprobs fit a "
-    "temperature of {temperature:.2f}. If the trainer uses that too, state it in the rows or as "
+    "temperature of about {temperature:.2f}. If the trainer uses that too, state it in the rows or as "
     "--temperature.",
     "error_left": "Allowing for that takes the mean error from {error:.2g} to {left:.2g} nats.",
     "stored_renormalised": "The stored logprobs are all a little too high, as they are after a top_p or a "
