@@ -9,6 +9,11 @@ pytestmark = pytest.mark.core_model
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# `pytest -m core_model` runs them all. The default run has time only for the last.
+SWEEP = [
+    *(pytest.param(factors, marks=pytest.mark.extended) for factors in SIZE_FACTORS[:-1]),
+    SIZE_FACTORS[-1],
+]
 QUESTIONS = IMAGE_ASSETS.prompts(
     {"stop_sign": "<image>What does this show?", "cherry_blossom": "<image>What season is it, and why?"}
 )
@@ -21,14 +26,14 @@ def assert_all_stages_agree(result, with_pixels):
     assert result.allowance.source == "measured"
 
 
-@pytest.mark.parametrize("size_factors", SIZE_FACTORS, ids=str)
+@pytest.mark.parametrize("size_factors", SWEEP, ids=str)
 def test_smolvlm(parity, size_factors):
     result = parity.check(SMOLVLM, size_factors=size_factors, processor_args=ONE_TILE)
     assert_all_stages_agree(result, with_pixels=bool(size_factors))
     assert len(result.cases) == (2 * len(size_factors) or 12)
 
 
-@pytest.mark.parametrize("size_factors", SIZE_FACTORS, ids=str)
+@pytest.mark.parametrize("size_factors", SWEEP, ids=str)
 def test_smolvlm_through_the_runners(hf_runner, vllm_runner, image_assets, size_factors):
     prompts, images = [], []
     for question, asset in zip(QUESTIONS, image_assets, strict=True):
@@ -71,7 +76,7 @@ def test_smollm_through_the_runners(hf_runner, vllm_runner, example_prompts):
     assert their_texts[0][1].startswith(example_prompts[0])
 
 
-@pytest.mark.parametrize("size_factors", SIZE_FACTORS, ids=str)
+@pytest.mark.parametrize("size_factors", SWEEP, ids=str)
 @pytest.mark.parametrize("model", ["tiny qwen2-vl", "tiny llava-next"])
 def test_tiny_vision_model(parity, find_model, model, size_factors):
     result = parity.check(find_model(model), size_factors=size_factors)

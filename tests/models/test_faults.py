@@ -84,6 +84,7 @@ def test_nan_never_passes_whatever_the_tolerance(models):
     assert "NaN" in str(result)
 
 
+@pytest.mark.extended
 def test_the_offered_command_reproduces_the_difference(llama, broken):
     result = harness.check(
         llama, candidate_model=broken(llama, edits.set_config(rms_norm_eps=0.01)), explain=True

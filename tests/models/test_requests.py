@@ -218,6 +218,7 @@ def test_the_candidates_answer_is_the_next_turns_history(llama, sampling):
     assert (alone.prompt, alone.verdict) == (second.prompt, "equivalent")
 
 
+@pytest.mark.extended
 def test_such_requests_are_recorded_and_replayed(llama, tmp_path):
     cases, out = tmp_path / "all.jsonl", tmp_path / "out.parity"
     names = ("completions", "dropped-fields", "tools", "two-turns")

@@ -129,7 +129,8 @@ def test_the_command_needs_no_vllm_and_saves_the_figures(drawn, tmp_path):
     assert "Importance ratios" in (tmp_path / "r.html").read_text()
 
 
-@pytest.mark.parametrize("name", [pytest.param("tiny llava", marks=pytest.mark.extended), "tiny qwen2-vl"])
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["tiny llava", "tiny qwen2-vl"])
 def test_rollouts_with_images(find_model, name, tmp_path):
     model, pictures = find_model(name), [asset.pil_image.resize((150, 100)) for asset in IMAGE_ASSETS]
     for number, picture in enumerate(pictures):

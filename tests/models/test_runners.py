@@ -86,6 +86,7 @@ def test_prompt_forms_prompt_logprobs_and_empty_batches(hf_runner, vllm_runner, 
     assert all(len(row) >= 3 for row in of_prompt[1:])
 
 
+@pytest.mark.extended
 def test_audio_through_the_runners(hf_runner, vllm_runner):
     import soundfile
 

@@ -160,6 +160,7 @@ def test_baselines(pytester, llama, broken):
     result.stdout.fnmatch_lines(["*DIFFERENT at stage model*against recorded transformers*"])
 
 
+@pytest.mark.extended
 def test_a_family_from_a_conftest_and_options_reach_the_runners(pytester, llama):
     pytester.makeconftest("""
         import harness
