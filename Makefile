@@ -12,7 +12,7 @@ check: setup
 
 # Every test that needs no engine and no browser.
 quick: setup
-	$(BIN)/pytest -m 'not (engine or browser or extended or gpu or hub_model)'
+	$(BIN)/pytest -n 2 -m 'not (engine or browser or extended or gpu or hub_model)'
 
 test: setup
 	$(BIN)/pytest
