@@ -13,8 +13,9 @@ import torch
 import vllm
 
 from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt, save_array
+from harness.families.shared.loading import read_json
 from harness.media import media_of
-from harness.workers import vllm_api, vllm_probes
+from harness.workers import vllm_api, vllm_probes, vllm_registry
 from harness.workers.serve import ContextTooShort, not_run
 from harness.workers.settings import config_settings, package_versions
 from harness.workers.tensors import to_array
@@ -51,6 +52,8 @@ class Backend:
         self.media: dict[str, dict[str, Any]] = {}
         self.requests_made = 0
         arguments = {"model": folder, "dtype": dtype, **sizing["arguments"], **arguments}
+        if vllm_api.on_cpu():
+            vllm_registry.inspect_here(read_json(folder, "config.json").get("architectures") or [])
         if not weights:
             self.llm = vllm_api.start_front_end(arguments)
             return
