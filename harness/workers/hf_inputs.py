@@ -39,9 +39,9 @@ def prepare(
         options.update(processor_args, **medium.processor_inputs([medium.load(path) for path in files]))
     if text or not request.audio:
         options["text"] = text
-    inputs = {
-        key: value for key, value in processor(**options, return_tensors="pt").items() if value is not None
-    }
+    made = processor(**options, return_tensors="pt")
+    # PaliGemma's processor adds labels for training, whose loss fails once tokens are appended.
+    inputs = {key: value for key, value in made.items() if value is not None and key != "labels"}
     if request.length is not None:
         inputs = _from_ids(pad_prompt(inputs["input_ids"][0].tolist(), request.length))
     return inputs, options
