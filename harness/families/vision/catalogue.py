@@ -1,0 +1,16 @@
+"""Every vision architecture that has a tiny checkpoint."""
+
+from __future__ import annotations
+
+from harness.families.vision import gemma
+from harness.families.vision.description import Description
+
+DESCRIPTIONS: dict[str, Description] = {**gemma.DESCRIPTIONS}
+
+FAMILY_WRITERS = {
+    "llava": ("LlavaForConditionalGeneration", "llava.tiny:write_llava"),
+    "llava_next": ("LlavaNextForConditionalGeneration", "llava.tiny:write_llava_next"),
+    "llava_onevision": ("LlavaOnevisionForConditionalGeneration", "llava.tiny:write_llava_onevision"),
+    "qwen2_vl": ("Qwen2VLForConditionalGeneration", "qwen2_vl.tiny:write_qwen2_vl"),
+}
+"""The types that a family writes: the architecture, and the function's name under `harness.families`."""

@@ -1,0 +1,70 @@
+"""What the writer must be told about a vision architecture, and the parts that several have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+WIDTH = 128
+"""The text model's hidden size."""
+TOWER_WIDTH = 64
+HEAD = 32
+"""The smallest head that vLLM's CPU attention kernel takes."""
+WINDOW = 48
+"""A sliding window that a prompt with one image crosses."""
+PATCH = 14
+TILE = 112
+
+TEXT = {
+    "hidden_size": WIDTH,
+    "intermediate_size": 2 * WIDTH,
+    "num_hidden_layers": 2,
+    "num_attention_heads": WIDTH // HEAD,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "rope_theta": 10000.0,
+}
+TOWER = {
+    "hidden_size": TOWER_WIDTH,
+    "intermediate_size": 2 * TOWER_WIDTH,
+    "num_hidden_layers": 2,
+    "num_attention_heads": TOWER_WIDTH // HEAD,
+    "image_size": TILE,
+    "patch_size": PATCH,
+}
+SIGLIP = {**TOWER, "model_type": "siglip_vision_model", "vision_use_head": False}
+SQUARE = {"height": TILE, "width": TILE}
+HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+
+NESTED_TOWER = (r"^(model\.)?vision_tower\.(?!vision_model\.)", r"\1vision_tower.vision_model.")
+"""Transformers 5 saves SigLIP and CLIP without the level `vision_model`, which published weights have."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """A tiny checkpoint of one architecture, spelled as its published checkpoints are."""
+
+    architecture: str
+    config: Mapping[str, Any]
+    """config.json without the vocabulary. A token's text stands where its id belongs."""
+    image: str
+    """What the chat template writes for an image. Empty if the model has no template."""
+    processor: Mapping[str, Any]
+    """processor_config.json."""
+    image_processor: Mapping[str, Any]
+    """preprocessor_config.json."""
+    video_processor: Mapping[str, Any] | None = None
+    """video_preprocessor_config.json."""
+    named_tokens: Mapping[str, str] = field(default_factory=dict)
+    """The special tokens that the processor reads as attributes of the tokenizer."""
+    special_tokens: Sequence[str] = ()
+    """Those that neither `config` nor `named_tokens` mentions."""
+    plain_tokens: Sequence[str] = ()
+    """Ordinary pieces of text that an engine looks up as one token."""
+    adds_bos: bool = True
+    """Whether the tokenizer puts BOS before a text."""
+    chatml: bool = False
+    """Whether it has Qwen's tokenizer and turns."""
+    renames: Sequence[tuple[str, str]] = ()
+    """Patterns and replacements, from the names that Transformers saves to the published ones."""
