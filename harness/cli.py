@@ -106,16 +106,20 @@ def report(result: Path, html_path: Path) -> None:
 
 
 @cli.command()
-@click.argument("family")
+@click.argument("source")
 @click.argument("folder", metavar="DIR", type=FILE)
-def tiny(family: str, folder: Path) -> None:
+@click.option("--variant", metavar="NAME", help="Turn on one thing that is off, such as attention_bias.")
+@click.option("--seed", type=int, default=0, show_default=True, help="The seed of the weights.")
+def tiny(source: str, folder: Path, variant: str | None, seed: int) -> None:
     """Write a small, seeded, random checkpoint of a real architecture.
 
-    FAMILY is llama, qwen2-vl, llava, llava-next, llava-onevision, openvla, chameleon or florence2.
+    SOURCE is a model_type, such as qwen3_moe. Or it is a checkpoint's folder or Hub name, whose config is
+    shrunk and whose weights are not read. Or it is a family: llama, qwen2-vl, llava, llava-next,
+    llava-onevision, openvla, chameleon or florence2. Write type:llama for the model type and not the family.
     """
     from harness.families import write_tiny
 
-    _print(f"Wrote {write_tiny(family, folder)}")
+    _print(f"Wrote {write_tiny(source, folder, seed, variant)}")
 
 
 @cli.command()

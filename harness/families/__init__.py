@@ -11,7 +11,7 @@ import inspect
 import pkgutil
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = ["Family", "family_for", "register_family", "write_tiny"]
 
 ENTRY_POINT_GROUP = "vllm_parity.families"
+_NOT_FAMILIES = ("shared", "shrinking", "vision")
 
 _F = TypeVar("_F", bound=type[Family])
 _registered: list[type[Family]] = []
@@ -49,12 +50,13 @@ def family_for(checkpoint: Checkpoint) -> Family:
     return chosen(checkpoint)
 
 
-def write_tiny(name: str, folder: Path | str, seed: int = 0) -> Path:
-    """Write the family's tiny checkpoint as `folder`, which appears whole or not at all."""
-    family = _tiny_writers().get(name)
-    if family is None:
-        known = ", ".join(sorted(_tiny_writers()))
-        raise InputError(f"There is no tiny checkpoint for {name!r}. Choose one of: {known}.")
+def write_tiny(source: str | Path, folder: Path | str, seed: int = 0, variant: str | None = None) -> Path:
+    """Write a tiny checkpoint as `folder`, which appears whole or not at all.
+
+    `source` is a family's name, a `model_type`, or a checkpoint's folder or Hub name, tried in that order.
+    `type:` before a model type passes over a family of the same name. `variant` turns on one thing that the
+    config has off.
+    """
     if seed < 0:
         raise InputError(f"The seed {seed} is negative. Give 0 or more.")
     target = Path(folder).expanduser().resolve()
@@ -62,8 +64,9 @@ def write_tiny(name: str, folder: Path | str, seed: int = 0) -> Path:
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise InputError(f"{folder} exists and is not an empty folder. Name a new or empty one.")
+        write = _writer(source, variant)
         partial.mkdir(parents=True)
-        family.write_tiny(partial, seed)
+        write(partial, seed)
         if target == Path.cwd():
             # Replacing the working directory would strand the user's shell in a deleted one.
             for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
@@ -75,6 +78,15 @@ def write_tiny(name: str, folder: Path | str, seed: int = 0) -> Path:
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return target
+
+
+def _writer(source: str | Path, variant: str | None) -> Callable[[Path, int], None]:
+    families = _tiny_writers()
+    if isinstance(source, str) and source in families and variant is None:
+        return families[source].write_tiny
+    from harness.families.shrinking.sources import writer_for
+
+    return writer_for(source, variant, sorted(families))
 
 
 def _families() -> list[type[Family]]:
@@ -93,7 +105,7 @@ def _tiny_writers() -> dict[str, type[Family]]:
 
 @cache
 def _built_in() -> list[type[Family]]:
-    found = (info for info in pkgutil.iter_modules(__path__) if info.name != "shared")
+    found = (info for info in pkgutil.iter_modules(__path__) if info.name not in _NOT_FAMILIES)
     names = [f"{info.name}.family" if info.ispkg else info.name for info in found]
     modules = [importlib.import_module(f"{__name__}.{name}") for name in names]
     return [family for module in modules for family in _defined_in(module)]

@@ -87,7 +87,7 @@ def write_model(
     quieten(head, vocabulary.special_ids)
     if adjust:
         adjust(model)
-    save_weights(folder, {rename(name): value for name, value in _as_saved(model).items()})
+    save_weights(folder, {rename(name): value for name, value in as_saved(model).items()})
 
 
 def _break_echo(model: Any, seed: int) -> None:
@@ -100,7 +100,7 @@ def _break_echo(model: Any, seed: int) -> None:
     norm.data = (norm.data + offset) * SHARPNESS * normal("signs", norm.shape, seed).sign() - offset
 
 
-def _as_saved(model: Any) -> dict[str, torch.Tensor]:
+def as_saved(model: Any) -> dict[str, torch.Tensor]:
     """The weights under their names on the Hub, which differ from the modules' names."""
     logging = transformers.utils.logging
     showed_bars = logging.is_progress_bar_enabled()
