@@ -47,7 +47,9 @@ class Fault:
                 self.edit(options["candidate_model"])
             if not self.patch:
                 return run(model, **options, **self.options)
-            with harness.VllmRunner(model, dtype=dtype, mm_processor_kwargs=processor_args) as engine:
+            # A hook does nothing in a compiled model.
+            arguments = {"enforce_eager": True, "mm_processor_kwargs": processor_args}
+            with harness.VllmRunner(model, dtype=dtype, **arguments) as engine:
                 engine.apply_model(self.patch)
                 return run(model, candidate=engine, **options, **self.options)
 

@@ -120,7 +120,7 @@ def test_result_attributes_and_json_fields(llava):
         mlp = model.language_model.model.layers[1].mlp
         mlp.register_forward_hook(lambda _module, _inputs, output: output * 1.1)
 
-    with harness.VllmRunner(llava) as runner:
+    with harness.VllmRunner(llava, enforce_eager=True) as runner:
         runner.apply_model(spoil)
         result = harness.check(llava, candidate=runner, explain=True, size_factors=[0.25], max_tokens=8)
     assert (bool(result), result.verdict, result.stage) == (False, "different", "model")

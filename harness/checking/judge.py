@@ -239,6 +239,8 @@ def _notes(evidence: Evidence, observations: Sequence[Observation]) -> Iterator[
     wants_split = any(job.schedule == "split" for job in evidence.jobs)
     if wants_split and candidate and not candidate.settings.get("splits prefills"):
         yield Remark("not_split")
+    if candidate and candidate.settings.get("implementation") == "transformers":
+        yield Remark("transformers_back_end")
     if candidate and candidate == evidence.reference:
         yield Remark("same_engine")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from harness.checking.plan import CheckPlan
-from harness.compare.inputs import code_finding, few_levels_apart, pixel_finding, who_follows
+from harness.compare.inputs import code_finding, few_levels_apart, pixel_finding, who_follows, without_filler
 from harness.core.errors import InputError
 from harness.core.evidence import Evidence, Observation, Pair
 from harness.core.files import digest
@@ -72,7 +72,7 @@ class Observer:
         files = (pair.reference.pixels or [], pair.candidate.pixels or [])
         # Files are named after their content.
         if [Path(file).name for file in files[0]] != [Path(file).name for file in files[1]]:
-            ours, theirs = ([load_array(file) for file in side] for side in files)
+            ours, theirs = without_filler(*([load_array(file) for file in side] for side in files))
             if finding := pixel_finding(ours, theirs, self._dtypes):
                 finding.remarks += self._against_recipe(job, ours, theirs)
                 if job.request.images and finding.size is not None and few_levels_apart(ours, theirs):

@@ -23,6 +23,7 @@ from harness.engines.pool import shared_pool
 from harness.engines.registry import find_engine
 from harness.environments.gpu import has_nvidia_gpu
 from harness.families import Family
+from harness.families.base import HF_FORMAT
 from harness.methods import Method, method_for
 
 
@@ -181,7 +182,8 @@ def _check_constraints(jobs: Sequence[Job], generating: Sequence[Side]) -> None:
 
 def float32_fits(family: Family) -> bool:
     engine = HfEngine()
-    return engine.memory(Side(engine, family, "float32"), Capacity()) < 0.9 * shared_pool().memory()[1]
+    total = sum(device.total for device in shared_pool().memory())
+    return engine.memory(Side(engine, family, "float32"), Capacity()) < 0.9 * total
 
 
 def _float32_reference(reference: Side, family: Family, options: Options) -> tuple[Side | None, str]:
@@ -254,6 +256,16 @@ def _notes(options: Options, family: Family, jobs: Sequence[Job], candidate: Sid
         kind = "model" if candidate.served_name else "checkpoint"
         yield f"The candidate ran another {kind}: {options.candidate_model}."
     yield from method_for(options, jobs).notes(family.checkpoint, candidate)
+    # From the Hub, Mistral's weights are not downloaded, but its other files are.
+    files = [path.name for path in candidate.checkpoint.folder.iterdir()]
+    has_two_formats = "params.json" in files and any(name.startswith("model") for name in files)
+    asked = [candidate.engine_args.get(name) for name in HF_FORMAT]
+    if has_two_formats and candidate.can(Capability.ENGINE_ARGS) and "mistral" not in asked:
+        yield (
+            "The checkpoint also comes in Mistral's own format, which vLLM prefers, but both sides read that "
+            "of Transformers. To check Mistral's, give a folder with both and --engine-arg "
+            "load_format=mistral."
+        )
     if needs_blank_image(options, family):
         yield "This model cannot run without an image, so with no size factors its prompts got a blank one."
     if family.text_only_note and not all(job.request.images for job in jobs):

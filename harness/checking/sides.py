@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from packaging.version import Version
 
+from harness.core.checkpoint import MISTRAL_WEIGHTS, Checkpoint, one_layout
 from harness.core.errors import InputError
 from harness.core.hub import find_checkpoint
 from harness.core.job import Job
@@ -25,6 +26,8 @@ def find_families(options: Options, needs_weights: bool = True) -> tuple[Family,
         family = family_for(
             find_checkpoint(model, revision, weights=weights and method_for(options).runs_model)
         )
+        if weights and model == options.model and options.reference == "hf":
+            _refuse_mistral_layout(family.checkpoint)
         # Only a hint that is certain is given this early. Otherwise the engine says so itself.
         brings_code = family.needs_remote_code and family.checkpoint.config.get("auto_map")
         if brings_code and not options.trust_remote_code:
@@ -41,6 +44,16 @@ def find_families(options: Options, needs_weights: bool = True) -> tuple[Family,
         )
     family = find(options.model, options.revision or theirs, needs_weights)
     return family, find(options.model, theirs, True) if options.revision and theirs else family
+
+
+def _refuse_mistral_layout(checkpoint: Checkpoint) -> None:
+    files = one_layout([path.name for path in checkpoint.folder.glob("*.safetensors")])
+    if files and files[0].startswith(MISTRAL_WEIGHTS):
+        raise InputError(
+            f"{checkpoint.name} has its weights only in Mistral's own layout ({files[0]}), which "
+            "Transformers cannot read. Give a copy with model*.safetensors as the model, and this one as "
+            "--candidate-model."
+        )
 
 
 def default_candidate(family: Family, notes: list[str]) -> Engine:
@@ -60,7 +73,10 @@ def default_candidate(family: Family, notes: list[str]) -> Engine:
 def default_dtype(options: Options, family: Family, recorded: str = "") -> str:
     if options.dtype != "auto":
         return options.dtype
-    return recorded or (family.checkpoint.dtype if has_nvidia_gpu() else "float32")
+    if recorded or not has_nvidia_gpu():
+        return recorded or "float32"
+    own = family.checkpoint.dtype
+    return "bfloat16" if own == "float32" and family.checkpoint.lacks_float32_on_gpu else own
 
 
 def make_side(

@@ -99,6 +99,7 @@ def pixel_finding(
     reference: Sequence[np.ndarray], candidate: Sequence[np.ndarray], dtypes: Sequence[str]
 ) -> Finding | None:
     """Engines batch and pad the same tiles differently, so only a tile's own shape has to agree."""
+    reference, candidate = without_filler(reference, candidate)
     ours, theirs = flatten(reference), flatten(candidate)
     is_padded = len(ours) != len(theirs)
     if is_padded:
@@ -117,6 +118,43 @@ def pixel_finding(
     facts |= {"reference": ours[worst].item(), "candidate": theirs[worst].item()}
     size, allowance = float(gaps[worst]), float(allowed[worst])
     return Finding("pixels", size=size, allowance=allowance, code="pixel_values", facts=facts)
+
+
+def without_filler(
+    reference: Sequence[np.ndarray], candidate: Sequence[np.ndarray]
+) -> tuple[Sequence[np.ndarray], Sequence[np.ndarray]]:
+    """Both sides' tiles, less those that only fill an image up to the size of its batch.
+
+    A side that fills before it normalises has plain black tiles there, and so may a real image. So a plain
+    tile at an image's end is left out only where the other side has fewer, and not that one.
+    """
+    sides = [_tiles(reference), _tiles(candidate)]
+    shorter, longer = sorted(sides, key=len)
+    if not shorter or len(shorter) == len(longer):
+        return reference, candidate
+    surplus, kept = len(longer) - len(shorter), 0
+    while surplus and kept < len(longer):
+        tile, is_spare = longer[kept]
+        other = shorter[kept][0] if kept < len(shorter) else None
+        is_matched = other is not None and other.shape == tile.shape and abs(other - tile).max() < FEW_LEVELS
+        if is_spare and not is_matched:
+            del longer[kept]
+            surplus -= 1
+        else:
+            kept += 1
+    ours, theirs = ([tile[None] for tile, _ in side] for side in sides)
+    return (reference, candidate) if surplus else (ours, theirs)
+
+
+def _tiles(tensors: Sequence[np.ndarray]) -> list[tuple[np.ndarray, bool]]:
+    """Each tile that is not zeros, and whether it and the rest of its image are each of one colour."""
+    if not all(tensor.ndim > 3 and tensor.size for tensor in tensors):
+        return []
+    found = []
+    for image in (image for tensor in tensors for image in tensor.reshape(-1, *tensor.shape[-4:])):
+        is_plain = (image == image[:, :, :1, :1]).all(axis=(1, 2, 3))
+        found += [(tile, bool(is_plain[at:].all())) for at, tile in enumerate(image) if tile.any()]
+    return found
 
 
 def _same_tiles(reference: Sequence[np.ndarray], candidate: Sequence[np.ndarray]) -> bool:

@@ -16,6 +16,7 @@ from harness.core.errors import InputError
 from harness.core.files import cache_folder, digest, write_atomic
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+MISTRAL_WEIGHTS = "consolidated"
 
 
 @dataclass(frozen=True)
@@ -146,9 +147,35 @@ class Checkpoint:
     def kv_values(self) -> int:
         """How many numbers the KV cache keeps for a token, with Llama's defaults for what is not given."""
         heads = self._first("num_attention_heads", "n_head", "decoder_attention_heads") or 32
-        width = self._first("hidden_size", "n_embd", "d_model") or 4096
         kv_heads = self._first("num_key_value_heads") or heads
-        return 2 * self.layers * kv_heads * (self._first("head_dim") or width // heads)
+        return 2 * self.layers * kv_heads * (self._first("head_dim") or self.width // heads)
+
+    @property
+    def encoder_tokens(self) -> int:
+        """How many an encoder adds to the KV cache for each sequence, whatever its prompt."""
+        return (self._first("max_source_positions") or 0) if self.config.get("is_encoder_decoder") else 0
+
+    @property
+    def state_values(self) -> int:
+        """About how many numbers its recurrent layers keep for each sequence. 0 if it has none."""
+        size = self._first("mamba_d_state", "ssm_state_size", "state_size", "linear_key_head_dim")
+        kinds = set(self.text_config.get("layer_types") or ()) & {"conv", "linear_attention"}
+        if not (size or kinds):
+            return 0
+        return self.layers * (self._first("mamba_d_ssm") or 2 * self.width) * (size or 4)
+
+    @property
+    def lacks_float32_on_gpu(self) -> bool:
+        """It has latent attention or Gated DeltaNet, whose GPU kernels in vLLM take only 16 bits."""
+        return bool(self._first("kv_lora_rank", "linear_key_head_dim"))
+
+    @property
+    def width(self) -> int:
+        return self._first("hidden_size", "n_embd", "d_model") or 4096
+
+    @property
+    def mlp_width(self) -> int:
+        return self._first("intermediate_size", "n_inner", "decoder_ffn_dim") or 4 * self.width
 
     @property
     def end_tokens(self) -> list[int]:
@@ -159,7 +186,8 @@ class Checkpoint:
     def weight_bytes(self) -> int:
         """The size of its weights as stored, counting one format if it has several."""
         for suffix in WEIGHT_SUFFIXES:
-            if size := sum(path.stat().st_size for path in self.folder.glob(f"*{suffix}")):
+            files = one_layout([path.name for path in self.folder.glob(f"*{suffix}")])
+            if size := sum((self.folder / file).stat().st_size for file in files):
                 return size
         return 0
 
@@ -177,6 +205,11 @@ class Checkpoint:
     def _first(self, *keys: str) -> int | None:
         values = (self.text_config.get(key) for key in keys)
         return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+def one_layout(weight_files: list[str]) -> list[str]:
+    """Mistral's checkpoints hold a second copy of the weights, in a layout of their own."""
+    return [file for file in weight_files if not file.startswith(MISTRAL_WEIGHTS)] or weight_files
 
 
 def _file_digest(path: Path) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from harness.core.checkpoint import WEIGHT_SUFFIXES, Checkpoint
+from harness.core.checkpoint import WEIGHT_SUFFIXES, Checkpoint, one_layout
 from harness.core.errors import EngineError, InputError
 
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm", ".bpe", ".vocab", ".codes")
@@ -34,6 +34,11 @@ def find_checkpoint(
     else:
         folder = _download(name, revision, weights)
         checkpoint = Checkpoint(name, folder, folder.name)
+    if config and not checkpoint.config and checkpoint.read("params.json"):
+        raise InputError(
+            f"{name} is only in Mistral's own format, which Transformers cannot read. Give a copy that has "
+            "config.json and model*.safetensors too, as most of Mistral's on the Hub do."
+        )
     if config and not checkpoint.config:
         raise InputError(f"{name} has no config.json. Give a checkpoint in the format of Transformers.")
     if weights and not checkpoint.weight_bytes:
@@ -94,6 +99,5 @@ def _wanted(files: list[str], weights: bool) -> list[str]:
     for suffix in WEIGHT_SUFFIXES if weights else ():
         found = [file for file in top if PurePosixPath(file).suffix == suffix]
         if found:
-            # Mistral's checkpoints hold a second copy in a layout of their own.
-            return wanted + ([file for file in found if not file.startswith("consolidated")] or found)
+            return wanted + one_layout(found)
     return wanted

@@ -20,6 +20,8 @@ from harness.families import Family
 
 Traces = Iterator[tuple[Job, Trace]]
 """Each job with its trace, in the order in which they finish."""
+Footprint = dict[int, int]
+"""The bytes that an engine needs on each of this machine's GPUs, by number. With no GPU, 0 is the RAM."""
 
 
 class Capability(Enum):
@@ -151,6 +153,5 @@ class Session(ABC):
         raise EngineError("This engine does not hand out its model.")
 
     @property
-    def footprint(self) -> tuple[int, int | None]:
-        """The bytes that it needs on this machine, and over how many GPUs. None is all of them."""
-        return 0, None
+    def footprint(self) -> Footprint:
+        return {}

@@ -17,7 +17,7 @@ from harness.core.files import cache_folder, digest
 from harness.core.job import Job
 from harness.core.result import Setup
 from harness.core.trace import Capture, Target
-from harness.engines.base import Session, Side, Traces
+from harness.engines.base import Footprint, Session, Side, Traces
 from harness.engines.bundle import Damaged, portable, read_bundle, restore, write_bundle
 from harness.engines.capacity import Capacity
 from harness.engines.local import LocalSession
@@ -38,7 +38,7 @@ class CachedSession(Session):
         """Bytes written since the cache was last measured, which takes a look at each of its files."""
 
     @property
-    def footprint(self) -> tuple[int, int | None]:
+    def footprint(self) -> Footprint:
         return self._live.footprint
 
     def prepare(self, jobs: Sequence[Job]) -> None:

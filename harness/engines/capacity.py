@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
+from harness.core.job import BATCH_SIZE
 from harness.core.trace import Request
 
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
@@ -20,11 +21,12 @@ class Capacity:
     context: int = SMALLEST_CONTEXT
     images: int = 4
     logprobs: int = 20
+    sequences: int = 16
     kv_factor: int = 1
 
-    def covering(self, requests: Iterable[Request]) -> Capacity:
+    def covering(self, requests: Sequence[Request]) -> Capacity:
         """An image's tokens are known only once it is processed. The engine asks for more if need be."""
-        found = [astuple(self)]
+        found, sequences = [astuple(self)], BATCH_SIZE if len(requests) > self.sequences else 1
         for request in requests:
             text = json.dumps(
                 [request.messages, request.prompt, request.answer, request.chat], ensure_ascii=False
@@ -34,7 +36,7 @@ class Capacity:
                 len(text.encode(errors="replace")), len(request.prompt_ids or ()), request.length or 0
             )
             logprobs = max(request.num_logprobs, request.num_prompt_logprobs or 0)
-            found.append((round_up(prompt + request.max_tokens), len(request.images), logprobs, 1))
+            found.append((round_up(prompt + request.max_tokens), len(request.images), logprobs, sequences, 1))
         return Capacity(*map(max, zip(*found, strict=True)))
 
 

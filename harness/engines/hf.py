@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from harness.engines.base import Capability, Session, Side
+from harness.engines.base import Capability, Footprint, Session, Side
 from harness.engines.cache import CachedSession, can_cache
 from harness.engines.capacity import Capacity
 from harness.engines.local import LocalEngine
+from harness.engines.pool import Memory
 
 
 class HfEngine(LocalEngine):
@@ -25,7 +26,10 @@ class HfEngine(LocalEngine):
         with self.lease(side) as session:
             yield CachedSession(session) if side.cached and can_cache(side) else session
 
-    def load_arguments(self, side: Side, capacity: Capacity, total_memory: int = 1) -> dict[str, Any]:
+    def placement(self, footprint: Footprint, devices: Sequence[Memory]) -> dict[str, Any]:
+        return {"gpus": list(footprint), "own_process": True}
+
+    def load_arguments(self, side: Side, capacity: Capacity) -> dict[str, Any]:
         return {
             **super().load_arguments(side, capacity),
             "hub_name": side.checkpoint.name if side.checkpoint.revision else "",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import re
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -18,9 +19,9 @@ from harness.core.progress import say
 from harness.core.result import Setup
 from harness.core.secrets import hide
 from harness.core.trace import Capture, Target, Trace, load_array
-from harness.engines.base import Capability, Engine, Session, Side, Traces
+from harness.engines.base import Capability, Engine, Footprint, Session, Side, Traces
 from harness.engines.capacity import DTYPE_BYTES, GIB, Capacity, round_up
-from harness.engines.pool import shared_pool
+from harness.engines.pool import Memory, shared_pool
 from harness.engines.process import Worker, WorkerError
 from harness.environments import Environment, resolve_environment, validate_where
 
@@ -59,12 +60,22 @@ class LocalEngine(Engine):
     def lease(self, side: Side) -> Iterator[LocalSession]:
         """A session from an earlier check if one fits. Every call to it begins by resetting its caches."""
         with shared_pool().lease(self._key(side), self.environment, LocalSession(self, side)) as session:
-            session.side, session.incidents = side, []
+            session.side, session.incidents, session.notes = side, [], []
             yield session
 
-    def devices(self, side: Side) -> int | None:
-        """How many GPUs it spreads over. None is all that it needs."""
-        return None
+    def ranks(self, side: Side) -> int:
+        return 1
+
+    def footprint(self, side: Side, capacity: Capacity, devices: Sequence[Memory]) -> Footprint:
+        """The fewest devices that hold it, the emptiest first. Of equal ones the last, away from vLLM."""
+        needed = self.memory(side, capacity)
+        ranked = sorted(range(len(devices)), key=lambda at: (devices[at].free // GIB, at), reverse=True)
+        chosen: list[int] = []
+        for at in ranked:
+            chosen.append(at)
+            if needed < 0.9 * sum(devices[one].total for one in chosen):
+                break
+        return dict.fromkeys(sorted(chosen), needed // len(chosen)) if needed else {}
 
     def memory(self, side: Side, capacity: Capacity) -> int:
         """An estimate in bytes, with room for activations."""
@@ -72,9 +83,13 @@ class LocalEngine(Engine):
         widening = 1 if checkpoint.quantised else DTYPE_BYTES[side.dtype] / DTYPE_BYTES[checkpoint.dtype]
         return int(1.15 * checkpoint.weight_bytes * widening) + GIB if side.weights else 0
 
-    def load_arguments(self, side: Side, capacity: Capacity, total_memory: int = 1) -> dict[str, Any]:
+    def load_arguments(self, side: Side, capacity: Capacity) -> dict[str, Any]:
         """For its worker's `Backend`."""
         return {"folder": str(side.checkpoint.folder), "dtype": side.dtype, "weights": side.weights}
+
+    def placement(self, footprint: Footprint, devices: Sequence[Memory]) -> dict[str, Any]:
+        """More arguments for the `Backend`, which say where it goes and change nothing that it computes."""
+        return {}
 
     def _key(self, side: Side) -> str:
         """Equal for sides that one process can serve."""
@@ -95,15 +110,18 @@ class LocalSession(Session):
         self.engine, self.capacity = engine, Capacity()
         self.worker: Worker | None = None
         self.loading = False
+        self._taken: Footprint = {}
         self._described: dict[str, Any] | None = None
 
     @property
-    def footprint(self) -> tuple[int, int | None]:
-        return self.engine.memory(self.side, self.capacity), self.engine.devices(self.side)
+    def footprint(self) -> Footprint:
+        if self.worker is None:
+            return self.engine.footprint(self.side, self.capacity, shared_pool().unpromised())
+        return self._taken
 
     def prepare(self, jobs: Sequence[Job]) -> None:
-        self._resize(self.capacity.covering(job.request for job in jobs))
-        if self.worker is None and shared_pool().has_room(*self.footprint):
+        self._resize(self.capacity.covering([job.request for job in jobs]))
+        if self.worker is None and shared_pool().has_room(self.footprint):
             self._begin()
 
     def setup(self) -> Setup:
@@ -120,14 +138,14 @@ class LocalSession(Session):
     def start(self) -> Worker:
         """Wait until it is loaded."""
         if self.worker is None:
-            shared_pool().make_room(*self.footprint)
+            shared_pool().make_room(self.footprint)
         worker = self.worker or self._begin()
         if self.loading:
             try:
                 self._described = _value(self._answer(worker))
             except WorkerError as error:
                 # The cache's size is an estimate, which falls short for state-space and hybrid models.
-                if "KV cache" not in error.cause or self.capacity.kv_factor >= 16:
+                if not re.search("KV cache|Mamba cache", error.cause) or self.capacity.kv_factor >= 16:
                     raise
                 self._resize(replace(self.capacity, kv_factor=self.capacity.kv_factor * 4))
                 return self.start()
@@ -135,7 +153,7 @@ class LocalSession(Session):
         return worker
 
     def stop(self, *, gently: bool = True) -> None:
-        worker, has_ranks = self.worker, (self.engine.devices(self.side) or 1) > 1 and not self.loading
+        worker, has_ranks = self.worker, self.engine.ranks(self.side) > 1 and not self.loading
         self.worker, self.loading = None, False
         if worker is None:
             return
@@ -203,9 +221,15 @@ class LocalSession(Session):
         engine, pool = self.engine, shared_pool()
         if self.patched:
             raise EngineError(f"{engine.title} has ended, and a fresh one would lack what apply_model did.")
-        self.worker = Worker(pool.launcher(engine.backend, engine.environment), engine.title)
-        self.loading, total = True, pool.memory(engine.devices(self.side))[1]
-        self.worker.send("load", self.side.timeout, **engine.load_arguments(self.side, self.capacity, total))
+        self._taken = self.footprint
+        arguments = engine.load_arguments(self.side, self.capacity) | engine.placement(
+            self._taken, pool.memory()
+        )
+        self.worker, self.loading = (
+            Worker(pool.launcher(engine.backend, engine.environment), engine.title),
+            True,
+        )
+        self.worker.send("load", self.side.timeout, **arguments)
         return self.worker
 
     def _resize(self, capacity: Capacity) -> None:
@@ -229,7 +253,9 @@ class LocalSession(Session):
     def _traces(self, method: str, jobs: Sequence[Job], spool: Path | None, **options: Any) -> Traces:
         requests = [job.request for job in jobs]
         for item in self._stream(method, requests=requests, spool=spool and str(spool), **options):
-            if item is not None:
+            if isinstance(item, str):
+                self.notes.append(item)
+            elif item is not None:
                 yield jobs[item[0]], Trace.from_json(item[1])
 
     def _surviving(self, jobs: Sequence[Job], run: Callable[[Sequence[Job]], Traces]) -> Traces:

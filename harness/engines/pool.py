@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import atexit
 import json
+import math
 import os
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import psutil
 
+from harness.engines.base import Footprint
 from harness.engines.process import Launcher, Worker, worker_variables
 from harness.engines.scratch import scratch_folder
 from harness.environments import Environment
@@ -25,6 +28,11 @@ SET_BY_IMPORTS = ("TORCHINDUCTOR_CACHE_DIR", "KMP_", "CUDA_MODULE_LOADING", "QT_
 """Variables that appear when a test's own process imports torch, and are no wish for another engine."""
 
 
+class Memory(NamedTuple):
+    free: int
+    total: int
+
+
 class Tenant(Protocol):
     """What the pool needs to know of a session."""
 
@@ -33,7 +41,7 @@ class Tenant(Protocol):
     patched: bool
 
     @property
-    def footprint(self) -> tuple[int, int | None]: ...
+    def footprint(self) -> Footprint: ...
 
     def stop(self) -> None: ...
 
@@ -79,35 +87,38 @@ class Pool:
             self._launchers.pop(next(iter(self._launchers))).close()
         return self._launchers[key]
 
-    def memory(self, devices: int | None = None) -> tuple[int, int]:
-        """Free and total bytes, on the first `devices` GPUs or else in RAM."""
-        if has_nvidia_gpu() and (gpus := gpu_memory()[:devices]):
-            return sum(free for free, _ in gpus), sum(total for _, total in gpus)
+    def memory(self) -> list[Memory]:
+        """Of each GPU, or else of the RAM."""
+        if has_nvidia_gpu() and (gpus := gpu_memory()):
+            return [Memory(*gpu) for gpu in gpus]
         ram = psutil.virtual_memory()
-        return ram.available, ram.total
+        return [Memory(ram.available, ram.total)]
 
-    def has_room(self, needed: int, devices: int | None) -> bool:
-        promised = sum(engine.footprint[0] for engine in self._leased if engine.loading)
-        return self.memory(devices)[0] - promised >= needed
+    def unpromised(self) -> list[Memory]:
+        """The same, less what the engines that are loading will take."""
+        promised = _sum([engine.footprint for engine in self._leased if engine.loading])
+        return [Memory(free - promised[at], total) for at, (free, total) in enumerate(self.memory())]
 
-    def fit_together(self, footprints: Sequence[tuple[int, int | None]]) -> bool:
-        total = min((self.memory(devices)[1] for needed, devices in footprints if needed), default=1)
-        return sum(needed for needed, _ in footprints) < 0.8 * total
+    def has_room(self, needed: Footprint) -> bool:
+        return all(device.free >= needed.get(at, -math.inf) for at, device in enumerate(self.unpromised()))
 
-    def make_room(self, needed: int, devices: int | None = None) -> None:
-        """Stop engines, idle ones first, until `needed` bytes are seen to be free or none is left to stop."""
+    def fit_together(self, footprints: Sequence[Footprint]) -> bool:
+        needed = _sum(footprints)
+        return all(needed[at] < 0.8 * device.total for at, device in enumerate(self.memory()))
+
+    def make_room(self, needed: Footprint) -> None:
+        """Stop engines, idle ones first, until what is needed is seen to be free or none is left to stop."""
         for engine in [*(idle for _, idle in self._idle), *self._leased]:
-            free = self.memory(devices)[0]
-            if self.has_room(needed, devices):
+            if self.has_room(needed):
                 return
-            if engine.worker is None or engine.patched:
+            if engine.worker is None or engine.patched or not (shared := engine.footprint.keys() & needed):
                 continue
-            was_loaded = not engine.loading
+            before, held, was_loaded = self.memory(), engine.footprint, not engine.loading
             engine.stop()
             # A GPU's driver takes a moment to give a dead process's memory back.
             deadline = time.monotonic() + (SECONDS_TO_FREE_A_GPU if was_loaded and has_nvidia_gpu() else 0)
-            expected = min(needed, free + engine.footprint[0] // 2)
-            while self.memory(devices)[0] < expected and time.monotonic() < deadline:
+            expected = {at: min(needed[at], before[at].free + held[at] // 8) for at in shared}
+            while time.monotonic() < deadline and any(self.memory()[at].free < expected[at] for at in shared):
                 time.sleep(0.1)
 
     def close(self) -> None:
@@ -116,6 +127,10 @@ class Pool:
         self._idle.clear()
         while self._launchers:
             self._launchers.popitem()[1].close()
+
+
+def _sum(footprints: Sequence[Footprint]) -> Counter[int]:
+    return sum(map(Counter, footprints), Counter())
 
 
 def _surroundings(environment: Environment) -> str:

@@ -49,12 +49,17 @@ def worker_variables(environment: Environment) -> dict[str, str]:
     defaults = {
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        "NCCL_SOCKET_IFNAME": "lo",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": str(usable_cores()),
         "TOKENIZERS_PARALLELISM": "false",
         "GLIBC_TUNABLES": ALLOCATOR,
     }
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As nvidia-smi numbers them.
     fixed = {
+        # Kernels that are built on first use need the environment's ninja, activated or not.
+        "PATH": os.pathsep.join([str(environment.python.parent), os.environ.get("PATH", os.defpath)]),
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -99,10 +104,12 @@ class Launcher:
         preload = "preload" if sys.platform == "linux" and not has_nvidia_gpu() else "plain"
         descriptors = [control.fileno(), lifeline.fileno()]
         arguments = [f"harness.workers.{backend}_backend", *map(str, descriptors), preload]
+        # Transformers reads this on import. vLLM keeps its own choice, as it does for its users.
+        plain = {"USE_HUB_KERNELS": "NO"} if backend == "hf" else {}
         with control, lifeline, self.log.open("ab") as log:
             self._process = subprocess.Popen(
                 [*worker_command(environment, "launcher"), *arguments],
-                env=worker_variables(environment),
+                env=worker_variables(environment) | plain,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -5,11 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from harness.core.errors import InputError
 from harness.core.job import Job
-from harness.engines.base import Capability, Side
+from harness.engines.base import Capability, Footprint, Side
 from harness.engines.capacity import DTYPE_BYTES, GIB, Capacity
 from harness.engines.local import LocalEngine
+from harness.engines.pool import Memory
+from harness.environments.gpu import has_nvidia_gpu
+
+SAMPLER_COPIES = 4
+GRAPH_BYTES = GIB
 
 
 class VllmEngine(LocalEngine):
@@ -28,17 +35,32 @@ class VllmEngine(LocalEngine):
             )
         return super().accept(side, jobs)
 
-    def devices(self, side: Side) -> int:
+    def ranks(self, side: Side) -> int:
         given = side.engine_args
         return given.get("tensor_parallel_size", 1) * given.get("pipeline_parallel_size", 1)
 
-    def memory(self, side: Side, capacity: Capacity) -> int:
-        return super().memory(side, capacity) + (_kv_bytes(side, capacity) if side.weights else 0)
+    def footprint(self, side: Side, capacity: Capacity, devices: Sequence[Memory]) -> Footprint:
+        """The ranks share out the weights. Each has a cache and working space of its own."""
+        if not side.weights:
+            return {}
+        ranks = self.ranks(side)
+        each = self.memory(side, capacity) // ranks + _kv_bytes(side, capacity)
+        if not has_nvidia_gpu():
+            return {0: ranks * each}
+        each += _working_bytes(side)
+        # Told to take a share of the GPU, it fills that with its cache.
+        share = side.engine_args.get("gpu_memory_utilization")
+        return {at: int(share * d.total) if share else each for at, d in enumerate(devices[:ranks])}
 
-    def load_arguments(self, side: Side, capacity: Capacity, total_memory: int = 1) -> dict[str, Any]:
+    def placement(self, footprint: Footprint, devices: Sequence[Memory]) -> dict[str, Any]:
+        share = max((needed / devices[at].total for at, needed in footprint.items()), default=0)
+        return {"share": round(min(0.9, max(0.02, share)), 3)}
+
+    def load_arguments(self, side: Side, capacity: Capacity) -> dict[str, Any]:
         arguments = {
             "trust_remote_code": side.trust_remote_code,
             **side.family.engine_args,
+            **side.family.format_args(side.engine_args),
             **side.engine_args,
         }
         if side.processor_args:
@@ -47,11 +69,14 @@ class VllmEngine(LocalEngine):
         sized: dict[str, Any] = {"max_model_len": context, "max_logprobs": capacity.logprobs}
         if side.checkpoint.takes_images:
             sized["limit_mm_per_prompt"] = {"image": side.family.max_images or capacity.images, "video": 0}
+        if side.checkpoint.state_values:
+            # vLLM wants a state for each sequence that it might run, which is 1,024 on a large GPU.
+            sized["max_num_seqs"] = capacity.sequences
         sizing = {
             "arguments": sized,
             "can_grow": "max_model_len" in arguments or context != side.checkpoint.context,
             "kv_bytes": _kv_bytes(side, capacity),
-            "share": round(min(0.9, max(0.02, self.memory(side, capacity) / total_memory)), 3),
+            "lacks_float32_on_gpu": side.checkpoint.lacks_float32_on_gpu,
         }
         common = super().load_arguments(side, capacity)
         return {**common, "sizing": sizing, "arguments": arguments, "normalisation": _normalisation(side)}
@@ -65,14 +90,28 @@ def _context(side: Side, capacity: Capacity) -> int:
 
 
 def _kv_bytes(side: Side, capacity: Capacity) -> int:
-    """The longest case must fit. Beyond that, room for a batch is worth up to a GiB."""
-    token = side.checkpoint.kv_values * DTYPE_BYTES[side.dtype]
-    return capacity.kv_factor * ((_context(side, capacity) + 512) * token + min(6144 * token, GIB))
+    """The longest case must fit, and each sequence's state. Beyond that, a batch is worth up to a GiB."""
+    checkpoint = side.checkpoint
+    token = checkpoint.kv_values * DTYPE_BYTES[side.dtype]
+    longest = _context(side, capacity) + checkpoint.encoder_tokens + 512
+    states = 4 * checkpoint.state_values * side.engine_args.get("max_num_seqs", capacity.sequences)
+    return capacity.kv_factor * (longest * token + min(6144 * token, GIB) + states)
 
 
-def _normalisation(side: Side) -> dict[str, Any] | None:
-    config = {**side.checkpoint.image_processor_config, **side.processor_args}
-    if "image_mean" not in config or "image_std" not in config:
-        return None
-    scale = config.get("rescale_factor", 1 / 255)
-    return {"mean": config["image_mean"], "std": config["image_std"], "scale": scale}
+def _working_bytes(side: Side) -> int:
+    """On a GPU, vLLM starts with a trial of its largest batch. These are a large GPU's default sizes."""
+    given, checkpoint = side.engine_args, side.checkpoint
+    tokens, sequences = given.get("max_num_batched_tokens") or 16384, given.get("max_num_seqs") or 1024
+    activations = tokens * (3 * checkpoint.mlp_width + 4 * checkpoint.width) * DTYPE_BYTES[side.dtype]
+    logits = sequences * checkpoint.text_config.get("vocab_size", 1 << 17) * 4 * SAMPLER_COPIES
+    return max(activations, logits) + (0 if given.get("enforce_eager") else GRAPH_BYTES)
+
+
+def _normalisation(side: Side) -> dict[str, Any]:
+    """For bytes that vLLM would normalise on its device, where its own module for that cannot be seen."""
+    config = side.checkpoint.image_processor_config
+    normalises = config.get("do_normalize", True) and "image_mean" in config and "image_std" in config
+    mean, std = (config["image_mean"], config["image_std"]) if normalises else ([0.0], [1.0])
+    scale = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0
+    mean, std = np.asarray(mean).ravel(), np.asarray(std).ravel()
+    return {"weight": (scale / std).tolist(), "bias": (-mean / std).tolist()}

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from harness.core.case import IMAGE_MARK, Turn
+from harness.core.checkpoint import Checkpoint, one_layout
 
 if TYPE_CHECKING:
     import numpy as np
     from PIL import Image
 
-    from harness.core.checkpoint import Checkpoint
+HF_FORMAT = {"config_format": "hf", "load_format": "hf", "tokenizer_mode": "hf"}
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,13 @@ class Family:
     def sanitize(self, text: str) -> str:
         """Remove what the engines print differently by convention. It is applied to both sides' text."""
         return text
+
+    def format_args(self, given: Mapping[str, Any]) -> dict[str, str]:
+        """Has vLLM read the files that Transformers reads, where it would prefer Mistral's own."""
+        if any(given.get(name) == "mistral" for name in HF_FORMAT):
+            return {}
+        files = [path.name for path in self.checkpoint.folder.glob("*.safetensors")]
+        return dict(HF_FORMAT) if one_layout(files) != files else {}
 
     def has_vllm_plugin(self) -> bool:
         """Whether a plugin is installed that lets a vLLM after `last_vllm` run it."""

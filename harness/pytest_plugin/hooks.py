@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from harness.vllm_compat.vllm import VllmRunner
 
 ENGINE_FIXTURES = {"parity", "hf_runner", "vllm_runner"}
+PLACE_VARIABLE = "VLLM_PARITY_PLACE"
 OPTIONS = pytest.StashKey[dict[str, Any]]()
 RESULTS = pytest.StashKey[list[str]]()
 
@@ -40,6 +42,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     add("--parity-json", metavar="FILE", help="Save all results of the run as JSON.")
     add("--parity-html", metavar="FILE", help="Save one HTML report of the run.")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """CUDA reads its list of GPUs once, so a worker takes its own before any conftest or test is imported."""
+    if place := os.environ.pop(PLACE_VARIABLE, None):
+        from harness.pytest_plugin import placement
+
+        early_config.stash[placement.PLACE] = place
+        if placement.mentions(early_config, ENGINE_FIXTURES):
+            placement.take_share(early_config)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -77,17 +90,15 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes(config: pytest.Config, specs: list[Any]) -> None:
-    from harness.pytest_plugin.placement import SPECS
+    from harness.pytest_plugin.placement import places
 
-    config.stash[SPECS] = list(specs)
+    for spec, place in zip(specs, places(specs), strict=True):
+        spec.env[PLACE_VARIABLE] = place
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
-    from harness.pytest_plugin.placement import place_on_machine
-
     node.workerinput["parity_groups"] = node.config.getoption("dist") == "loadgroup"
-    node.workerinput["parity_place"] = place_on_machine(node)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -103,7 +114,7 @@ def pytest_collection_modifyitems(
 
     models = {item: placement.model_of(item) for item in ours}
     if ours and hasattr(config, "workerinput"):
-        placement.take_share(*config.workerinput.get("parity_place", (0, 1)))
+        placement.take_share(config)
         placement.mark_groups(models)
     yield
     if shard:

@@ -7,14 +7,15 @@ import inspect
 import os
 import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-SPECS = pytest.StashKey[list[Any]]()
+PLACE = pytest.StashKey[str]()
+"""As `places` gives it, until the worker has taken its share."""
 GROUP_PREFIX = "parity-"
 MODEL_PARAMETERS = ("model", "model_name", "model_id", "model_path", "checkpoint")
 
@@ -67,27 +68,43 @@ def keep_shard(
     items[:] = [item for item in items if keys[item] in ours]
 
 
-def place_on_machine(node: Any) -> tuple[int, int]:
-    """A worker's number among those on its machine, and how many they are."""
-
-    def machine(spec: Any) -> str:
-        return spec.ssh or (spec.socket or "").rpartition(":")[0] or spec.via or ""
-
-    own = node.gateway.spec
-    neighbours = [spec for spec in node.config.stash.get(SPECS, []) if machine(spec) == machine(own)]
-    # A worker that replaces a crashed one is given its spec, and so its place.
-    return next((at for at, spec in enumerate(neighbours) if spec is own), 0), max(1, len(neighbours))
+def places(specs: Sequence[Any]) -> list[str]:
+    """For each worker, `I/N`: its number among those on its machine, and how many they are."""
+    machines = [spec.ssh or (spec.socket or "").rpartition(":")[0] or spec.via or "" for spec in specs]
+    return [
+        f"{machines[:at].count(machine)}/{machines.count(machine)}" for at, machine in enumerate(machines)
+    ]
 
 
-def take_share(place: int, count: int) -> None:
+def mentions(config: pytest.Config, fixtures: Collection[str]) -> bool:
+    """Whether a file that may be collected names one of these. Other runs keep all their GPUs and cores."""
+    asks = re.compile(rf"[(,\s]({'|'.join(fixtures)})\s*[,):]".encode())
+    given = [argument.partition("::")[0] for argument in config.known_args_namespace.file_or_dir]
+    for path in [*map(Path, given)] or [config.rootpath / p for p in config.getini("testpaths")] or [Path()]:
+        files = [path] if path.is_file() else []
+        for folder, folders, names in os.walk(path):
+            folders[:] = [] if "pyvenv.cfg" in names else [name for name in folders if name[0] != "."]
+            files += [Path(folder, name) for name in names if "test" in name and name.endswith(".py")]
+        if any(file.is_file() and asks.search(file.read_bytes()) for file in files):
+            return True
+    return False
+
+
+def take_share(config: pytest.Config) -> None:
     """Keep this worker, and the engines that it starts, to its own GPUs and its share of the cores."""
     from harness.engines.process import usable_cores
     from harness.environments.gpu import gpu_memory
 
+    if PLACE not in config.stash:
+        return
+    place, count = map(int, config.stash[PLACE].split("/"))
+    del config.stash[PLACE]
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",") if visible else [str(index) for index in range(len(gpu_memory()))]
     if gpus and count > 1:
+        if not visible:
+            os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # As nvidia-smi numbers them.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share_of(gpus, place, count))
 
 

@@ -6,7 +6,7 @@ import textwrap
 import unicodedata
 from collections.abc import Iterator
 
-from harness.core.result import IN_PROMPT, STAGES, Explanation, Finding, Result, RolloutFigures, Stage
+from harness.core.result import IN_PROMPT, STAGES, Explanation, Finding, Result, RolloutFigures, Setup, Stage
 
 FINDINGS_SHOWN = 3
 ERRORS_SHOWN = 6
@@ -14,6 +14,11 @@ WIDTH = 110
 UNPRINTABLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 INDENT = " " * 12
 BARS = "▁▂▃▄▅▆▇█"
+IMPLEMENTATIONS = {
+    "vllm": "vLLM's own code",
+    "transformers": "Transformers' code",
+    "plugin": "a plugin's code",
+}
 
 
 class ReadableResult(Result):
@@ -36,6 +41,9 @@ def render(result: Result) -> str:
             f"{result.allowance.reason}. A mean error above {result.figures.detectable:.2g} nats would "
             "be reported.",
         )
+    for side, setup in (("Candidate", result.candidate), ("Reference", result.reference)):
+        if setup and "implementation" in setup.settings:
+            lines += _labelled(side, how_it_ran(setup))
     if result.changes:
         lines += [
             "Changed, from the reference to the candidate:",
@@ -65,6 +73,18 @@ def headline(result: Result) -> str:
         title += f" ({refused} of {len(result.cases)} cases refused by both sides)"
     sides = " against ".join(setup.label for setup in (result.candidate, result.reference) if setup)
     return one_line(f"{title}: {', '.join(filter(None, [result.model, sides, result.dtype]))}")
+
+
+def how_it_ran(setup: Setup) -> str:
+    settings, code = setup.settings, IMPLEMENTATIONS.get(setup.settings["implementation"])
+    parts = [
+        f"{code} ({settings.get('model class')}) on {setup.device}",
+        f"attention by {settings['attention back end']}" if settings.get("attention back end") else "",
+        "compiled" if settings.get("compiled") else "not compiled",
+        "CUDA graphs" if settings.get("CUDA graphs") else "",
+        f"TF32 {settings['TF32']}" if "TF32" in settings else "",
+    ]
+    return ", ".join(filter(None, parts)) + "."
 
 
 def printable(text: str) -> str:

@@ -174,6 +174,8 @@ SENTENCES = {
     "not_split": "The candidate's prefill budget cannot be lowered, so no prompt was split across steps.",
     "front_end_pixels": "In {count} cases the tensors that reached vLLM's model could not be seen, so the "
     "pixels stage used those that its processor made. A later change to them shows only in the logprobs.",
+    "transformers_back_end": "vLLM ran this model on Transformers' own modelling code. Agreement covers "
+    "vLLM's attention, cache, loading, inputs and sampling, and is no second opinion on the model's code.",
     "same_engine": "Both sides are the same engine with the same settings, so this shows only that it "
     "repeats itself.",
     "change": "{name}: {old:setting} -> {new:setting}",

@@ -59,8 +59,10 @@ class HfRunner(Runner):
         side = self._side(engine, self._family)
         from harness.workers.hf_backend import Backend
 
-        shared_pool().make_room(engine.memory(side, Capacity()))
-        arguments = engine.load_arguments(side, Capacity())
+        # It runs in the test's own process, whose tensors go to the first GPU.
+        footprint = dict(enumerate(engine.footprint(side, Capacity(), shared_pool().memory()).values()))
+        shared_pool().make_room(footprint)
+        arguments = {**engine.load_arguments(side, Capacity()), "gpus": list(footprint)}
         self._backend = Backend(**arguments, auto_cls=auto_cls, model_kwargs=model_kwargs)
 
     def __exit__(self, *error: object) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import pkgutil
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -26,6 +27,8 @@ from harness.workers.tokenizer_file import TokenizerFile
 
 # Transformers imports these on first use. Named here, they are imported once, by the launcher.
 _PRELOADED = transformers.AutoProcessor, transformers.AutoModelForCausalLM, transformers.PreTrainedModel
+KERNEL_PACKAGES = ("mamba_ssm", "causal_conv1d", "fla")
+"""Transformers uses these in place of its own code if it can import them. vLLM's kernels derive from them."""
 
 
 class Backend:
@@ -39,9 +42,14 @@ class Backend:
         context: int | None = None,
         processor_args: dict[str, Any] | None = None,
         text_skips_processor: bool = False,
+        own_process: bool = False,
         **options: Any,
     ) -> None:
+        if own_process and not options["trust_remote_code"]:
+            sys.modules.update(dict.fromkeys(KERNEL_PACKAGES))  # type: ignore[arg-type]
         self.dtype = getattr(torch, dtype)
+        if own_process and loading.device() == "cuda" and options["gpus"]:
+            torch.cuda.set_device(options["gpus"][0])
         load = pkgutil.resolve_name(loader)
         self.config, self.processor, self.model = load(folder, self.dtype, loading.Asked(**options))
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
@@ -60,13 +68,14 @@ class Backend:
 
     def describe(self) -> dict[str, Any]:
         device = loading.device()
+        tf32 = {"TF32": "off"} if device == "cuda" else {}
         return {
             "engine": "transformers",
             "version": transformers.__version__,
             "dtype": str(self.dtype).removeprefix("torch."),
             "device": torch.cuda.get_device_name() if device == "cuda" else device,
             "packages": {name: found for name, found in package_versions().items() if "vllm" not in name},
-            "settings": {**config_settings(self.config), "end tokens": sorted(self.end_tokens)},
+            "settings": {**config_settings(self.config), "end tokens": sorted(self.end_tokens), **tf32},
         }
 
     @property

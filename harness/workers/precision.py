@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,6 +10,24 @@ from typing import Any
 import torch
 
 FLOAT32_STEP = 2.0**-23
+TF32_OFF = {
+    "NVIDIA_TF32_OVERRIDE": "0",  # cuDNN and cuBLAS
+    "TRITON_F32_DEFAULT": "ieee",
+    "VLLM_FLOAT32_MATMUL_PRECISION": "highest",
+}
+
+
+def turn_off_tf32() -> str:
+    """For a whole engine, before it starts its ranks and captures its graphs. Says what is in force.
+
+    A user who sets one of these variables otherwise wants TF32 checked, so then nothing is changed.
+    """
+    if own := [f"{k}={os.environ[k]}" for k, off in TF32_OFF.items() if os.environ.get(k, off) != off]:
+        return f"left on, as asked by {' and '.join(own)}"
+    os.environ.update(TF32_OFF)
+    # Parts of torch fail on reading this older switch once the newer ones have been set, but not the reverse.
+    torch.backends.cudnn.allow_tf32 = False
+    return "off"
 
 
 @contextmanager
@@ -17,7 +36,8 @@ def full_float32() -> Iterator[None]:
     backends = torch.backends
     switches: list[tuple[Any, str, Any]]
     if hasattr(backends.cuda.matmul, "fp32_precision"):
-        owners = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
+        owners = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+        owners += [backends.mkldnn.matmul, backends.mkldnn.conv]
         switches = [(owner, "fp32_precision", "ieee") for owner in owners]
     else:
         switches = [(backends.cuda.matmul, "allow_tf32", False), (backends.cudnn, "allow_tf32", False)]

@@ -1,7 +1,7 @@
 """Answers calls from the checking process, one line of JSON each way.
 
-A call names a method of the backend. A method that is a generator sends each `item` as it comes, and an
-item of None only shows that the engine is still at work.
+A call names a method of the backend. A method that is a generator sends each `item` as it comes. An item
+of None only shows that the engine has made progress, and one that is text is a note for the result.
 """
 
 from __future__ import annotations

@@ -20,11 +20,11 @@ def to_array(tensor: Any, normalisation: Mapping[str, Any] | None = None) -> np.
     array = tensor.detach().cpu().float().numpy()
     if tensor.is_floating_point() or not normalisation:
         return array
-    mean, std = (np.asarray(normalisation[key], np.float32).reshape(-1, 1) for key in ("mean", "std"))
+    weight, bias = (np.asarray(normalisation[key], np.float32).reshape(-1, 1) for key in ("weight", "bias"))
     # Flattened patches hold their channels one after another, and so do whole images.
-    size = array.shape[-1] if array.ndim == 2 else int(np.prod(array.shape[-3:]))
-    channels = array.reshape(-1, len(mean), size // len(mean))
-    return ((channels * np.float32(normalisation["scale"]) - mean) / std).reshape(array.shape)
+    is_image = array.ndim > 2 and array.shape[-3] == len(weight)
+    size = int(np.prod(array.shape[-3:])) if is_image else array.shape[-1]
+    return (array.reshape(-1, len(weight), size // len(weight)) * weight + bias).reshape(array.shape)
 
 
 def _leaves(value: Any) -> list[Any]:

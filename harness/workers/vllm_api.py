@@ -1,4 +1,5 @@
-"""All that depends on vLLM's version. The rest of the worker speaks to vLLM through this module.
+"""Starting vLLM and giving it requests. With `vllm_model`, `vllm_steps` and `vllm_registry`, this is all
+that depends on its version.
 
 There are two generations. Releases with a renderer turn a prompt into the engine's input in one call.
 Before them, as in 0.8.5, the engine's own preprocessor does it while a request is added.
@@ -13,8 +14,8 @@ import math
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -53,6 +54,16 @@ def default_arguments(kv_bytes: int, memory_share: float, given: dict[str, Any])
 
 def on_cpu() -> bool:
     return bool(current_platform.is_cpu())
+
+
+def on_gpu() -> bool:
+    return current_platform.is_cuda_alike() or "NVIDIA" in device_name()
+
+
+def device_name() -> str:
+    with suppress(NotImplementedError):  # A plugin's platform need not say.
+        return "cpu" if on_cpu() else str(current_platform.get_device_name())
+    return str(current_platform.device_name)
 
 
 def start(arguments: dict[str, Any]) -> Any:
@@ -231,12 +242,6 @@ def _as_grammar(response_format: dict[str, Any]) -> dict[str, Any]:
     return {"structural_tag": json.dumps(response_format)} if is_tag else {"json_object": True}
 
 
-def steps(llm: Any) -> Iterator[list[Any]]:
-    """Run the engine until it is idle, giving the requests that each step finishes."""
-    while llm.llm_engine.has_unfinished_requests():
-        yield [output for output in llm.llm_engine.step() if output.finished]
-
-
 def reset_caches(llm: Any) -> None:
     engine = llm.llm_engine
     if engine.vllm_config.cache_config.enable_prefix_caching and engine.reset_prefix_cache() is False:
@@ -266,67 +271,16 @@ def engine_settings(llm: Any) -> dict[str, Any]:
         "kv cache dtype": config.cache_config.cache_dtype,
         "eager": bool(config.model_config.enforce_eager),
         "quantisation": config.model_config.quantization,
-        "splits prefills": _scheduler(llm) is not None
+        "splits prefills": scheduler(llm) is not None
         and bool(config.scheduler_config.enable_chunked_prefill),
     }
 
 
-def _scheduler(llm: Any) -> Any:
+def scheduler(llm: Any) -> Any:
     core = getattr(getattr(llm.llm_engine, "engine_core", None), "engine_core", None)
     return getattr(core, "scheduler", None)
-
-
-@contextmanager
-def prefill_budget(llm: Any, tokens: int | None) -> Iterator[None]:
-    """Lower the running engine's budget of tokens for a step, where it can split prompts."""
-    if tokens is None or not engine_settings(llm)["splits prefills"]:
-        yield
-        return
-    with mock.patch.object(_scheduler(llm), "max_num_scheduled_tokens", tokens):
-        yield
 
 
 def on_workers(llm: Any, function: Callable[..., Any], *arguments: Any) -> list[Any]:
     """Call `function(worker, *arguments)` on every rank."""
     return llm.collective_rpc(function, args=arguments)
-
-
-def model_of(worker: Any) -> Any:
-    return worker.get_model() if hasattr(worker, "get_model") else worker.model_runner.model
-
-
-def encoder_queue(worker: Any) -> tuple[Any, str] | None:
-    """The object and method that list the items for the encoder's next run, as (keys, (modality, item))."""
-    runner = worker.model_runner
-    encoder = getattr(getattr(runner, "model_state", None), "encoder_runner", None)
-    places = ((runner, "_batch_mm_inputs_from_scheduler"), (encoder, "prepare_mm_inputs"))
-    found = next(((owner, name) for owner, name in places if hasattr(owner, name)), None)
-    return found if hasattr(model_of(worker), "embed_multimodal") else None
-
-
-@contextmanager
-def watch_rows(worker: Any, name: str, tell: Callable[[slice], None]) -> Iterator[None]:
-    """After each step, `tell` which of the step's rows belonged to the request `name`."""
-    runner = worker.model_runner
-    if not hasattr(runner, "execute_model_state"):
-        yield
-        return
-    execute = runner.execute_model
-
-    def watched(scheduled: Any, *args: Any, **kwargs: Any) -> Any:
-        output = execute(scheduled, *args, **kwargs)
-        start, rows = 0, slice(0, 0)
-        # The older runner keeps one batch, and the newer makes one for each step.
-        batch = getattr(runner, "input_batch", None) or getattr(
-            runner.execute_model_state, "input_batch", None
-        )
-        for request in batch.req_ids if batch else ():
-            count = scheduled.num_scheduled_tokens.get(request, 0)
-            if request.split("-")[0] == name:  # vLLM adds a random suffix.
-                rows = slice(start, start + count)
-            start += count
-        tell(rows)
-        return output
-
-    with mock.patch.object(runner, "execute_model", watched):
-        yield

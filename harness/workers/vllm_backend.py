@@ -15,7 +15,8 @@ import vllm
 from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt, save_array
 from harness.families.shared.loading import read_json
 from harness.media import media_of
-from harness.workers import vllm_api, vllm_probes, vllm_registry
+from harness.workers import vllm_api, vllm_model, vllm_probes, vllm_registry, vllm_steps
+from harness.workers.precision import turn_off_tf32
 from harness.workers.serve import ContextTooShort, not_run
 from harness.workers.settings import config_settings, package_versions
 from harness.workers.tensors import to_array
@@ -23,6 +24,14 @@ from harness.workers.text import answer_ids, plain_messages
 
 SPLIT_BUDGET = 24
 """Tokens a step, for the `split` schedule: fewer than an image takes, and no multiple of a block."""
+UNSPLIT = (
+    f"vLLM would not run a split case at {SPLIT_BUDGET} tokens a step, so it was given more. It keeps an "
+    "image that attends both ways in one step, and a recurrent model's prompt in whole blocks."
+)
+NO_FLOAT32 = (
+    "on a GPU, vLLM has no float32 kernels for latent attention or Gated DeltaNet, and this model has one of "
+    "them. Use --dtype bfloat16, or check it in float32 on a CPU"
+)
 
 
 @dataclass
@@ -44,6 +53,7 @@ class Backend:
         arguments: dict[str, Any],
         normalisation: dict[str, Any] | None,
         weights: bool,
+        share: float,
     ) -> None:
         if unknown := sorted(set(arguments) - vllm_api.known_arguments()):
             raise TypeError(f"vLLM {vllm.__version__} has no engine argument {', '.join(unknown)}")
@@ -51,6 +61,7 @@ class Backend:
         self.can_grow = sizing["can_grow"]
         self.media: dict[str, dict[str, Any]] = {}
         self.requests_made = 0
+        self.running: dict[str, Any] = {}
         arguments = {"model": folder, "dtype": dtype, **sizing["arguments"], **arguments}
         if vllm_api.on_cpu():
             vllm_registry.inspect_here(read_json(folder, "config.json").get("architectures") or [])
@@ -58,17 +69,20 @@ class Backend:
             self.llm = vllm_api.start_front_end(arguments)
             return
         arguments = {
-            **vllm_api.default_arguments(sizing["kv_bytes"], sizing["share"], arguments),
+            **vllm_api.default_arguments(sizing["kv_bytes"], share, arguments),
             **arguments,
         }
-        if dtype == "float32":
-            os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # Otherwise its GPU kernels use TF32.
+        if dtype == "float32" and vllm_api.on_gpu():
+            if sizing["lacks_float32_on_gpu"] and os.environ.get("VLLM_MLA_DISABLE") != "1":
+                raise ValueError(NO_FLOAT32)
+            self.running["TF32"] = turn_off_tf32()
         if vllm_api.on_cpu() and arguments.get("enforce_eager"):
             # Even in eager mode vLLM compiles a helper that ranks tokens: 25 s, and a C++ compiler.
             os.environ["TORCH_COMPILE_DISABLE"] = "1"
             torch.compiler.set_stance("force_eager")
         self.llm = vllm_api.start(arguments)
-        vllm_api.on_workers(self.llm, vllm_probes.install, normalisation)
+        self.normalisation = vllm_api.on_workers(self.llm, vllm_probes.install, normalisation)[0]
+        self.running |= vllm_api.on_workers(self.llm, vllm_model.how_it_runs)[0]
 
     def describe(self) -> dict[str, Any]:
         config = vllm_api.model_config(self.llm)
@@ -77,9 +91,9 @@ class Backend:
             "engine": "vllm",
             "version": vllm.__version__,
             "dtype": str(config.dtype).removeprefix("torch."),
-            "device": "cpu" if vllm_api.on_cpu() or not self.weights else torch.cuda.get_device_name(),
+            "device": vllm_api.device_name() if self.weights else "cpu",
             "packages": package_versions(),
-            "settings": {**config_settings(config.hf_config), **engine},
+            "settings": {**config_settings(config.hf_config), **engine, **self.running},
         }
 
     def generate(
@@ -95,8 +109,8 @@ class Backend:
         # Users ask for prompt logprobs with the prompt already in the cache, which vLLM must then pass over.
         if first := [r.for_one_token() for r in requests if r.prompt_positions]:
             yield from (None for _ in self._run(first, [None] * len(first), spool))
-        with vllm_api.prefill_budget(self.llm, SPLIT_BUDGET if schedule == "split" else None):
-            yield from self._run(requests, [None] * len(requests), spool)
+        splits = schedule == "split" and vllm_api.engine_settings(self.llm)["splits prefills"]
+        yield from self._run(requests, [None] * len(requests), spool, SPLIT_BUDGET if splits else None)
 
     def score(self, requests: list[Request], targets: list[Target], spool: str | None) -> Iterator[Any]:
         self._reset()
@@ -109,7 +123,7 @@ class Backend:
         vllm_api.on_workers(self.llm, vllm_probes.begin_capture, str(self.requests_made))
         try:
             run = self.score(requests, targets, None) if targets else self.generate(requests, None, schedule)
-            traces = dict(item for item in run if item)
+            traces: dict[int, Trace] = dict(item for item in run if isinstance(item, tuple))
         finally:
             found = vllm_api.on_workers(self.llm, vllm_probes.end_capture, spool)[0]
         return {**found, "trace": traces[0]}
@@ -131,7 +145,9 @@ class Backend:
         if self.weights:
             vllm_api.reset_caches(self.llm)
 
-    def _run(self, requests: list[Request], scored: list[Any], spool: str | None) -> Iterator[Any]:
+    def _run(
+        self, requests: list[Request], scored: list[Any], spool: str | None, budget: int | None = None
+    ) -> Iterator[Any]:
         vllm_api.on_workers(self.llm, vllm_probes.drain, spool)
         running = {}
         for index, (request, tokens) in enumerate(zip(requests, scored, strict=True)):
@@ -145,7 +161,8 @@ class Backend:
             except Exception as error:
                 pending.trace = not_run(error)
             yield None if name in running else (index, pending.trace)
-        for finished in vllm_api.steps(self.llm):
+        stepper = vllm_steps.Stepper(self.llm, budget)
+        for finished in stepper.steps():
             if finished and spool:
                 for key, item in vllm_api.on_workers(self.llm, vllm_probes.drain, spool)[0].items():
                     self.media.setdefault(key, {}).update(item)
@@ -153,6 +170,8 @@ class Backend:
                 pending = running.pop(output.request_id)
                 yield pending.index, self._finish(pending, output)
             yield None
+        if stepper.budget != budget:
+            yield UNSPLIT
 
     def _render(
         self, index: int, request: Request, scored: list[int] | None, spool: str | None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from harness.core.trace import save_array
-from harness.workers import activations, vllm_api
+from harness.workers import activations, vllm_model
 from harness.workers.tensors import media_tensors, to_array, watch_codes
 
 
@@ -23,9 +23,9 @@ class MediaProbe:
         self._normalisation = normalisation
         self._waiting: deque[tuple[str, list[Any]]] = deque()
         self._codes: list[list[int]] = []
-        if (queue := vllm_api.encoder_queue(worker)) is None:
+        if (queue := vllm_model.encoder_queue(worker)) is None:
             return
-        model = vllm_api.model_of(worker)
+        model = vllm_model.model_of(worker)
         listing, embed = getattr(*queue), model.embed_multimodal
         watch_codes(model, self._codes)
 
@@ -68,8 +68,11 @@ class MediaProbe:
         return items
 
 
-def install(worker: Any, normalisation: dict[str, Any] | None) -> None:
+def install(worker: Any, normalisation: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Gives the normalisation that is in force: the model's own if it has one."""
+    normalisation = vllm_model.own_normalisation(vllm_model.model_of(worker)) or normalisation
     worker.parity_media = MediaProbe(worker, normalisation)
+    return normalisation
 
 
 def drain(worker: Any, spool: str | None) -> dict[str, dict[str, Any]]:
@@ -80,8 +83,10 @@ def drain(worker: Any, spool: str | None) -> dict[str, dict[str, Any]]:
 
 
 def begin_capture(worker: Any, name: str) -> None:
-    recorder, undo = activations.Recorder(vllm_api.model_of(worker)), ExitStack()
-    undo.enter_context(vllm_api.watch_rows(worker, name, recorder.keep_rows))
+    if vllm_model.frozen_modules(vllm_model.model_of(worker)):
+        raise ValueError("hooks see nothing inside a compiled model. Give it enforce_eager=true")
+    recorder, undo = activations.Recorder(vllm_model.model_of(worker)), ExitStack()
+    undo.enter_context(vllm_model.watch_rows(worker, name, recorder.keep_rows))
     worker.parity_capture = recorder, undo
 
 
@@ -95,4 +100,25 @@ def apply_function(worker: Any, pickled: bytes, search_path: list[str]) -> Any:
     import cloudpickle
 
     sys.path += [folder for folder in search_path if folder not in sys.path]
-    return cloudpickle.loads(pickled)(vllm_api.model_of(worker))
+    model = vllm_model.model_of(worker)
+    frozen = vllm_model.frozen_modules(model)
+    before = {name: _python_state(module) for name, module in frozen.items()}
+    result = cloudpickle.loads(pickled)(model)
+    for name, state in before.items():
+        now = _python_state(frozen[name])
+        if any(now.get(key) is not value for key, value in state.items()) or now.keys() - state.keys():
+            raise ValueError(
+                f"apply_model changed {name or 'the model'}, but this engine is compiled or replays CUDA "
+                "graphs, so the change might never run. Open the runner with enforce_eager=True"
+            )
+    return result
+
+
+def _python_state(module: Any) -> dict[Any, Any]:
+    """Its attributes, hooks, children and tensors, by identity. A write into a tensor does take effect."""
+    state: dict[Any, Any] = {"code": type(module).forward}
+    for owner in (module, getattr(module, "impl", module)):
+        for name, value in vars(owner).items():
+            inner = value if isinstance(value, dict) else {None: value}
+            state |= {(id(owner), name, key): item for key, item in inner.items()}
+    return state

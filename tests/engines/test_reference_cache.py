@@ -6,7 +6,7 @@ import harness
 from benchmarks import edits
 from harness.engines import cache
 from harness.engines.local import LocalSession
-from harness.engines.pool import Pool, shared_pool
+from harness.engines.pool import Memory, Pool, shared_pool
 
 
 @pytest.fixture
@@ -65,11 +65,11 @@ def test_the_cache_has_an_off_switch_and_a_bound(llava, entries, monkeypatch):
 def test_engines_that_do_not_fit_together_take_turns(llama, monkeypatch):
     pool, most = shared_pool(), []
 
-    def memory(_pool, _devices=None):
+    def memory(_pool):
         """A device with room for one engine."""
         running = sum(engine.worker is not None for engine in [*pool._leased, *(e for _, e in pool._idle)])
         most.append(sum(engine.worker is not None for engine in pool._leased))
-        return (0 if running else 2 << 30), 2 << 30
+        return [Memory(0 if running else 2 << 30, 2 << 30)]
 
     for _, idle in pool._idle:
         idle.stop()

@@ -14,6 +14,7 @@ ENGINE_ARGUMENTS = """
     mm_processor_kwargs mm_processor_cache_gb generation_config skip_mm_profiling enforce_eager
     kv_cache_memory_bytes gpu_memory_utilization enable_prefix_caching tensor_parallel_size
     pipeline_parallel_size distributed_executor_backend quantization chat_template logprobs_mode
+    config_format load_format tokenizer_mode
 """
 # For each class, its attributes, and in brackets the arguments that a method is given by name.
 USED = {
@@ -31,7 +32,7 @@ USED = {
     "vllm.sampling_params:StructuredOutputsParams": "json json_object structural_tag",
     "vllm.sampling_params:RequestOutputKind": "FINAL_ONLY",
     "vllm.engine.arg_utils:EngineArgs": "create_model_config",
-    "vllm.platforms.interface:Platform": "is_cpu",
+    "vllm.platforms.interface:Platform": "is_cpu is_cuda_alike get_device_name",
     "vllm.config:VllmConfig": "model_config cache_config scheduler_config device_config",
     "vllm.config:ModelConfig": "dtype hf_config max_model_len max_logprobs enforce_eager quantization",
     "vllm.config:CacheConfig": "block_size enable_prefix_caching cache_dtype",
@@ -43,7 +44,9 @@ USED = {
     "reset_mm_cache reset_encoder_cache vllm_config engine_core",
     "vllm.v1.engine.core_client:InprocClient": "engine_core shutdown",
     "vllm.v1.engine.core:EngineCore": "scheduler",
-    "vllm.v1.core.sched.scheduler:Scheduler": "max_num_scheduled_tokens",
+    "vllm.v1.core.sched.scheduler:Scheduler": "max_num_scheduled_tokens requests",
+    "vllm.v1.request:Request": "num_computed_tokens",
+    "vllm.compilation.counter:CompilationCounter": "num_cudagraph_captured",
     "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens",
     "vllm.v1.worker.gpu_worker:Worker": "get_model model_runner",
     "vllm.v1.worker.gpu.input_batch:InputBatch": "req_ids",

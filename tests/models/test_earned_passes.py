@@ -29,7 +29,7 @@ def with_template(template):
 
 def test_a_fault_in_decode_steps_is_found_with_a_file_of_answers(llama, tmp_path):
     (tmp_path / "a.csv").write_text("question,answer\nWhat is 6 times 7?,Forty-two is the product.\n")
-    with harness.VllmRunner(llama) as runner:
+    with harness.VllmRunner(llama, enforce_eager=True) as runner:
         runner.apply_model(patches.scale_output("layers.2.mlp", 1.2, patches.decoding))
         result = harness.check(llama, candidate=runner, cases=tmp_path / "a.csv")
         with pytest.raises(harness.InputError, match="cannot change that"):

@@ -101,6 +101,10 @@ class Inquiry:
         plan, job, capture = self.plan, self.job, self.retrier.executor.capture
         if not (self.candidate.can(Capability.ACTIVATIONS) and plan.reference.can(Capability.ACTIVATIONS)):
             return Placement("Unsure: a server or a recording shows no activations. Use two local engines.")
+        reference = plan.reference
+        if self._settings[0].get("eager") is False:
+            self._needs_compiling |= reference.engine.preset.patched
+            reference = replace(reference, engine_args=reference.engine_args | {"enforce_eager": True})
         if self._needs_compiling:
             return Placement("Unsure: activations can be seen only in eager mode.")
         if job.schedule == "warm" and not self.alone:
@@ -117,7 +121,7 @@ class Inquiry:
         if not theirs.trace.output_ids:
             return Placement("Unsure: the candidate did not run the case again.")
         target, coarse = Target.of(theirs.trace), plan.low_precision_reference
-        ours = capture(plan.reference, [job], target)
+        ours = capture(reference, [job], target)
         for known, seen in zip(self._settings, (ours, theirs), strict=True):
             known.update(seen.settings)
         exact = ours if float32 == plan.reference else capture(float32, [job], target)

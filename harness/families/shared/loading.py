@@ -7,6 +7,7 @@ called as `model(**inputs, use_cache=False).logits`, and its processor as `proce
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ AUTO_CLASSES = (
 class Asked:
     trust_remote_code: bool
     weights: bool = True
+    gpus: Sequence[int] = ()
+    """Those that it may spread over."""
     auto_cls: Any = None
     model_kwargs: dict[str, Any] | None = None
 
@@ -45,7 +48,9 @@ def load(folder: str, dtype: torch.dtype, asked: Asked) -> tuple[Any, Any, Any]:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=asked.trust_remote_code)
     has_processor = any(Path(folder).glob("*processor_config.json"))
     loader = transformers.AutoProcessor if has_processor else transformers.AutoTokenizer
-    processor = loader.from_pretrained(folder, trust_remote_code=asked.trust_remote_code)
+    # Given a tekken.json, Transformers would hand over to mistral-common, which takes no template's text.
+    own_code = {"mistral_format": False} if Path(folder, "tekken.json").is_file() else {}
+    processor = loader.from_pretrained(folder, trust_remote_code=asked.trust_remote_code, **own_code)
     return config, processor, _load_model(folder, config, dtype, asked) if asked.weights else None
 
 
@@ -53,8 +58,10 @@ def _load_model(folder: str, config: Any, dtype: torch.dtype, asked: Asked) -> A
     arguments: dict[str, Any] = {DTYPE_ARGUMENT: dtype}
     if getattr(getattr(config, "text_config", config), "attn_logit_softcapping", None):
         arguments["attn_implementation"] = "eager"  # The default kernel leaves the soft cap out.
-    if torch.cuda.device_count() > 1 and transformers.utils.is_accelerate_available():
-        arguments["device_map"] = "auto"
+    if hasattr(transformers.PreTrainedModel, "set_use_kernels"):
+        arguments["use_kernels"] = False  # The reference is Transformers' own code, and none from the Hub.
+    if len(asked.gpus) > 1:
+        arguments.update(spread_over(asked.gpus))
     arguments.update(asked.model_kwargs or {})
     model, report = (asked.auto_cls or _model_class(config, asked.trust_remote_code)).from_pretrained(
         folder, trust_remote_code=asked.trust_remote_code, output_loading_info=True, **arguments
@@ -65,6 +72,16 @@ def _load_model(folder: str, config: Any, dtype: torch.dtype, asked: Asked) -> A
             f"{missing[0]}, and they would be random. Use a Transformers that reads its layout: hf@VERSION"
         )
     return (model if "device_map" in arguments else model.to(device())).eval()
+
+
+def spread_over(gpus: Sequence[int]) -> dict[str, Any]:
+    """The arguments that share a model out among these GPUs, with none of it left on the CPU."""
+    if not transformers.utils.is_accelerate_available():
+        raise ImportError(
+            f"the reference needs {len(gpus)} GPUs, and Transformers spreads a model only with accelerate. "
+            "Install it there: pip install accelerate"
+        )
+    return {"device_map": "auto", "max_memory": {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus}}
 
 
 def _model_class(config: Any, trust_remote_code: bool) -> Any:

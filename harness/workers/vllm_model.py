@@ -1,0 +1,102 @@
+"""The model inside one of vLLM's ranks. Like `vllm_api`, this depends on vLLM's version."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from vllm.compilation.counter import compilation_counter
+
+TRANSFORMERS_BACK_END = "vllm.model_executor.models.transformers"
+
+
+def how_it_runs(worker: Any) -> dict[str, Any]:
+    """Read from the loaded model, since vLLM falls back from what it is asked for without failing."""
+    model = model_of(worker)
+    layers = [
+        module.attn_backend for module in model.modules() if {"impl", "attn_backend"} <= {*vars(module)}
+    ]
+    back_ends = {back_end.get_name() for back_end in layers if hasattr(back_end, "get_name")}
+    return {
+        "implementation": _implementation(model),
+        "model class": type(model).__name__,
+        "attention back end": " and ".join(sorted(back_ends)) or None,
+        "compiled": any(map(_is_compiled, model.modules())),
+        "CUDA graphs": _has_graphs(),
+    }
+
+
+def _implementation(model: Any) -> str:
+    """`transformers` also where only a part, such as a vision model's decoder, is that code."""
+    homes = {kind.__module__ for module in model.modules() for kind in type(module).__mro__}
+    if any(home.startswith(TRANSFORMERS_BACK_END) for home in homes):
+        return "transformers"
+    return "vllm" if type(model).__module__.startswith("vllm.") else "plugin"
+
+
+def _is_compiled(module: Any) -> bool:
+    return vars(module).get("do_not_compile") is False
+
+
+def _has_graphs() -> bool:
+    return bool(getattr(compilation_counter, "num_cudagraph_captured", 0))
+
+
+def frozen_modules(model: Any) -> dict[str, Any]:
+    """By name, the modules whose Python no longer runs, because a compiled or captured form replaces it."""
+    named = dict(model.named_modules())
+    roots = [
+        f"{name}.".lstrip(".")
+        for name, module in named.items()
+        if _is_compiled(module) or (_has_graphs() and "do_not_compile" in vars(module))
+    ] or [""] * _has_graphs()
+    return {name: module for name, module in named.items() if f"{name}.".startswith(tuple(roots))}
+
+
+def own_normalisation(model: Any) -> dict[str, Any] | None:
+    """What the model multiplies each channel's bytes by, and adds to them, on its device."""
+    found = next((m for m in model.modules() if type(m).__name__.endswith("InputNorm") and m._buffers), None)
+    return found and {key: getattr(found, key).ravel().tolist() for key in ("weight", "bias")}
+
+
+def model_of(worker: Any) -> Any:
+    return worker.get_model() if hasattr(worker, "get_model") else worker.model_runner.model
+
+
+def encoder_queue(worker: Any) -> tuple[Any, str] | None:
+    """The object and method that list the items for the encoder's next run, as (keys, (modality, item))."""
+    runner = worker.model_runner
+    encoder = getattr(getattr(runner, "model_state", None), "encoder_runner", None)
+    places = ((runner, "_batch_mm_inputs_from_scheduler"), (encoder, "prepare_mm_inputs"))
+    found = next(((owner, name) for owner, name in places if hasattr(owner, name)), None)
+    return found if hasattr(model_of(worker), "embed_multimodal") else None
+
+
+@contextmanager
+def watch_rows(worker: Any, name: str, tell: Callable[[slice], None]) -> Iterator[None]:
+    """After each step, `tell` which of the step's rows belonged to the request `name`."""
+    runner = worker.model_runner
+    if not hasattr(runner, "execute_model_state"):
+        yield
+        return
+    execute = runner.execute_model
+
+    def watched(scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+        output = execute(scheduled, *args, **kwargs)
+        start, rows = 0, slice(0, 0)
+        # The older runner keeps one batch, and the newer makes one for each step.
+        batch = getattr(runner, "input_batch", None) or getattr(
+            runner.execute_model_state, "input_batch", None
+        )
+        for request in batch.req_ids if batch else ():
+            count = scheduled.num_scheduled_tokens.get(request, 0)
+            if request.split("-")[0] == name:  # vLLM adds a random suffix.
+                rows = slice(start, start + count)
+            start += count
+        tell(rows)
+        return output
+
+    with mock.patch.object(runner, "execute_model", watched):
+        yield
