@@ -125,36 +125,27 @@ def without_filler(
 ) -> tuple[Sequence[np.ndarray], Sequence[np.ndarray]]:
     """Both sides' tiles, less those that only fill an image up to the size of its batch.
 
-    A side that fills before it normalises has plain black tiles there, and so may a real image. So a plain
-    tile at an image's end is left out only where the other side has fewer, and not that one.
+    A side that fills before it normalises has plain black tiles there, and so may a real image. So plain
+    tiles at an image's end are left out only where the other side has none in their place.
     """
-    sides = [_tiles(reference), _tiles(candidate)]
-    shorter, longer = sorted(sides, key=len)
-    if not shorter or len(shorter) == len(longer):
+    images = [_images(reference), _images(candidate)]
+    if len(images[0]) != len(images[1]) or [*map(len, images[0])] == [*map(len, images[1])]:
         return reference, candidate
-    surplus, kept = len(longer) - len(shorter), 0
-    while surplus and kept < len(longer):
-        tile, is_spare = longer[kept]
-        other = shorter[kept][0] if kept < len(shorter) else None
-        is_matched = other is not None and other.shape == tile.shape and abs(other - tile).max() < FEW_LEVELS
-        if is_spare and not is_matched:
-            del longer[kept]
-            surplus -= 1
-        else:
-            kept += 1
-    ours, theirs = ([tile[None] for tile, _ in side] for side in sides)
-    return (reference, candidate) if surplus else (ours, theirs)
+    kept = []
+    for pair in zip(*images, strict=True):
+        count = min(map(len, pair))
+        if not count or any((tiles[count:] != tiles[count:, :, :1, :1]).any() for tiles in pair):
+            return reference, candidate
+        kept.append([tiles[:count] for tiles in pair])
+    return [ours for ours, _ in kept], [theirs for _, theirs in kept]
 
 
-def _tiles(tensors: Sequence[np.ndarray]) -> list[tuple[np.ndarray, bool]]:
-    """Each tile that is not zeros, and whether it and the rest of its image are each of one colour."""
+def _images(tensors: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Each image's tiles, less those of zeros. Nothing, if the tensors are not laid out as tiles."""
     if not all(tensor.ndim > 3 and tensor.size for tensor in tensors):
         return []
-    found = []
-    for image in (image for tensor in tensors for image in tensor.reshape(-1, *tensor.shape[-4:])):
-        is_plain = (image == image[:, :, :1, :1]).all(axis=(1, 2, 3))
-        found += [(tile, bool(is_plain[at:].all())) for at, tile in enumerate(image) if tile.any()]
-    return found
+    images = (image for tensor in tensors for image in tensor.reshape(-1, *tensor.shape[-4:]))
+    return [image[image.any(axis=(1, 2, 3))] for image in images]
 
 
 def _same_tiles(reference: Sequence[np.ndarray], candidate: Sequence[np.ndarray]) -> bool:

@@ -22,6 +22,8 @@ def stepping(engine):
         os.kill(os.getpid(), signal.SIGSEGV)
     if "GLUTTON" in text:
         torch.empty(1 << 58, dtype=torch.uint8)
+    if "STARVE" in text:
+        engine.engine_core.engine_core.scheduler.max_num_scheduled_tokens = 0
     if "FREEZE:" in text:
         marker = Path(text.rpartition("FREEZE:")[2].partition(";")[0])
         if not marker.exists():

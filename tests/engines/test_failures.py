@@ -66,6 +66,12 @@ def test_a_killed_engine_is_no_pass_even_if_all_cases_then_run(check, tmp_path):
     assert [case.verdict for case in result.cases] == ["equivalent"] * 2
 
 
+def test_empty_steps_are_no_progress(check):
+    assert check("Start both engines", "with no hurry")
+    result = check("STARVE", timeout=2)
+    assert "made no progress for 2 s" in result.errors[0]
+
+
 def test_a_hung_engine_is_ended_and_finished_cases_are_kept(check, tmp_path):
     assert check("Start both engines", "with no hurry")
     result = check(*one_round_then(f"FREEZE:{tmp_path / 'pid'};"), timeout=8)
