@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup check quick test extended lint lock
+.PHONY: setup check quick test extended gpu-check lint lock
 
 # Returns at once when .venv is up to date.
 setup:
@@ -19,6 +19,10 @@ test: setup
 
 extended: setup
 	$(BIN)/pytest -m extended
+
+# For the first person with a GPU. Without one: make gpu-check ARGS=--short
+gpu-check: setup
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

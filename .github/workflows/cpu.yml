@@ -21,11 +21,11 @@ jobs:
     env:
       HF_HUB_CACHE: /tmp/hub
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - name: Keep the Hub's models
-        uses: actions/cache@v4
+        uses: actions/cache@v5
         with:
           path: ${{ env.HF_HUB_CACHE }}
           key: cpu-hub-${{ hashFiles('tests/**/*.py') }}

@@ -35,10 +35,10 @@ jobs:
     env:
       SHARD: ${{ matrix.shard }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
 
@@ -60,14 +60,14 @@ jobs:
       # nightly's checkpoints are too large for that, so they stay on the disk alone.
       - name: Keep the Hub's models
         if: env.NIGHTLY != 'true'
-        uses: actions/cache@v4
+        uses: actions/cache@v5
         with:
           path: ${{ env.HF_HUB_CACHE }}
           key: gpu-hub-${{ matrix.shard }}-${{ hashFiles('tests/**/*.py') }}
           restore-keys: gpu-hub-${{ matrix.shard }}-
       # An entry is keyed by all that can change it, so an old set is safe to restore.
       - name: Keep the reference's results
-        uses: actions/cache@v4
+        uses: actions/cache@v5
         with:
           path: ${{ env.VLLM_PARITY_CACHE }}/references
           key: gpu-references-${{ env.NIGHTLY }}-${{ matrix.shard }}-${{ github.run_id }}
@@ -95,7 +95,7 @@ jobs:
 
       - name: Upload the report
         if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: parity-report-${{ matrix.shard }}
           path: |
