@@ -30,7 +30,9 @@ jobs:
             --group dev --editable '.[vllm]'
           .venv/bin/vllm-parity doctor
       - name: The names that we use
-        run: .venv/bin/python tests/engines/vllm_names.py | tee /dev/stderr | grep -qxF 'MISSING: []'
+        run: |
+          .venv/bin/python tests/engines/vllm_names.py | tee names.txt
+          grep -qxF 'MISSING: []' names.txt
         env:
           VLLM_NO_USAGE_STATS: "1"
       - name: The stand-in
