@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 __all__ = ["Family", "family_for", "register_family", "write_tiny"]
 
 ENTRY_POINT_GROUP = "vllm_parity.families"
-_NOT_FAMILIES = ("shared", "shrinking", "vision")
+_NOT_FAMILIES = ("shared", "shrinking", "tiny_sources", "vision")
 
 _F = TypeVar("_F", bound=type[Family])
 _registered: list[type[Family]] = []
@@ -84,7 +84,7 @@ def _writer(source: str | Path, variant: str | None) -> Callable[[Path, int], No
     families = _tiny_writers()
     if isinstance(source, str) and source in families and variant is None:
         return families[source].write_tiny
-    from harness.families.shrinking.sources import writer_for
+    from harness.families.tiny_sources import writer_for
 
     return writer_for(source, variant, sorted(families))
 

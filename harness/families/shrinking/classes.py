@@ -29,7 +29,7 @@ def declared(model_type: str) -> Config:
     """The class's own fields with their defaults. One that it derives from others is None."""
     common = inspect.signature(transformers.PretrainedConfig.__init__).parameters
     fields = inspect.signature(config_class(model_type).__init__).parameters.values()
-    plain = type(None) | bool | int | float | str | list | tuple | dict
+    plain = (type(None), bool, int, float, str, list, tuple, dict)
     return {
         field.name: copy.deepcopy(field.default)
         for field in fields

@@ -39,6 +39,8 @@ _INDEX_LISTS = (
 )
 _PATTERNS = ("hybrid_override_pattern", "index_topk_pattern")
 """Text with a letter for each layer."""
+_OTHER_LISTS = ("_token_id", "_limit", "_multipliers", "_cycles", "architectures")
+"""The endings of lists that are as long as the model is deep only by chance."""
 
 
 def fewer_layers(config: Config, resolved: Mapping[str, Any]) -> Config:
@@ -69,11 +71,11 @@ def fewer_layers(config: Config, resolved: Mapping[str, Any]) -> Config:
                 key: [at + 1 for at, index in enumerate(kept) if index + 1 in value[key]]
                 for key in value.keys() & {"full_attn_layers", "kda_layers"}
             }
-    for name, value in {**resolved, **config}.items():
-        value = resolved.get(name) if value is None and name not in _INDEX_LISTS else value
-        if name in config and _is_per_layer(name, value, count):
-            chosen = [value[index] for index in kept]
-            changes[name] = "".join(chosen) if isinstance(value, str) else chosen
+    for name, value in config.items():
+        each: Any = resolved.get(name) if value is None else value
+        if _is_per_layer(name, each, count):
+            chosen = [each[index] for index in kept]
+            changes[name] = "".join(chosen) if isinstance(each, str) else chosen
     return changes
 
 
@@ -81,9 +83,6 @@ def _is_per_layer(name: str, value: Any, count: int) -> bool:
     is_sequence = isinstance(value, list | tuple) or (name in _PATTERNS and isinstance(value, str))
     is_other = name in _INDEX_LISTS or name.startswith("mtp_") or name.endswith(_OTHER_LISTS)
     return is_sequence and not is_other and len(value) == count
-
-
-_OTHER_LISTS = ("_token_id", "_limit", "_multipliers", "_cycles", "architectures")
 
 
 def _choose(config: Mapping[str, Any], count: int) -> Sequence[int]:

@@ -15,7 +15,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 def shrink_rope(rope: Mapping[str, Any], head_size: int, fraction: float) -> Config:
     """`rope` may hold one set of parameters for each kind of layer. `fraction` of a head is rotated."""
-    small = {
+    small: Config = {
         name: shrink_rope(value, head_size, fraction) if isinstance(value, dict) else value
         for name, value in rope.items()
     }

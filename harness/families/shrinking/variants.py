@@ -87,8 +87,8 @@ def _candidates(config: Mapping[str, Any]) -> dict[str, Config]:
         value = config.get(name, default)
         if value is False and not _NOT_FEATURES.search(name):
             found[name] = {name: True}
-        elif not value:
-            found.update({name: {name: on} for pattern, on in _VALUES.items() if re.fullmatch(pattern, name)})
+        elif not value and (values := [on for pattern, on in _VALUES.items() if re.fullmatch(pattern, name)]):
+            found[name] = {name: values[0]}
     if "use_sliding_window" in found:
         found.pop("sliding_window", None)
         found["use_sliding_window"]["sliding_window"] = WINDOW

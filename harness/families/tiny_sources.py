@@ -9,8 +9,10 @@ from pathlib import Path
 
 import transformers
 
+from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
 from harness.core.hub import find_checkpoint
+from harness.families import vision
 from harness.families.shrinking.defaults import require_text_model, text_model_types
 from harness.families.shrinking.write import write_from_checkpoint, write_from_type
 
@@ -24,19 +26,29 @@ def writer_for(source: str | Path, variant: str | None, families: Sequence[str])
     """`families` are the names that have a checkpoint of their own, to offer in place of a wrong one."""
     if isinstance(source, str):
         name = source.removeprefix(TYPE_PREFIX)
+        if name in vision.MODEL_TYPES:
+            return _for_vision(name, variant)
         if name in transformers.CONFIG_MAPPING:
             return _for_type(name, variant, families)
         if source in families:
             raise InputError(f"The family {source} has no variants. Leave the variant out.")
         if name != source or not ("/" in source or Path(source).expanduser().exists()):
-            close = difflib.get_close_matches(name, [*text_model_types()], n=1)
+            close = difflib.get_close_matches(name, [*text_model_types(), *vision.MODEL_TYPES], n=1)
             raise _none_for(name, f"Did you mean {close[0]}?" if close else "", families)
     checkpoint = find_checkpoint(str(source), weights=False)
     if checkpoint.quantised:
         logging.getLogger(__name__).warning(
             "%s is quantised. Its tiny checkpoint is not, and has float32 weights.", checkpoint.name
         )
+    if str(checkpoint.config.get("model_type")) in vision.MODEL_TYPES:
+        return _for_vision(checkpoint, variant)
     return lambda folder, seed: write_from_checkpoint(checkpoint, folder, seed, variant)
+
+
+def _for_vision(source: str | Checkpoint, variant: str | None) -> Writer:
+    if variant is not None:
+        raise InputError("A vision model has no variants. Leave the variant out.")
+    return lambda folder, seed: vision.write_vision(source, folder, seed)
 
 
 def _for_type(model_type: str, variant: str | None, families: Sequence[str]) -> Writer:
