@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,12 +20,13 @@ if TYPE_CHECKING:
 
 BAD_INPUT, COULD_NOT_RUN, INTERRUPTED = 2, 3, 130
 FILE = click.Path(path_type=Path)
+SURVEY_OPTIONS = ("candidate", "reference", "dtype", "engine_args", "timeout")
 
 
-def check_flags(*, recording: bool = False) -> Callable[[Any], Any]:
+def check_flags(*, recording: bool = False, only: Collection[str] = FLAGS) -> Callable[[Any], Any]:
     def decorate(command: Any) -> Any:
         for field, flag in reversed(FLAGS.items()):
-            if recording and not flag.recordable:
+            if field not in only or (recording and not flag.recordable):
                 continue
             value: dict[str, Any] = {"type": flag.kind, "metavar": flag.metavar, "multiple": flag.repeatable}
             kind = value if flag.metavar else {"is_flag": True}
@@ -123,6 +124,39 @@ def tiny(source: str, folder: Path, variant: str | None, seed: int) -> None:
 
 
 @cli.command()
+@click.argument("model_types", metavar="[MODEL_TYPE]...", nargs=-1)
+@check_flags(only=SURVEY_OPTIONS)
+@click.option("--known", metavar="FILE", help="Fail only on what this file does not list. `default` is ours.")
+@click.option("--kind", type=click.Choice(["text", "vision"]), help="Only this kind of model.")
+@click.option(
+    "--variants/--no-variants",
+    default=None,
+    help="Also turn on what each config has off. Default: only if model types are named.",
+)
+@click.option(
+    "--jobs", type=click.IntRange(1), metavar="N", help="Checks at a time. Default: one a core or GPU."
+)
+@click.option("--json", "json_path", type=FILE, metavar="FILE", help="Save the rows as JSON.")
+@click.option("--html", "html_path", type=FILE, metavar="FILE", help="Save them as one HTML file.")
+def survey(model_types: tuple[str, ...], **values: Any) -> int:
+    """Check every architecture that both engines have, or those named, on tiny checkpoints.
+
+    Nothing is downloaded. Exits with 1 if anything differs that --known does not list, and otherwise with 3
+    if a row that it does not list has no verdict.
+    """
+    from harness.report.saving import check_writable
+    from harness.survey.command import run_survey
+
+    options, spared = given_options(values), [values["known"]]
+    for option in ("json", "html"):
+        if path := values[f"{option}_path"]:
+            check_writable(path, f"--{option}", spared=spared)
+            spared.append(path)
+    own = {name: value for name, value in values.items() if name not in SURVEY_OPTIONS}
+    return run_survey(model_types, options, _print, **own)
+
+
+@cli.command()
 def doctor() -> None:
     """Show the engines, devices and caches that were found, and what is missing."""
     from harness.doctor import report as examine
@@ -178,13 +212,15 @@ def main() -> None:
 
 def _retire_results(words: list[str]) -> None:
     """First of all, since even a misspelt flag must not leave the last run's pass for CI to read."""
-    if words[:1] != ["check"] or {"-h", "--help"} & set(words):
+    command = {"check": check, "survey": survey}.get(words[0] if words else "")
+    if command is None or {"-h", "--help"} & set(words):
         return
     from harness.report.saving import retire
 
-    given = check.make_context("check", words[1:], resilient_parsing=True, ignore_unknown_options=True).params
+    given = command.make_context("", words[1:], resilient_parsing=True, ignore_unknown_options=True).params
     for path in filter(None, (given.get("json_path"), given.get("html_path"))):
-        retire(path)
+        if path.resolve() != Path(given.get("known") or "").resolve():
+            retire(path)
 
 
 def _publish(result: Result, json_path: Path | None, html_path: Path | None) -> None:

@@ -10,6 +10,7 @@ from harness.checking.execute import CutShort, Executor, describe_failure
 from harness.checking.explain import explain
 from harness.checking.history import with_histories
 from harness.checking.judge import judge
+from harness.checking.known import read_known
 from harness.checking.plan import CheckPlan, make_plan
 from harness.checking.retry import Retrier
 from harness.checking.rollouts import check_rollouts
@@ -19,6 +20,7 @@ from harness.core.options import Options
 from harness.core.result import Result
 from harness.engines.scratch import spool
 from harness.report.terminal import ReadableResult
+from harness.report.wording import sentence
 
 
 class Interrupted(KeyboardInterrupt):
@@ -55,6 +57,8 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
                 _investigate(Retrier(executor, plan, result))
             elif options.explain and result.verdict == "equivalent":
                 result.notes.append("Nothing differs, so there is no location to name.")
+            if not result and not options.candidate_model and not plan.candidate.engine.preset.patched:
+                result.notes += map(sentence, read_known("default").remarks(result, plan.family.checkpoint))
     except (EngineError, OSError, MemoryError) as error:
         result.verdict = "error"
         result.errors.append(describe_failure(error))

@@ -7,7 +7,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,7 @@ from harness.core.trace import Capture, Target, Trace, load_array
 from harness.engines.base import Capability, Engine, Footprint, Session, Side, Traces
 from harness.engines.capacity import DTYPE_BYTES, GIB, Capacity, round_up
 from harness.engines.pool import Memory, shared_pool
-from harness.engines.process import Worker, WorkerError
+from harness.engines.process import Launcher, Worker, WorkerError
 from harness.environments import Environment, resolve_environment, validate_where
 
 SECONDS_TO_SHUT_DOWN = 20
@@ -62,6 +62,20 @@ class LocalEngine(Engine):
         with shared_pool().lease(self._key(side), self.environment, LocalSession(self, side)) as session:
             session.side, session.incidents, session.notes = side, [], []
             yield session
+
+    def warm_up(self) -> Launcher:
+        """Begin to import the engine."""
+        return shared_pool().launcher(self.backend, self.environment)
+
+    def call(self, module: str, function: str, timeout: float, /, **arguments: Any) -> Any:
+        """Run a function of `harness.workers` in a process of its own that has this engine."""
+        with closing(Worker(self.warm_up(), self.title)) as worker:
+            worker.send(f"{module}:{function}", timeout, **arguments)
+            return _value(worker.receive(timeout))
+
+    def architectures(self) -> set[str] | None:
+        """Those that it lists, or None if it runs whatever Transformers has."""
+        return None
 
     def ranks(self, side: Side) -> int:
         return 1
@@ -225,10 +239,7 @@ class LocalSession(Session):
         arguments = engine.load_arguments(self.side, self.capacity) | engine.placement(
             self._taken, pool.memory()
         )
-        self.worker, self.loading = (
-            Worker(pool.launcher(engine.backend, engine.environment), engine.title),
-            True,
-        )
+        self.worker, self.loading = Worker(engine.warm_up(), engine.title), True
         self.worker.send("load", self.side.timeout, **arguments)
         return self.worker
 

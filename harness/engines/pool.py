@@ -121,10 +121,14 @@ class Pool:
             while time.monotonic() < deadline and any(self.memory()[at].free < expected[at] for at in shared):
                 time.sleep(0.1)
 
+    def stop_idle(self) -> None:
+        while self._idle:
+            self._idle.pop()[1].stop()
+
     def close(self) -> None:
-        for engine in [*(idle for _, idle in self._idle), *self._leased]:
+        self.stop_idle()
+        for engine in self._leased:
             engine.stop()
-        self._idle.clear()
         while self._launchers:
             self._launchers.popitem()[1].close()
 

@@ -20,6 +20,7 @@ from typing import Any
 from harness.core.errors import EngineError
 from harness.core.files import cache_folder
 from harness.engines.scratch import scratch_folder
+from harness.engines.share import usable_cores
 from harness.environments import Environment
 from harness.environments.gpu import has_nvidia_gpu
 
@@ -72,10 +73,6 @@ def worker_variables(environment: Environment) -> dict[str, str]:
     variables = {**defaults, **os.environ, **environment.variables, **fixed}
     variables.pop("PYTEST_CURRENT_TEST", None)
     return variables
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def worker_command(environment: Environment, module: str) -> list[str]:

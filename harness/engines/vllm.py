@@ -15,6 +15,7 @@ from harness.engines.local import LocalEngine
 from harness.engines.pool import Memory
 from harness.environments.gpu import has_nvidia_gpu
 
+SECONDS_TO_IMPORT = 600
 SAMPLER_COPIES = 4
 GRAPH_BYTES = GIB
 
@@ -34,6 +35,9 @@ class VllmEngine(LocalEngine):
                 "applies. Give a server's URL as --candidate, or set it to auto."
             )
         return super().accept(side, jobs)
+
+    def architectures(self) -> set[str]:
+        return set(self.call("vllm_registry", "architectures", SECONDS_TO_IMPORT))
 
     def ranks(self, side: Side) -> int:
         given = side.engine_args

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 ENGINE_FIXTURES = {"parity", "hf_runner", "vllm_runner"}
 PLACE_VARIABLE = "VLLM_PARITY_PLACE"
+SURVEY = "survey: every architecture that both engines have, on a tiny checkpoint"
 OPTIONS = pytest.StashKey[dict[str, Any]]()
 RESULTS = pytest.StashKey[list[str]]()
 
@@ -40,6 +42,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="I/N",
         help="Run the Ith of N shares of the tests, split by model. I counts from 1.",
     )
+    add("--parity-known", metavar="FILE", help="With -m survey: differences that do not fail, or `default`.")
+    add("--parity-variants", action="store_true", help="With -m survey: also check each config's variants.")
     add("--parity-json", metavar="FILE", help="Save all results of the run as JSON.")
     add("--parity-html", metavar="FILE", help="Save one HTML report of the run.")
 
@@ -51,7 +55,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         from harness.pytest_plugin import placement
 
         early_config.stash[placement.PLACE] = place
-        if placement.mentions(early_config, ENGINE_FIXTURES):
+        if _asks_for_survey(early_config) or placement.mentions(early_config, ENGINE_FIXTURES):
             placement.take_share(early_config)
 
 
@@ -64,7 +68,22 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
     return (yield)
 
 
+def _asks_for_survey(config: pytest.Config) -> bool:
+    """Not in a project that has a marker of that name for tests of its own."""
+    is_theirs = any(re.match(r"survey\b", line) and line != SURVEY for line in config.getini("markers"))
+    return not is_theirs and bool(re.match(r"survey\b", config.known_args_namespace.markexpr or ""))
+
+
 def pytest_configure(config: pytest.Config) -> None:
+    if _asks_for_survey(config):
+        from harness.checking.known import read_known
+
+        config.addinivalue_line("markers", SURVEY)
+        config.args = [*dict.fromkeys([*config.args, str(Path(__file__).with_name("survey_tests.py"))])]
+        try:
+            read_known(config.getoption("parity_known"))
+        except InputError as error:
+            raise pytest.UsageError(str(error)) from None
     config.addinivalue_line("markers", "core_model: a model that every run of CI checks on real engines")
     values = {field: config.getoption(f"parity_{field}") for field in FLAGS}
     files = {name: config.getoption(f"parity_{name}") for name in ("json", "html")}

@@ -92,26 +92,11 @@ def mentions(config: pytest.Config, fixtures: Collection[str]) -> bool:
 
 def take_share(config: pytest.Config) -> None:
     """Keep this worker, and the engines that it starts, to its own GPUs and its share of the cores."""
-    from harness.engines.process import usable_cores
-    from harness.environments.gpu import gpu_memory
+    if place := config.stash.get(PLACE, None):
+        from harness.engines import share
 
-    if PLACE not in config.stash:
-        return
-    place, count = map(int, config.stash[PLACE].split("/"))
-    del config.stash[PLACE]
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = visible.split(",") if visible else [str(index) for index in range(len(gpu_memory()))]
-    if gpus and count > 1:
-        if not visible:
-            os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # As nvidia-smi numbers them.
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share_of(gpus, place, count))
-
-
-def share_of(gpus: list[str], place: int, count: int) -> list[str]:
-    """Neighbouring GPUs, which tend to have the fastest links. With too few, workers double up."""
-    each = len(gpus) // count
-    return gpus[place * each : (place + 1) * each] or [gpus[place % len(gpus)]]
+        share.take_share(*map(int, place.split("/")))
+        del config.stash[PLACE]
 
 
 def _file_of(item: pytest.Item) -> str:

@@ -11,6 +11,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from importlib.resources import files
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
@@ -24,13 +25,22 @@ SCRIPTS = ("dom.js", "charts.js", "tokens.js", "grid.js", "cases.js", "main.js")
 
 def render_html(results: Sequence[Result]) -> str:
     ordered = sorted(results, key=view.result_severity)
-    style, script = "\n".join(map(_source, STYLES)), "\n".join(map(_source, SCRIPTS))
-    template = _environment().get_template("report.html")
+    return render_page("report", ordered, counts=Counter(result.verdict for result in ordered))
+
+
+def render_page(name: str, results: Sequence[Result], **context: Any) -> str:
+    """`name` is a template, which may have a style and a script of its own name."""
+    own = [file.name for file in (files("harness.report") / "page").iterdir() if file.name.startswith(name)]
+    style, script = (
+        "\n".join(map(_source, [*shared, *(file for file in own if file.endswith(suffix))]))
+        for shared, suffix in ((STYLES, ".css"), (SCRIPTS, ".js"))
+    )
+    template = _environment().get_template(f"{name}.html")
     return template.render(
+        **context,
         view=view,
-        results=ordered,
-        counts=Counter(result.verdict for result in ordered),
-        data=view.script_data(ordered),
+        results=results,
+        data=view.script_data(results),
         style=Markup(style),
         script=Markup(script),
         policy=(

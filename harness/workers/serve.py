@@ -1,7 +1,8 @@
 """Answers calls from the checking process, one line of JSON each way.
 
-A call names a method of the backend. A method that is a generator sends each `item` as it comes. An item
-of None only shows that the engine has made progress, and one that is text is a note for the result.
+A call names a method of the backend, or a function of this package as `module:name`. A generator sends each
+`item` as it comes. An item of None only shows that the engine has made progress, and one that is text is a
+note for the result.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import importlib
 import inspect
 import json
 import logging
+import pkgutil
 import socket
 import sys
 import traceback
@@ -54,6 +56,8 @@ def serve(module: str, descriptor: int) -> None:
                 _keep_out_of_log(secrets_in(arguments))
                 backend = import_engine(module).Backend(**arguments)
                 value = backend.describe()
+            elif ":" in call["method"]:
+                value = pkgutil.resolve_name(f"harness.workers.{call['method']}")(**arguments)
             else:
                 value = getattr(backend, call["method"])(**arguments)
             if inspect.isgenerator(value):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from importlib import metadata
 from typing import Any
 
@@ -26,6 +27,11 @@ def package_versions() -> dict[str, str]:
         except metadata.PackageNotFoundError:
             continue
     return found
+
+
+def label(engine: str) -> str:
+    """The name and version of an engine that has been imported."""
+    return f"{engine} {importlib.import_module(engine).__version__}"
 
 
 def config_settings(config: Any) -> dict[str, Any]:

@@ -7,6 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from vllm.model_executor.models import registry
+from vllm.plugins import load_general_plugins
+
+
+def architectures() -> list[str]:
+    """With those that plugins add."""
+    load_general_plugins()
+    return sorted(registry.ModelRegistry.get_supported_archs())
 
 
 def inspect_here(architectures: list[str]) -> None:

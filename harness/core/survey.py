@@ -1,0 +1,52 @@
+"""A survey's rows. `--json` stores them, and a file of known differences is made of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from harness.core.result import Location, Result, Stage, Verdict
+
+FORMAT = 1
+
+Status = Literal["agrees", "new", "known", "fixed", "left out"]
+
+
+@dataclass
+class Row:
+    """The outcome for one model type, or for one variant of its config."""
+
+    model_type: str
+    variant: str | None = None
+    verdict: Verdict = field(kw_only=True)
+    stage: Stage | None = None
+    location: Location | None = None
+    reason: str | None = None
+    """What differs, or why there is no verdict."""
+    mean_error: float | None = None
+    implementation: str | None = None
+    """Whose modelling code vLLM ran: `vllm`, `transformers` or `plugin`."""
+    device: Literal["cpu", "gpu"] | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    """The `candidate` and the `reference`, each an engine and its version, or in a known file a range."""
+    kind: str = ""
+    """`text`, `vision` or `other`."""
+    architecture: str = ""
+    status: Status | None = None
+    """How it stands against what is known. `left out` is for a type that cannot be surveyed."""
+    cause: str | None = None
+    """The name of a known cause."""
+    remark: str | None = None
+    """What the known file has to say about it."""
+    seconds: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return f"{self.model_type} ({self.variant})" if self.variant else self.model_type
+
+
+@dataclass
+class Surveyed:
+    row: Row
+    result: Result | None = None
+    """None if no check was run."""

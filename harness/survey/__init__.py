@@ -1,0 +1,1 @@
+"""Many architectures, each an ordinary check of its tiny checkpoint."""

@@ -1,0 +1,124 @@
+"""An entry in a known file covers one difference, and no other."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from harness.checking.known import Cause, Known, read_known
+from harness.core.checkpoint import Checkpoint
+from harness.core.errors import InputError
+from harness.core.result import Location, Result, Setup
+from harness.core.serial import plain
+from harness.core.survey import Row
+from harness.report.survey import verdict_of
+
+VERSIONS = {"candidate": "vllm 0.32.0", "reference": "transformers 5.19.0"}
+SEEN = Row("a", verdict="different", stage="model", location=Location("decoder", 1, "mlp"), versions=VERSIONS)
+SEEN = replace(SEEN, mean_error=0.2, device="cpu", cause="lost")
+CRASH = Row("b", verdict="error", reason="vLLM failed: KeyError: 'gate' in layer 3", versions=VERSIONS)
+KNOWN = Known(
+    [SEEN, replace(CRASH, reason="KeyError: 'gate'")],
+    {"lost": Cause("A bias is lost", "vllm", {"bias": True})},
+)
+
+
+def stored(tmp_path, *rows, encoding="utf-8"):
+    path = tmp_path / "known.json"
+    path.write_text(json.dumps({"format": 1, "architectures": plain(rows)}), encoding=encoding)
+    return str(path)
+
+
+def test_the_same_difference_is_known_and_has_its_cause():
+    row = KNOWN.mark(replace(SEEN, mean_error=0.201, cause=None))
+    assert (row.status, row.remark, KNOWN.mark(CRASH).status) == ("known", "A bias is lost", "known")
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"model_type": "c"},
+        {"variant": "bias"},
+        {"stage": "prompt"},
+        {"location": Location("decoder", 0, "mlp")},
+        {"location": None},
+        {"mean_error": 0.3},
+        {"mean_error": None},
+        {"device": "gpu"},
+        {"verdict": "error"},
+        {"versions": {**VERSIONS, "candidate": "vllm 0.33.0"}},
+        {"versions": {**VERSIONS, "reference": "vllm 5.19.0"}},
+        {"versions": {**VERSIONS, "candidate": "vllm dev"}},
+    ],
+    ids=str,
+)
+def test_any_other_is_new(other):
+    assert KNOWN.mark(replace(SEEN, **other)).status == "new"
+
+
+def test_another_error_is_new():
+    assert KNOWN.mark(replace(CRASH, reason="vLLM was killed by SIGSEGV")).status == "new"
+
+
+@pytest.mark.parametrize(
+    ("version", "status"), [("0.35.0+cpu", "known"), ("0.34.0rc1", "known"), ("0.36.0", "new")]
+)
+def test_versions_may_be_a_range(version, status):
+    known = Known([replace(SEEN, versions={**VERSIONS, "candidate": "vllm >=0.32,<0.36"})])
+    assert known.mark(replace(SEEN, versions={**VERSIONS, "candidate": f"vllm {version}"})).status == status
+
+
+def test_one_that_agrees_now_is_fixed_whatever_the_version():
+    now = Row("a", verdict="equivalent", versions={**VERSIONS, "candidate": "vllm 0.40.0"})
+    assert [KNOWN.mark(row).status for row in (now, replace(now, model_type="c"))] == ["fixed", "agrees"]
+
+
+def test_a_survey_fails_on_what_is_new_and_never_passes_on_nothing():
+    agrees, new = Row("c", verdict="equivalent"), replace(SEEN, stage="text")
+    outcomes = [[SEEN, CRASH, agrees], [new, agrees], [replace(CRASH, model_type="c"), agrees], [CRASH]]
+    verdicts = [verdict_of([*map(KNOWN.mark, rows)]) for rows in outcomes]
+    assert verdicts == ["equivalent", "different", "error", "error"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_is_read_as_it_was_saved(tmp_path, encoding):
+    assert read_known(stored(tmp_path, SEEN, CRASH, encoding=encoding)).architectures == [SEEN, CRASH]
+
+
+@pytest.mark.parametrize(
+    ("row", "lack"),
+    [
+        (replace(SEEN, stage=None), "`stage`"),
+        (replace(SEEN, versions={}), "`versions`"),
+        (replace(SEEN, versions={**VERSIONS, "candidate": "vllm"}), "`versions`"),
+        (replace(CRASH, reason=" "), "`reason`"),
+        (replace(SEEN, stage="models"), "architectures.0.stage"),
+    ],
+)
+def test_an_entry_that_could_cover_anything_is_refused(tmp_path, row, lack):
+    with pytest.raises(InputError, match=lack):
+        read_known(stored(tmp_path, row))
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": 2}', '{"format": 1, "cases": []}', "{"])
+def test_another_kind_of_file_is_refused(tmp_path, text):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(InputError, match="survey --json"):
+        read_known(str(tmp_path / "a.json"))
+
+
+@pytest.mark.parametrize(
+    ("config", "location", "version", "is_named"),
+    [
+        ({"bias": True}, None, "0.32.0", True),
+        ({"bias": True}, Location("decoder", 17, "mlp"), "0.32.0", True),
+        ({"bias": False}, None, "0.32.0", False),
+        ({"bias": True}, Location("head"), "0.32.0", False),
+        ({"bias": True}, None, "0.33.0", False),
+    ],
+)
+def test_a_real_model_is_told_of_a_cause_only_if_it_fits(tmp_path, config, location, version, is_named):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "a", **config}))
+    result = Result("a", "different", "model", location)
+    result.candidate, result.reference = Setup("vllm", version, device="cpu"), Setup("transformers", "5.19.0")
+    assert bool([*KNOWN.remarks(result, Checkpoint("a", tmp_path))]) is is_named
