@@ -67,13 +67,15 @@ def _constant(values: torch.Tensor) -> float | None:
     return first if math.isfinite(first) and bool((values == first).all()) else None
 
 
-def build(config: Mapping[str, Any], special_ids: Sequence[int], seed: int) -> Any:
-    """The causal language model of a shrunk config, with random weights and logits that are not flat."""
+def build(
+    config: Mapping[str, Any], special_ids: Sequence[int], seed: int, auto_class: str = "AutoModelForCausalLM"
+) -> Any:
+    """The model of a shrunk config, with random weights and logits that are not flat."""
     with blaming(f"run a shrunk {config['model_type']}"), torch.random.fork_rng(devices=[]):
         with torch.device("meta"):
-            _refuse_large(_new_model(config))
+            _refuse_large(_new_model(config, auto_class))
         torch.manual_seed(0)
-        model = _new_model(config).float().eval()
+        model = _new_model(config, auto_class).float().eval()
         randomise(model, seed)
         _sharpen(model, seed)
         head = model.get_output_embeddings().weight
@@ -89,10 +91,10 @@ def probe(model: Any) -> torch.Tensor:
         return model(input_ids=ids, use_cache=False).logits[0]
 
 
-def _new_model(config: Mapping[str, Any]) -> Any:
+def _new_model(config: Mapping[str, Any], auto_class: str) -> Any:
     # The default kernel leaves a soft cap out.
     kernel = {"attn_implementation": "eager"} if config.get("attn_logit_softcapping") else {}
-    return transformers.AutoModelForCausalLM.from_config(resolve(config), **kernel)
+    return getattr(transformers, auto_class).from_config(resolve(config), **kernel)
 
 
 def _refuse_large(model: Any) -> None:

@@ -46,20 +46,25 @@ def write_from_checkpoint(
     if not isinstance(model_type, str):
         raise InputError(f"The config.json of {source.name} has no model_type. Add the one that it is of.")
     require_text_model(model_type)
+    copy_tokenizer(source, folder)
+    config = shrink_config(with_variant(source.config, variant))
+    config["architectures"] = config.get("architectures") or [text_model_types()[model_type]]
+    _write_model(folder, config, never_generated(source, resolve(config).vocab_size), seed)
+
+
+def copy_tokenizer(source: Checkpoint, folder: Path) -> None:
+    """With its chat templates, its generation config and any processor."""
     files = [path for path in source.folder.iterdir() if path.is_file() and path.suffix in SMALL_SUFFIXES]
     if not any(_VOCABULARY_FILES.search(path.name) for path in files):
         raise InputError(f"{source.name} has no tokenizer. Put its tokenizer's files beside config.json.")
-    config = shrink_config(with_variant(source.config, variant))
-    config["architectures"] = config.get("architectures") or [text_model_types()[model_type]]
     for path in files:
         if _TOKENIZER_FILES.search(path.name) or path.name == "generation_config.json":
             shutil.copyfile(path, folder / path.name)
     if (templates := source.folder / "additional_chat_templates").is_dir():
         shutil.copytree(templates, folder / templates.name, copy_function=shutil.copyfile)
-    _write_model(folder, config, _never_generated(source, resolve(config).vocab_size), seed)
 
 
-def _never_generated(source: Checkpoint, rows: int) -> list[int]:
+def never_generated(source: Checkpoint, rows: int) -> list[int]:
     """The special tokens, and the rows of the head that only pad it."""
     if source.tokenizer is None:
         return source.end_tokens
