@@ -19,13 +19,21 @@ MODEL_TYPES: dict[str, str] = {
 
 
 def write_vision(source: str | Checkpoint, folder: Path, seed: int) -> None:
-    """Write a tiny checkpoint with its tokenizer and processor into the empty `folder`."""
-    if isinstance(source, Checkpoint) or source not in MODEL_TYPES:
+    """Write a tiny checkpoint with its tokenizer and processor into the empty `folder`.
+
+    `source` is one of `MODEL_TYPES`, or a checkpoint of such a type, whose weights are not read.
+    """
+    model_type = str(source.config.get("model_type")) if isinstance(source, Checkpoint) else source
+    if model_type not in MODEL_TYPES:
         known = ", ".join(sorted(MODEL_TYPES))
-        raise InputError(f"There is no tiny vision checkpoint for {source!r}. Choose one of: {known}.")
-    if source in FAMILY_WRITERS:
-        pkgutil.resolve_name(f"harness.families.{FAMILY_WRITERS[source][1]}")(folder, seed)
-    else:
-        from harness.families.vision.writer import write_described
+        raise InputError(f"There is no tiny vision checkpoint for {model_type!r}. Choose one of: {known}.")
+    if isinstance(source, Checkpoint):
+        from harness.families.vision.from_checkpoint import write_shrunk
+
+        write_shrunk(source, MODEL_TYPES[model_type], folder, seed)
+    elif source in DESCRIPTIONS:
+        from harness.families.vision.from_description import write_described
 
         write_described(source, DESCRIPTIONS[source], folder, seed)
+    else:
+        pkgutil.resolve_name(f"harness.families.{FAMILY_WRITERS[source][1]}")(folder, seed)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from harness.families.vision import gemma
+from harness.families.vision import gemma, others, qwen, tiled
 from harness.families.vision.description import Description
 
-DESCRIPTIONS: dict[str, Description] = {**gemma.DESCRIPTIONS}
+DESCRIPTIONS: dict[str, Description] = {
+    **gemma.DESCRIPTIONS,
+    **qwen.DESCRIPTIONS,
+    **tiled.DESCRIPTIONS,
+    **others.DESCRIPTIONS,
+}
 
 FAMILY_WRITERS = {
     "llava": ("LlavaForConditionalGeneration", "llava.tiny:write_llava"),

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from harness.families.shared.steps import CLIP_MEAN, CLIP_STD
+
 WIDTH = 128
 """The text model's hidden size."""
 TOWER_WIDTH = 64
@@ -13,6 +15,8 @@ HEAD = 32
 """The smallest head that vLLM's CPU attention kernel takes."""
 WINDOW = 48
 """A sliding window that a prompt with one image crosses."""
+EXPERT_WIDTH = 96
+"""No expert matrix may be square, as Transformers tells Qwen3-VL's two layouts apart by their shapes."""
 PATCH = 14
 TILE = 112
 
@@ -35,10 +39,9 @@ TOWER = {
 }
 SIGLIP = {**TOWER, "model_type": "siglip_vision_model", "vision_use_head": False}
 SQUARE = {"height": TILE, "width": TILE}
+# vLLM reads these from the file alone, where Transformers would fall back on its class's defaults.
 HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-
-NESTED_TOWER = (r"^(model\.)?vision_tower\.(?!vision_model\.)", r"\1vision_tower.vision_model.")
-"""Transformers 5 saves SigLIP and CLIP without the level `vision_model`, which published weights have."""
+CLIP_COLOURS = {"image_mean": CLIP_MEAN, "image_std": CLIP_STD}
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,8 @@ class Description:
     """What the chat template writes for an image. Empty if the model has no template."""
     processor: Mapping[str, Any]
     """processor_config.json."""
-    image_processor: Mapping[str, Any]
-    """preprocessor_config.json."""
+    image_processor: Mapping[str, Any] | None = None
+    """preprocessor_config.json, which newer checkpoints nest in `processor`."""
     video_processor: Mapping[str, Any] | None = None
     """video_preprocessor_config.json."""
     named_tokens: Mapping[str, str] = field(default_factory=dict)
@@ -66,5 +69,3 @@ class Description:
     """Whether the tokenizer puts BOS before a text."""
     chatml: bool = False
     """Whether it has Qwen's tokenizer and turns."""
-    renames: Sequence[tuple[str, str]] = ()
-    """Patterns and replacements, from the names that Transformers saves to the published ones."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from harness.families.vision.description import (
     HALVES,
     HEAD,
-    NESTED_TOWER,
     PATCH,
     SIGLIP,
     SQUARE,
     TEXT,
     TILE,
+    TOWER,
     WIDTH,
     WINDOW,
     Description,
@@ -54,7 +54,6 @@ GEMMA3 = Description(
         "image_token": "<image_soft_token>",
     },
     plain_tokens=_NEWLINES,
-    renames=[NESTED_TOWER],
 )
 
 PALIGEMMA = Description(
@@ -76,7 +75,64 @@ PALIGEMMA = Description(
     },
     plain_tokens=_NEWLINES,
     adds_bos=False,
-    renames=[NESTED_TOWER],
 )
 
-DESCRIPTIONS = {"gemma3": GEMMA3, "paligemma": PALIGEMMA}
+_POOLED = {"patch_size": 8, "pooling_kernel_size": 3, "max_soft_tokens": 70}
+GEMMA4 = Description(
+    "Gemma4ForConditionalGeneration",
+    config={
+        "text_config": {
+            **{key: value for key, value in TEXT.items() if key != "rope_theta"},
+            "model_type": "gemma4_text",
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "head_dim": HEAD,
+            "global_head_dim": 2 * HEAD,
+            "hidden_size_per_layer_input": 16,
+            "vocab_size_per_layer_input": None,
+            "sliding_window": WINDOW,
+            "final_logit_softcapping": 30.0,
+        },
+        "vision_config": {
+            **{key: value for key, value in TOWER.items() if key != "image_size"},
+            "model_type": "gemma4_vision",
+            "patch_size": _POOLED["patch_size"],
+            "num_key_value_heads": 2,
+            "head_dim": HEAD,
+            "position_embedding_size": 640,
+            "default_output_length": _POOLED["max_soft_tokens"],
+            "use_clipped_linears": True,
+            "standardize": True,
+        },
+        "audio_config": None,
+        "vision_soft_tokens_per_image": _POOLED["max_soft_tokens"],
+        "boi_token_id": "<|image>",
+        "eoi_token_id": "<image|>",
+        "image_token_id": "<|image|>",
+        "video_token_id": "<|video|>",
+        "boa_token_id": "<|audio>",
+        "eoa_token_index": "<audio|>",
+        "audio_token_id": "<|audio|>",
+    },
+    image="<|image|>",
+    processor={
+        "processor_class": "Gemma4Processor",
+        "image_seq_length": _POOLED["max_soft_tokens"],
+        "image_processor": {**_POOLED, "image_processor_type": "Gemma4ImageProcessor"},
+        "video_processor": {**_POOLED, "video_processor_type": "Gemma4VideoProcessor"},
+        "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
+    },
+    named_tokens={
+        "boi_token": "<|image>",
+        "eoi_token": "<image|>",
+        "image_token": "<|image|>",
+        "boa_token": "<|audio>",
+        "eoa_token": "<audio|>",
+        "audio_token": "<|audio|>",
+    },
+    adds_bos=False,
+)
+
+DESCRIPTIONS = {"gemma3": GEMMA3, "paligemma": PALIGEMMA, "gemma4": GEMMA4}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,8 @@ from harness.families.shared.tiny_tokenizer import (
     chat_template,
     write_tokenizer,
 )
-from harness.families.shared.tiny_weights import write_model
 from harness.families.vision.description import Description
+from harness.families.vision.weights import write_model
 
 _TURN_START, _TURN_END = "<|im_start|>", "<|im_end|>"
 
@@ -30,18 +29,17 @@ def write_described(model_type: str, description: Description, folder: Path, see
         **description.config,
         **{key: vocabulary.ids[token] for key, token in _tokens_in(description.config).items()},
     }
-    text = {"vocab_size": len(vocabulary.ids), **vocabulary.token_config}
     if "text_config" in config:
-        config["text_config"] = {**config["text_config"], **text}
+        config["text_config"] = _with_vocabulary(config["text_config"], vocabulary)
     else:
-        config.update(text)
+        config = _with_vocabulary(config, vocabulary)
+    write_json(folder / "generation_config.json", vocabulary.token_config)
+    write_model(folder, config, vocabulary.special_ids, seed)
 
-    def rename(name: str) -> str:
-        for pattern, replacement in description.renames:
-            name = re.sub(pattern, replacement, name)
-        return name
 
-    write_model(folder, config, vocabulary, seed, rename=rename)
+def _with_vocabulary(text: Mapping[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
+    sizes = ["vocab_size", *(key for key in text if key.startswith("vocab_size"))]
+    return {**text, **dict.fromkeys(sizes, len(vocabulary.ids)), **vocabulary.token_config}
 
 
 def _tokens_in(config: Mapping[str, Any]) -> dict[str, str]:

@@ -1,0 +1,42 @@
+"""A vision model's random weights, saved under the names and in the layouts of published ones."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.core.files import write_json
+from harness.families.shared.tiny_weights import as_saved, normal, save_weights
+from harness.families.shrinking.weights import build
+
+CLIP_BOUND = 1.5
+"""Where a layer that clips its input or output does so. About one value in eight lies beyond it."""
+
+
+def write_model(folder: Path, config: Mapping[str, Any], special_ids: Sequence[int], seed: int) -> None:
+    """Write config.json and the weights."""
+    model = build(config, special_ids, seed, "AutoModelForImageTextToText")
+    _close_bounds(model, seed)
+    save_weights(folder, _as_published(as_saved(model), model.config))
+    write_json(folder / "config.json", {**config, "torch_dtype": "float32"})
+
+
+def _close_bounds(model: Any, seed: int) -> None:
+    """Gemma 4's tower saves bounds for its activations, which start at infinity."""
+    for name, buffer in model.named_buffers():
+        if name.endswith(("_min", "_max")) and buffer.isinf().all():
+            buffer.copy_(buffer.sign() * (CLIP_BOUND + 0.1 * normal(name, [1], seed).item()))
+
+
+def _as_published(weights: dict[str, torch.Tensor], config: Any) -> dict[str, torch.Tensor]:
+    """Transformers 5 reads the published form of these weights, but saves one that vLLM cannot read."""
+    if config.vision_config.model_type.startswith(("clip", "siglip")):
+        level = re.compile(r"(?<=vision_tower\.)(?!vision_model\.)")
+        return {level.sub("vision_model.", name): value for name, value in weights.items()}
+    if config.model_type == "qwen3_vl_moe":
+        return {name: value.mT if ".experts." in name else value for name, value in weights.items()}
+    return weights
