@@ -93,6 +93,12 @@ jobs:
           .venv/bin/pytest -m hub_model -n auto --parity-shard "$SHARD/${{ strategy.job-total }}"
           --parity-html report-hub.html --junitxml junit-hub.xml
 
+      - name: Every architecture, against the known differences
+        if: ${{ !cancelled() && env.NIGHTLY == 'true' && steps.core.outcome != 'skipped' }}
+        run: >-
+          .venv/bin/pytest -m survey -n auto --parity-shard "$SHARD/${{ strategy.job-total }}"
+          --parity-known default --parity-html report-survey.html --junitxml junit-survey.xml
+
       - name: Upload the report
         if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v6

@@ -163,3 +163,26 @@ def test_an_xdist_worker_has_its_gpus_before_anything_is_imported(pytester, monk
     pytester.makepyfile(test_it=f"{test}\ndef test_other(): pass")
     pytester.runpytest_subprocess("-n", "2")
     assert [path.read_text() for path in sorted(pytester.path.glob("*.seen"))] == seen
+
+
+def test_tf32_is_turned_off_unless_the_user_asks_for_it(monkeypatch):
+    import torch
+
+    from harness.workers.precision import TF32_OFF, turn_off_tf32
+
+    monkeypatch.setattr(os, "environ", {"TRITON_F32_DEFAULT": "tf32"})
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    assert "TRITON_F32_DEFAULT=tf32" in turn_off_tf32()
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"
+    os.environ.clear()
+    assert (turn_off_tf32(), os.environ) == ("off", TF32_OFF)
+    assert torch.backends.cudnn.conv.fp32_precision != "tf32"
+
+
+def test_a_reference_on_several_gpus_gets_only_those_and_no_cpu(monkeypatch):
+    import torch
+
+    from harness.families.shared.loading import spread_over
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (gpu * GIB, 24 * GIB))
+    assert spread_over([2, 3]) == {"device_map": "auto", "max_memory": {2: 2 * GIB, 3: 3 * GIB}}

@@ -60,10 +60,11 @@ def test_text_agrees_and_the_result_says_what_ran(check, llama):
 
 
 @pytest.mark.parametrize(
-    "source", ["qwen2-vl", "llava", "llava-next", "llava-onevision", "smolvlm", "gemma3", "paligemma"]
+    "source",
+    ["qwen2-vl", "llava", "llava-next", "llava-onevision", "openvla", "smolvlm", "gemma3", "paligemma"],
 )
 def test_a_vision_family_agrees(check, tiny, source):
-    result = check(tiny(source), **ONE_IMAGE)
+    result = check(tiny(source), prompts=["Stop."], **ONE_IMAGE)
     assert result, str(result)
     assert result.stages["pixels"].status == "same"
     assert not any("could not be seen" in note for note in result.notes)
@@ -72,7 +73,7 @@ def test_a_vision_family_agrees(check, tiny, source):
 @pytest.mark.parametrize(("model", "implementation"), [("llama", "transformers"), ("gemma2", "vllm")])
 def test_a_fault_is_caught_and_placed(check, find_model, broken, model, implementation):
     model = find_model(f"tiny {model}")
-    spoilt = broken(model, edits.scale_weight("layers.1.mlp.down_proj.weight", 1.02))
+    spoilt = broken(model, edits.scale_weight("layers.1.mlp.gate_proj.weight", 1.02))
     result = check(model, candidate_model=spoilt, explain=True, **SHORT)
     assert (result.stage, where_found(result)) == ("model", "decoder 1 mlp"), str(result)
     assert result.candidate.settings["implementation"] == implementation
@@ -89,6 +90,11 @@ def test_images_with_unequal_tile_counts_agree(check, tiny, tmp_path, inputs_onl
     result = check(tiny("llava-onevision"), cases=tmp_path / "cases.jsonl", **options)
     assert result, str(result)
     assert result.stages["pixels"].status == "same"
+
+
+def test_whisper_agrees(check):
+    result = check("openai/whisper-tiny", max_tokens=4)
+    assert result, str(result)
 
 
 def test_a_mamba_hybrid_starts(check, tiny):
