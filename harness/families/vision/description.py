@@ -17,6 +17,8 @@ WINDOW = 48
 """A sliding window that a prompt with one image crosses."""
 EXPERT_WIDTH = 96
 """No expert matrix may be square, as Transformers tells Qwen3-VL's two layouts apart by their shapes."""
+GLM_OCR_MLP = 3 * WIDTH
+"""As published. vLLM gives GLM-OCR's projector the text MLP's width, and Transformers gives it this one."""
 PATCH = 14
 TILE = 112
 

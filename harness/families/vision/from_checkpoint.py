@@ -12,7 +12,7 @@ from harness.core.errors import InputError
 from harness.families.shrinking.classes import Config, resolve
 from harness.families.shrinking.config import shrink_config
 from harness.families.shrinking.write import copy_tokenizer, never_generated
-from harness.families.vision.description import EXPERT_WIDTH, HEAD, TOWER_WIDTH, WIDTH
+from harness.families.vision.description import EXPERT_WIDTH, GLM_OCR_MLP, HEAD, TOWER_WIDTH, WIDTH
 from harness.families.vision.weights import write_model
 
 _HEADS = TOWER_WIDTH // HEAD
@@ -122,4 +122,6 @@ def _shrink_text(text: Mapping[str, Any], outer: Mapping[str, Any]) -> Config:
         small["num_hidden_layers"] = max(small["num_hidden_layers"], len(stacked) + 1)
     if small.get("moe_intermediate_size"):
         small["moe_intermediate_size"] = EXPERT_WIDTH
+    if small["model_type"] == "glm_ocr_text":
+        small["intermediate_size"] = GLM_OCR_MLP
     return small

@@ -39,7 +39,7 @@ def write_described(model_type: str, description: Description, folder: Path, see
 
 def _with_vocabulary(text: Mapping[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
     sizes = ["vocab_size", *(key for key in text if key.startswith("vocab_size"))]
-    return {**text, **dict.fromkeys(sizes, len(vocabulary.ids)), **vocabulary.token_config}
+    return {**vocabulary.token_config, **text, **dict.fromkeys(sizes, len(vocabulary.ids))}
 
 
 def _tokens_in(config: Mapping[str, Any]) -> dict[str, str]:

@@ -92,6 +92,8 @@ GEMMA4 = Description(
             "global_head_dim": 2 * HEAD,
             "hidden_size_per_layer_input": 16,
             "vocab_size_per_layer_input": None,
+            # As published. vLLM takes token 0's per-layer input for an image, and Transformers the pad's.
+            "pad_token_id": 0,
             "sliding_window": WINDOW,
             "final_logit_softcapping": 30.0,
         },

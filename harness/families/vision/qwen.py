@@ -8,6 +8,7 @@ from typing import Any
 from harness.families.vision.description import (
     CLIP_COLOURS,
     EXPERT_WIDTH,
+    GLM_OCR_MLP,
     HALVES,
     HEAD,
     PATCH,
@@ -76,8 +77,9 @@ _QWEN3_5_TEXT = {
     **{key: value for key, value in TEXT.items() if key != "rope_theta"},
     "layer_types": ["linear_attention", "full_attention"],
     "head_dim": 2 * HEAD,
-    "linear_key_head_dim": HEAD,
-    "linear_value_head_dim": HEAD,
+    # vLLM's CPU kernel refuses heads of 32.
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "rope_parameters": {
@@ -214,6 +216,7 @@ DESCRIPTIONS = {
         {
             "head_dim": HEAD,
             "attention_bias": False,
+            "intermediate_size": GLM_OCR_MLP,
             "partial_rotary_factor": 1.0,
             "rope_scaling": {"rope_type": "default", "mrope_section": [4, 6, 6]},
         },
