@@ -68,6 +68,11 @@ class Parity:
             )
         return replace(options, reference=path)
 
+    def _add(self, result: Result) -> None:
+        """For a check that was run in another way, as the survey's are."""
+        self._checks += 1
+        self._keep(result)
+
     def _keep(self, result: Result) -> None:
         config, suffix = self._item.config, "" if self._checks == 1 else f"_{self._checks}"
         in_full = config.getoption("parity_json") or config.getoption("parity_html")

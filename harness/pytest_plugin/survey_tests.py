@@ -28,8 +28,7 @@ def test_survey(parity: Parity, pytestconfig: pytest.Config, model: str, listed:
     for one in survey_type(listed, pytestconfig.getoption("parity_variants"), pytestconfig.stash[OPTIONS]):
         rows.append(mark(one.row, known))
         if one.result is not None:
-            parity._checks += 1
-            parity._keep(one.result)
+            parity._add(one.result)
     text, statuses = as_text(rows, verdict_of(rows), known), {row.status for row in rows}
     if "new" in statuses:
         pytest.fail(text, pytrace=False)

@@ -1,4 +1,7 @@
-"""Loaded into a real vLLM as its worker extension. A word in a prompt then makes the engine fail."""
+"""Loaded into a real vLLM as its worker extension. A word in a prompt then makes the engine fail.
+
+SABOTAGE gives such a word to every prompt of a model type, as in `gpt2=CRASH`.
+"""
 
 import os
 import signal
@@ -17,7 +20,8 @@ def adding(engine, name, prompt, *rest):
 
 
 def stepping(engine):
-    text = " ".join(prompts)
+    by_type = dict(pair.split("=") for pair in os.environ.get("SABOTAGE", "").split())
+    text = " ".join([*prompts, by_type.get(engine.model_config.hf_config.model_type, "")])
     if "CRASH" in text:
         os.kill(os.getpid(), signal.SIGSEGV)
     if "GLUTTON" in text:

@@ -8,6 +8,8 @@ from playwright.sync_api import expect, sync_playwright
 from report_samples import explained, make_case, make_result, many
 
 from harness.core.result import CaseResult, Finding, Result
+from harness.core.survey import Row, Surveyed
+from harness.report import survey
 from harness.report.html import render_html
 from harness.report.stored import read_result
 
@@ -34,13 +36,13 @@ def show(browser, tmp_path):
         "request", lambda sent: sent.url.startswith(("data:", path.as_uri())) or problems.append(sent.url)
     )
 
-    def open_report(*results, titles=None):
+    def open_report(*results, titles=None, html=None):
         loaded = [
             read_result(result.to_json() if isinstance(result, Result) else result) for result in results
         ]
         for result, title in zip(loaded, titles or (), strict=False):
             result.test = title
-        path.write_text(render_html(loaded), encoding="utf-8")
+        path.write_text(html or render_html(loaded), encoding="utf-8")
         page.goto(path.as_uri())
         return page
 
@@ -217,3 +219,30 @@ def test_levels_read_in_light_and_dark_and_without_colour(show):
         assert ((np.maximum(inks, fills) + 0.05) / (np.minimum(inks, fills) + 0.05)).min() >= 4.5
         assert list(fills[1:]) == sorted(set(fills[1:]), reverse=scheme == "light")
         assert rules[3:] == ("dotted", "solid", "double")
+
+
+def test_a_survey_is_sorted_filtered_and_opened(show):
+    found = [
+        Surveyed(
+            Row("alpha", verdict="equivalent", status="agrees", mean_error=2e-6),
+            make_result([make_case("one", 1e-6)]),
+        ),
+        Surveyed(Row("beta", "bias", verdict="different", status="new", mean_error=0.3), explained()),
+        Surveyed(Row("gamma", verdict="error", status="new", reason=HOSTILE)),
+    ]
+    page = show(html=survey.as_html(found, "different", None))
+    names = page.locator(".survey > tbody:visible > tr > th")
+    expect(names).to_have_text(["beta (bias)", "gamma", "alpha"])
+    expect(page.locator(".reason").nth(1)).to_have_text(SHOWN)
+    page.get_by_role("button", name="Mean error").click()
+    expect(names).to_have_text(["gamma", "alpha", "beta (bias)"])
+    page.get_by_label("Filter by any text").fill("BIAS")
+    expect(names).to_have_text(["beta (bias)"])
+    names.get_by_role("button").click()
+    expect(page.locator(".location:visible")).to_contain_text("layer")
+    expect(page.locator(".grid:visible")).to_have_count(1)
+    page.get_by_label("Filter by any text").fill("")
+    page.get_by_label("Verdict").select_option("error")
+    expect(names).to_have_text(["gamma"])
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") == 390

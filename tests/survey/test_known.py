@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -122,3 +123,9 @@ def test_a_real_model_is_told_of_a_cause_only_if_it_fits(tmp_path, config, locat
     result = Result("a", "different", "model", location)
     result.candidate, result.reference = Setup("vllm", version, device="cpu"), Setup("transformers", "5.19.0")
     assert bool([*KNOWN.remarks(result, Checkpoint("a", tmp_path))]) is is_named
+
+
+def test_each_shipped_entry_has_a_cause_that_the_manual_explains():
+    known, page = read_known("default"), Path(__file__).parents[2] / "docs" / "known-differences.md"
+    assert {row.cause for row in known.architectures} == set(known.causes) != set()
+    assert [name for name in known.causes if f"### {name}\n" not in page.read_text()] == []
