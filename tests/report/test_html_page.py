@@ -242,7 +242,7 @@ def test_a_survey_is_sorted_filtered_and_opened(show):
     expect(page.locator(".location:visible")).to_contain_text("layer")
     expect(page.locator(".grid:visible")).to_have_count(1)
     page.get_by_label("Filter by any text").fill("")
-    page.get_by_label("Verdict").select_option("error")
+    page.locator("#verdict").select_option("error")
     expect(names).to_have_text(["gamma"])
     page.set_viewport_size({"width": 390, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") == 390
