@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
 from harness.core.result import Remark, Result
-from harness.core.survey import FORMAT, Row
+from harness.core.survey import Row
 
 SHIPPED = Path(__file__).with_name("known.json")
 SAME_SIZE = 0.1
@@ -38,6 +38,7 @@ class Cause:
 class Known:
     architectures: list[Row]
     causes: dict[str, Cause] = field(default_factory=dict)
+    format: Literal[1] = 1
 
     def mark(self, row: Row) -> Row:
         """The row with its `status`, and with what is known about it."""
@@ -89,12 +90,7 @@ def read_known(given: str | None) -> Known:
         return Known([])
     path = SHIPPED if given == "default" else Path(given).expanduser()
     try:
-        data = json.loads(path.read_bytes())
-        if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
-            raise InputError(
-                f"{path} has format {data['format']!r}, and this release reads {FORMAT}. {REMEDY}"
-            )
-        known = TypeAdapter(Known).validate_python(data)
+        known = TypeAdapter(Known).validate_python(json.loads(path.read_bytes()))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {REMEDY}") from None
     except ValidationError as error:

@@ -101,7 +101,9 @@ def test_an_entry_that_could_cover_anything_is_refused(tmp_path, row, lack):
         read_known(stored(tmp_path, row))
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"format": 2}', '{"format": 1, "cases": []}', "{"])
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"format": 2, "architectures": []}', '{"format": 1, "cases": []}', "{"]
+)
 def test_another_kind_of_file_is_refused(tmp_path, text):
     (tmp_path / "a.json").write_text(text)
     with pytest.raises(InputError, match="survey --json"):
