@@ -18,41 +18,39 @@ WINDOW = 24
 """Shorter than any prompt in a chat template, and no multiple of a KV-cache block."""
 MIXER_HEADS = 8
 
-_WIDTH = "hidden_size|d_model|n_embd|n_embed|emb_dim|embed_dim|embedding_dim|embedding_size|block_dim"
+_WIDTH = "hidden_size|d_model|n_embd|n_embed|emb_dim|embed_dim|embedding_dim|embedding_size|block_dim|conv_dim"
 _HEADS = "(swa_)?num_attention_heads(_per_layer)?|n_heads?|attention_heads"
 _KV_HEADS = "(swa_num|num_global|num)_key_value_heads|num_kv_heads|kv_n_heads"
+_CONTEXT = "max_position_embeddings|n_positions|n_ctx|max_seq_len|model_max_length"
 _SIZES = {
     _WIDTH: HIDDEN_SIZE,
     _HEADS: HEADS,
-    "max_position_embeddings|n_positions|n_ctx|max_seq_len|model_max_length": CONTEXT,
+    _CONTEXT: CONTEXT,
     "original_max_position_embeddings|floor_scale|log_scaling_n_floor|rel_extent": THRESHOLD,
     "sliding_window(_size)?|window_size|attention_window_size": WINDOW,
     "attention_chunk_size": 128,
     "(mamba_)?chunk_size|index_topk|indexer_budget": 32,
-    "rotary_dim": HEAD_SIZE // 2,
     "query_pre_attn_scalar": 48,
     # Experts.
     "(moe_)?num_(local_)?experts|n_routed_experts": 8,
     "num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts|n_group|num_expert_group": 2,
     "topk_group": 1,
     "zero_expert_num": 4,
-    "moe_intermediate_size|expert_ffn_hidden_size|moe_latent_size": 64,
+    "moe_intermediate_size|expert_hidden_dim|expert_ffn_hidden_size|moe_latent_size": 64,
     ".*shared_(expert_)?intermediate_size|word_embed_proj_dim": 96,
     ".*intermediate_size(_mlp)?|ffn_(hidden_size|dim)|n_inner|block_ff_dim|d_inner|dff": 2 * HIDDEN_SIZE,
     "block_multiple_of": 32,
-    # Latent and indexed attention.
+    # Latent and indexed attention. Their heads and latents keep the sizes that vLLM's kernels are built for.
     "[qo]_lora_rank": 96,
-    "kv_lora_rank": 64,
-    "qk_nope_head_dim|qk_rope_head_dim|v_head_dim|index(er)?_head_dim": HEAD_SIZE,
     "index(er)?_n_heads": HEADS,
     "o_groups": 2,
     # State-space layers and linear attention.
-    "(ssm_)?state_size|mamba_d_state": 16,
+    "(ssm_)?state_size|mamba_d_state": 128,
     "time_step_rank|mamba_dt_rank": 8,
     "n_groups|mamba_n_?groups|linear_num_key_heads": 2,
     "num_heads|mamba_n(um)?_heads|n_mamba_heads": MIXER_HEADS,
     "mamba_d_ssm": MIXER_HEADS * HEAD_SIZE,
-    "mamba_(d_head|head_?dim)|linear_(key_|value_)?head_dim": HEAD_SIZE,
+    "mamba_(d_head|head_?dim)": HEAD_SIZE,
     "linear_num_(value_)?heads": HEADS,
     # Narrow side paths.
     "hidden_size_per_layer_input|laurel_rank|adapter_rank|hc_lowrank": 16,
@@ -80,7 +78,8 @@ def shrink_config(config: Mapping[str, Any]) -> Config:
         full["rope_parameters"] = resolved["rope_parameters"]
     small = _narrow(full | fewer_layers(full, resolved), full)
     small.update({name: 0 for name in _EXTRA_LAYERS if small.get(name)})
-    small.update({name: value for name, value in exceptions_for(model_type).sizes.items() if small.get(name)})
+    exceptions = exceptions_for(model_type)
+    small.update({name: value for name, value in exceptions.sizes.items() if small.get(name)})
     if "qk_rope_head_dim" in small and "kv_lora_rank" in small and small.get("head_dim"):
         small["head_dim"] = small["qk_rope_head_dim"]
     head_size = small.get("qk_rope_head_dim") or small.get("head_dim") or HEAD_SIZE
@@ -91,7 +90,7 @@ def shrink_config(config: Mapping[str, Any]) -> Config:
     return {
         name: value
         for name, value in small.items()
-        if name not in _DERIVED and (name in given or value != defaults.get(name))
+        if name not in (*_DERIVED, *exceptions.omitted) and (name in given or value != defaults.get(name))
     }
 
 
@@ -118,11 +117,17 @@ def _narrowed(name: str, value: Any, full: Mapping[str, Any]) -> Any:
     heads = _first(full, _HEADS)
     if re.fullmatch(_KV_HEADS, name):
         return HEADS if value == heads else min(value, HEADS // 2)
+    usual = (_first(full, _WIDTH) or 0) // heads if heads else value
     if name in _HEAD_SIZES:
         # A head that is not the width over the number of heads stays so, since ports assume that it is.
-        return HEAD_SIZE if not heads or value * heads == _first(full, _WIDTH) else 2 * HEAD_SIZE
+        return HEAD_SIZE if value == usual else 2 * HEAD_SIZE
+    if name in ("v_head_dim", "swa_v_head_dim") and "kv_lora_rank" not in full:
+        return _narrowed("head_dim", value, full) if value == full.get("head_dim") else HEAD_SIZE
+    if name == "rotary_dim":
+        head = full.get("head_dim") or usual
+        return int(_narrowed("head_dim", head, full) * whole_fraction(value / head))
     most = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)), value)
-    is_exact = re.fullmatch(f"{_WIDTH}|{_HEADS}|mamba_d_head", name)
+    is_exact = re.fullmatch(f"{_WIDTH}|{_HEADS}|{_CONTEXT}|mamba_d_head", name)
     return most if is_exact else min(value, most)
 
 

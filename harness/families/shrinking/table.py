@@ -16,7 +16,9 @@ class Exceptions:
     published: dict[str, Any] = field(default_factory=dict)
     sizes: dict[str, Any] = field(default_factory=dict)
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
+    omitted: list[str] = field(default_factory=list)
     rename: dict[str, str] = field(default_factory=dict)
+    unused_weights: dict[str, str] = field(default_factory=dict)
 
 
 def exceptions_for(model_type: str) -> Exceptions:

@@ -18,12 +18,11 @@ from harness.families.shrinking.classes import blaming, resolve
 MOST_PARAMETERS = 300_000_000
 """Room for the embeddings of the largest vocabularies. Beyond it, some size has escaped the rules."""
 PROBE_LENGTH = 160
-QUERY_GAIN = 1.5
-"""On queries and on keys. Attention is then far from flat, and still spread over several tokens."""
 
 _CENTRES = {"A_log": -1.0, "dt_bias": -1.5, "dt_proj.bias": -1.5, "sinks": 2.0}
 """A state must fade slowly enough to be remembered, and a sink must be large enough to draw attention."""
-_QUERY_OR_KEY = re.compile(r"\.[qk]_proj\.weight$")
+_GAINS = {r"\.[qk]_proj\.weight$": 1.5, r"\.(q|kv)_a_proj\w*\.weight$": 0.25}
+"""Attention must be far from flat, and a latent must be small enough for its norm's epsilon to count."""
 
 
 def randomise(model: Any, seed: int) -> None:
@@ -58,7 +57,8 @@ def _values(name: str, initial: torch.Tensor, owner: Any, seed: int) -> torch.Te
         inputs = initial.shape[0]
     else:
         inputs = initial[0].numel() if kind.startswith("Conv") else initial.shape[-1]
-    return noise * (QUERY_GAIN if _QUERY_OR_KEY.search(name) else 1.0) / math.sqrt(inputs)
+    gain = next((gain for pattern, gain in _GAINS.items() if re.search(pattern, name)), 1.0)
+    return noise * gain / math.sqrt(inputs)
 
 
 def _constant(values: torch.Tensor) -> float | None:
