@@ -18,10 +18,13 @@ WINDOW = 24
 """Shorter than any prompt in a chat template, and no multiple of a KV-cache block."""
 MIXER_HEADS = 8
 
-_WIDTH = "hidden_size|d_model|n_embd|n_embed|emb_dim|embed_dim|embedding_dim|embedding_size|block_dim|conv_dim"
+_WIDTH = (
+    "hidden_size|d_model|n_embd|n_embed|emb_dim|embed_dim|embedding_dim|embedding_size|block_dim|conv_dim"
+)
 _HEADS = "(swa_)?num_attention_heads(_per_layer)?|n_heads?|attention_heads"
 _KV_HEADS = "(swa_num|num_global|num)_key_value_heads|num_kv_heads|kv_n_heads"
 _CONTEXT = "max_position_embeddings|n_positions|n_ctx|max_seq_len|model_max_length"
+_EXPERTS = "(moe_)?num_(local_)?experts|n_routed_experts"
 _SIZES = {
     _WIDTH: HIDDEN_SIZE,
     _HEADS: HEADS,
@@ -31,11 +34,11 @@ _SIZES = {
     "attention_chunk_size": 128,
     "(mamba_)?chunk_size|index_topk|indexer_budget": 32,
     "query_pre_attn_scalar": 48,
-    # Experts.
-    "(moe_)?num_(local_)?experts|n_routed_experts": 8,
+    # So few experts that a short output reaches each of them.
+    _EXPERTS: 4,
     "num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts|n_group|num_expert_group": 2,
     "topk_group": 1,
-    "zero_expert_num": 4,
+    "zero_expert_num": 2,
     "moe_intermediate_size|expert_hidden_dim|expert_ffn_hidden_size|moe_latent_size": 64,
     ".*shared_(expert_)?intermediate_size|word_embed_proj_dim": 96,
     ".*intermediate_size(_mlp)?|ffn_(hidden_size|dim)|n_inner|block_ff_dim|d_inner|dff": 2 * HIDDEN_SIZE,
@@ -45,7 +48,7 @@ _SIZES = {
     "index(er)?_n_heads": HEADS,
     "o_groups": 2,
     # State-space layers and linear attention.
-    "(ssm_)?state_size|mamba_d_state": 128,
+    "(ssm_)?state_size|mamba_d_state": 256,
     "time_step_rank|mamba_dt_rank": 8,
     "n_groups|mamba_n_?groups|linear_num_key_heads": 2,
     "num_heads|mamba_n(um)?_heads|n_mamba_heads": MIXER_HEADS,
@@ -72,13 +75,12 @@ def shrink_config(config: Mapping[str, Any]) -> Config:
     model_type = config["model_type"]
     given = {name: value for name, value in config.items() if name not in _DROPPED}
     resolved = resolve(given).to_dict()
-    defaults = declared(model_type)
+    defaults, exceptions = declared(model_type), exceptions_for(model_type)
     full = {**defaults, **given}
     if not any(full.get(name) for name in _ROPES) and _is_scaled(resolved.get("rope_parameters") or {}):
         full["rope_parameters"] = resolved["rope_parameters"]
-    small = _narrow(full | fewer_layers(full, resolved), full)
+    small = _narrow(full | fewer_layers(full, resolved, exceptions.fewest_layers), full)
     small.update({name: 0 for name in _EXTRA_LAYERS if small.get(name)})
-    exceptions = exceptions_for(model_type)
     small.update({name: value for name, value in exceptions.sizes.items() if small.get(name)})
     if "qk_rope_head_dim" in small and "kv_lora_rank" in small and small.get("head_dim"):
         small["head_dim"] = small["qk_rope_head_dim"]
@@ -123,6 +125,8 @@ def _narrowed(name: str, value: Any, full: Mapping[str, Any]) -> Any:
         return HEAD_SIZE if value == usual else 2 * HEAD_SIZE
     if name in ("v_head_dim", "swa_v_head_dim") and "kv_lora_rank" not in full:
         return _narrowed("head_dim", value, full) if value == full.get("head_dim") else HEAD_SIZE
+    if re.fullmatch(_EXPERTS, name) and (_first(full, "n_group|num_expert_group") or 1) > 1:
+        return min(value, 8)  # A group must leave the router a choice.
     if name == "rotary_dim":
         head = full.get("head_dim") or usual
         return int(_narrowed("head_dim", head, full) * whole_fraction(value / head))

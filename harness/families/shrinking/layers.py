@@ -7,7 +7,6 @@ from typing import Any
 
 from harness.families.shrinking.classes import Config
 
-FEWEST = 2
 LONGEST_RUN = 8
 """The first layers are kept in one run, so that a config's periods and offsets still describe them."""
 
@@ -43,13 +42,13 @@ _OTHER_LISTS = ("_token_id", "_limit", "_multipliers", "_cycles", "architectures
 """The endings of lists that are as long as the model is deep only by chance."""
 
 
-def fewer_layers(config: Config, resolved: Mapping[str, Any]) -> Config:
+def fewer_layers(config: Config, resolved: Mapping[str, Any], fewest: int) -> Config:
     """The fields that change. `resolved` is `config` with what Transformers derives from it."""
     counts = [config[name] for name in _COUNTS if config.get(name)]
     count = counts[0] if counts else len(resolved.get("layers_block_type") or ())
     if not count:
         return {}
-    kept = _choose({**config, **resolved}, count)
+    kept = _choose({**config, **resolved}, count, fewest)
     changes: Config = {}
     for name, value in config.items():
         if value is None:
@@ -85,11 +84,11 @@ def _is_per_layer(name: str, value: Any, count: int) -> bool:
     return is_sequence and not is_other and len(value) == count
 
 
-def _choose(config: Mapping[str, Any], count: int) -> Sequence[int]:
+def _choose(config: Mapping[str, Any], count: int, fewest: int) -> Sequence[int]:
     firsts: dict[str, int] = {}
     for index in range(count):
         firsts.setdefault(repr(_kind(config, index, count)), index)
-    run = max(min(FEWEST, count), *(index + 1 for index in firsts.values() if index < LONGEST_RUN))
+    run = max(min(fewest, count), *(index + 1 for index in firsts.values() if index < LONGEST_RUN))
     return sorted({*range(run), *firsts.values()})
 
 

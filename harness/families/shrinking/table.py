@@ -16,6 +16,7 @@ class Exceptions:
     published: dict[str, Any] = field(default_factory=dict)
     sizes: dict[str, Any] = field(default_factory=dict)
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
+    fewest_layers: int = 2
     omitted: list[str] = field(default_factory=list)
     rename: dict[str, str] = field(default_factory=dict)
     unused_weights: dict[str, str] = field(default_factory=dict)

@@ -74,7 +74,7 @@ def _moves(plain: Any, changed: Any) -> bool:
 
 def _logits(config: Config) -> Any:
     small = shrink_config(config)
-    small.update({name: None for name in small if name.endswith("_token_id")})
+    small.update({name: 0 for name in small if name.endswith("_token_id")})
     small.update({name: PROBE_VOCABULARY for name in small if name.startswith("vocab_size") and small[name]})
     return probe(build(small, (), 0))
 

@@ -91,7 +91,9 @@ def _write_model(folder: Path, config: Config, special_ids: Sequence[int], seed:
     for pattern, published in exceptions.rename.items():
         weights = {re.sub(pattern, published, name): value for name, value in weights.items()}
     for unused, like in exceptions.unused_weights.items():
-        copies = {name.replace(like, unused): value.clone() for name, value in weights.items() if like in name}
+        copies = {
+            name.replace(like, unused): value.clone() for name, value in weights.items() if like in name
+        }
         weights = copies | weights
     save_weights(folder, weights)
     write_json(folder / "config.json", {**config, "torch_dtype": "float32"})
