@@ -34,8 +34,8 @@ def require_text_model(model_type: str) -> None:
         raise InputError(f"{model_type} is not a causal language model, so there is no rule to shrink it by.")
     if declared(model_type).get("is_encoder_decoder") or getattr(found, "is_encoder_decoder", False):
         raise InputError(f"{model_type} has an encoder as well as a decoder, and no rule shrinks the two.")
-    if "text_config" in found.sub_configs:
-        text = getattr(found.sub_configs["text_config"], "model_type", "")
+    if found.sub_configs.keys() & {"text_config", "vision_config", "audio_config", "audio_encoder"}:
+        text = getattr(found.sub_configs.get("text_config"), "model_type", "")
         advice = f" Its text model alone is {text}." if text in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else ""
         raise InputError(f"{model_type} takes other input than text, and no rule shrinks that part.{advice}")
 

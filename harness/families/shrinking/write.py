@@ -31,7 +31,7 @@ def write_from_type(model_type: str, folder: Path, seed: int = 0, variant: str |
     require_text_model(model_type)
     config = shrink_config(with_variant(default_config(model_type), variant))
     vocabulary = write_tokenizer(folder, template=chat_template(), as_qwen=model_type == "qwen2")
-    config.update({name: None for name in config if name.endswith("_token_id")})
+    config.update({name: vocabulary.pad_id for name in config if name.endswith("_token_id")})
     config.update({name: len(vocabulary.ids) for name in config if name.startswith("vocab_size")})
     config.update(vocabulary.token_config, architectures=[text_model_types()[model_type]])
     write_json(folder / "generation_config.json", vocabulary.token_config)
