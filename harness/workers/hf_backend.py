@@ -140,6 +140,9 @@ class Backend:
             inputs, options = hf_inputs.prepare(processor, self.tokenizer, request, self.processor_args)
         except Exception as error:
             return not_run(error), {}
+        if getattr(self.config, "prefix_lm", False) and "input_ids" in inputs:
+            # HRM reads its whole prompt in both directions, but only if the caller marks it as the prefix.
+            inputs["token_type_ids"] = torch.ones_like(inputs["input_ids"])
         ids = inputs["input_ids"][0].tolist() if "input_ids" in inputs else None
         prompt_ids = self._decoder_prompt(request) if self.has_encoder else ids or []
         if not prompt_ids:
