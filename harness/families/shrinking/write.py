@@ -31,7 +31,7 @@ def write_from_type(model_type: str, folder: Path, seed: int = 0, variant: str |
     require_text_model(model_type)
     config = shrink_config(with_variant(default_config(model_type), variant))
     vocabulary = write_tokenizer(folder, template=chat_template(), as_qwen=model_type == "qwen2")
-    config.update({name: None for name in config if name.endswith("_token_id")})
+    config.update({name: vocabulary.pad_id for name in config if name.endswith("_token_id")})
     config.update({name: len(vocabulary.ids) for name in config if name.startswith("vocab_size")})
     config.update(vocabulary.token_config, architectures=[text_model_types()[model_type]])
     write_json(folder / "generation_config.json", vocabulary.token_config)
@@ -87,7 +87,13 @@ def _spelled_out(config: Config) -> Config:
 
 def _write_model(folder: Path, config: Config, special_ids: Sequence[int], seed: int) -> None:
     weights = as_saved(build(config, special_ids, seed))
-    for pattern, published in exceptions_for(config["model_type"]).rename.items():
+    exceptions = exceptions_for(config["model_type"])
+    for pattern, published in exceptions.rename.items():
         weights = {re.sub(pattern, published, name): value for name, value in weights.items()}
+    for unused, like in exceptions.unused_weights.items():
+        copies = {
+            name.replace(like, unused): value.clone() for name, value in weights.items() if like in name
+        }
+        weights = copies | weights
     save_weights(folder, weights)
     write_json(folder / "config.json", {**config, "torch_dtype": "float32"})
