@@ -22,7 +22,13 @@ _NOT_FEATURES = re.compile(
     "^output_|cross_attention|bidirectional|mambapy|kernels|mem_eff|fp32|upcast|slow_but_exact|prenorm|mtp"
 )
 """Switches for training, for another kernel, or for a model that is no longer a causal decoder."""
-_VALUES = {"clip_qkv": 1.0, ".*softcap(ping)?": 2.0, "sliding_window": WINDOW, "moe_latent_size": 64}
+_VALUES = {
+    "clip_qkv": 1.0,
+    "final_logit_softcapping": 10.0,
+    ".*softcap(ping)?": 2.0,
+    "sliding_window": WINDOW,
+    "moe_latent_size": 64,
+}
 """For a field that is None or 0, a value within the range of what it limits."""
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 
