@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import Any
+
 from harness.families.vision.description import (
     HALVES,
     HEAD,
@@ -78,24 +81,39 @@ PALIGEMMA = Description(
 )
 
 _POOLED = {"patch_size": 8, "pooling_kernel_size": 3, "max_soft_tokens": 70}
+_GEMMA4_TEXT = {
+    **{key: value for key, value in TEXT.items() if key != "rope_theta"},
+    "head_dim": HEAD,
+    "global_head_dim": 2 * HEAD,
+    "sliding_window": WINDOW,
+    "final_logit_softcapping": 30.0,
+}
+
+
+def _gemma4_processor(prefix: str) -> dict[str, Any]:
+    return {
+        "processor_class": f"{prefix}Processor",
+        "image_seq_length": _POOLED["max_soft_tokens"],
+        "image_processor": {**_POOLED, "image_processor_type": f"{prefix}ImageProcessor"},
+        "video_processor": {**_POOLED, "video_processor_type": f"{prefix}VideoProcessor"},
+        "feature_extractor": {"feature_extractor_type": f"{prefix}AudioFeatureExtractor"},
+    }
+
+
 GEMMA4 = Description(
     "Gemma4ForConditionalGeneration",
     config={
         "text_config": {
-            **{key: value for key, value in TEXT.items() if key != "rope_theta"},
+            **_GEMMA4_TEXT,
             "model_type": "gemma4_text",
             "num_hidden_layers": 4,
             "layer_types": ["sliding_attention", "full_attention"] * 2,
             "num_kv_shared_layers": 2,
             "use_double_wide_mlp": True,
-            "head_dim": HEAD,
-            "global_head_dim": 2 * HEAD,
             "hidden_size_per_layer_input": 16,
             "vocab_size_per_layer_input": None,
             # As published. vLLM takes token 0's per-layer input for an image, and Transformers the pad's.
             "pad_token_id": 0,
-            "sliding_window": WINDOW,
-            "final_logit_softcapping": 30.0,
         },
         "vision_config": {
             **{key: value for key, value in TOWER.items() if key != "image_size"},
@@ -119,13 +137,7 @@ GEMMA4 = Description(
         "audio_token_id": "<|audio|>",
     },
     image="<|image|>",
-    processor={
-        "processor_class": "Gemma4Processor",
-        "image_seq_length": _POOLED["max_soft_tokens"],
-        "image_processor": {**_POOLED, "image_processor_type": "Gemma4ImageProcessor"},
-        "video_processor": {**_POOLED, "video_processor_type": "Gemma4VideoProcessor"},
-        "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
-    },
+    processor=_gemma4_processor("Gemma4"),
     named_tokens={
         "boi_token": "<|image>",
         "eoi_token": "<image|>",
@@ -137,4 +149,27 @@ GEMMA4 = Description(
     adds_bos=False,
 )
 
-DESCRIPTIONS = {"gemma3": GEMMA3, "paligemma": PALIGEMMA, "gemma4": GEMMA4}
+GEMMA4_UNIFIED = replace(
+    GEMMA4,
+    architecture="Gemma4UnifiedForConditionalGeneration",
+    config={
+        **GEMMA4.config,
+        "text_config": {
+            **_GEMMA4_TEXT,
+            "model_type": "gemma4_unified_text",
+            "layer_types": ["sliding_attention", "full_attention"],
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+        },
+        "vision_config": {
+            "patch_size": _POOLED["patch_size"],
+            "num_soft_tokens": _POOLED["max_soft_tokens"],
+            "mm_posemb_size": _POOLED["max_soft_tokens"],
+            "mm_embed_dim": 96,
+            "output_proj_dims": 96,
+        },
+    },
+    processor=_gemma4_processor("Gemma4Unified"),
+)
+
+DESCRIPTIONS = {"gemma4_unified": GEMMA4_UNIFIED, "gemma3": GEMMA3, "paligemma": PALIGEMMA, "gemma4": GEMMA4}

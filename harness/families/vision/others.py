@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from harness.families.vision.description import (
     CLIP_COLOURS,
+    EXPERT_WIDTH,
     HEAD,
     PATCH,
     TEXT,
@@ -39,4 +40,26 @@ MISTRAL3 = Description(
     special_tokens=["[IMG_BREAK]", "[IMG_END]"],
 )
 
-DESCRIPTIONS = {"mistral3": MISTRAL3}
+ARIA = Description(
+    "AriaForConditionalGeneration",
+    config={
+        "text_config": {
+            **TEXT,
+            "model_type": "aria_text",
+            "intermediate_size": EXPERT_WIDTH,
+            "moe_num_experts": 4,
+        },
+        # The processor takes images of 490 or 980 pixels, and no other size.
+        "vision_config": {**TOWER, "model_type": "idefics3_vision", "image_size": 980},
+        "projector_patch_to_query_dict": {"1225": 32, "4900": 64},
+        "image_token_index": "<|img|>",
+    },
+    image="<fim_prefix><|img|><fim_suffix>",
+    processor={"processor_class": "AriaProcessor", "size_conversion": {"490": 32, "980": 64}},
+    image_processor={"image_processor_type": "AriaImageProcessor", "max_image_size": 980},
+    named_tokens={"image_token": "<|img|>"},
+    special_tokens=["<fim_prefix>", "<fim_suffix>"],
+    adds_bos=False,
+)
+
+DESCRIPTIONS = {"aria": ARIA, "mistral3": MISTRAL3}

@@ -193,7 +193,44 @@ PADDLEOCR_VL = Description(
     adds_bos=False,
 )
 
+HUNYUAN_VL = Description(
+    "HunYuanVLForConditionalGeneration",
+    config={
+        "text_config": {
+            **TEXT,
+            "model_type": "hunyuan_vl_text",
+            "head_dim": HEAD,
+            "rope_scaling": {"type": "xdrope", "alpha": 1000.0, "factor": 1.0, "xdrope_section": [4] * 4},
+        },
+        "vision_config": {
+            **{key: value for key, value in TOWER.items() if key != "image_size"},
+            "patch_size": 16,
+            "num_key_value_heads": TOWER_WIDTH // HEAD,
+            "max_image_size": 256,
+            "out_hidden_size": WIDTH,
+            "text_hidden_size": WIDTH,
+        },
+        "image_start_token_id": "<image_start>",
+        "image_end_token_id": "<image_end>",
+        "image_token_id": "<image>",
+    },
+    image="<image_start><image><image_end>",
+    processor={"processor_class": "HunYuanVLProcessor"},
+    image_processor={
+        **_patches(16),
+        "temporal_patch_size": 1,
+        "image_processor_type": "HunYuanVLImageProcessor",
+    },
+    named_tokens={
+        "image_start_token": "<image_start>",
+        "image_end_token": "<image_end>",
+        "image_token": "<image>",
+    },
+    adds_bos=False,
+)
+
 DESCRIPTIONS = {
+    "hunyuan_vl": HUNYUAN_VL,
     "qwen2_5_vl": QWEN2_5_VL,
     "qwen3_vl": _qwen3("qwen3_vl", "Qwen3VL", _QWEN3_TEXT, _DEEPSTACK_TOWER),
     "qwen3_vl_moe": _qwen3(

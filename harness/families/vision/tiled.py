@@ -192,7 +192,43 @@ LFM2_VL = Description(
     special_tokens=[f"<|img_row_{row}_col_{column}|>" for row in range(1, 7) for column in range(1, 7)],
 )
 
+_PINPOINTS = {"image_grid_pinpoints": [[TILE, 2 * TILE], [2 * TILE, TILE], [2 * TILE, 2 * TILE]]}
+_DOWNSAMPLED = {"downsample_rate": "2/4", "vision_feature_select_strategy": "full"}
+GRANITE4_VISION = Description(
+    "Granite4VisionForConditionalGeneration",
+    config={
+        **_PINPOINTS,
+        **_DOWNSAMPLED,
+        "text_config": {
+            **TEXT,
+            "model_type": "granite",
+            "num_hidden_layers": 6,
+            "attention_multiplier": 0.125,
+            "embedding_multiplier": 12.0,
+            "residual_multiplier": 0.5,
+            "logits_scaling": 2.0,
+        },
+        "vision_config": SIGLIP,
+        "deepstack_layer_map": [[-1, 0], [-2, 1]],
+        "use_spatial_sampling": True,
+        "spatial_target_layers": [2, 3, 4, 5],
+        "use_image_newline_parameter": True,
+        "image_token_index": "<image>",
+    },
+    image="<image>\n",
+    processor={**_DOWNSAMPLED, "processor_class": "Granite4VisionProcessor", "patch_size": PATCH},
+    image_processor={
+        **_PINPOINTS,
+        **HALVES,
+        "image_processor_type": "LlavaNextImageProcessor",
+        "size": SQUARE,
+        "crop_size": SQUARE,
+    },
+    adds_bos=False,
+)
+
 DESCRIPTIONS = {
+    "granite4_vision": GRANITE4_VISION,
     "idefics3": _idefics("Idefics3"),
     "smolvlm": _idefics(
         "SmolVLM",
