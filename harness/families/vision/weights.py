@@ -13,8 +13,8 @@ from harness.core.files import write_json
 from harness.families.shared.tiny_weights import as_saved, normal, save_weights
 from harness.families.shrinking.weights import build
 
-CLIP_BOUND = 1.5
-"""Where a layer that clips its input or output does so. About one value in eight lies beyond it."""
+CLIP_BOUND, LAST_CLIP_BOUND = 1.5, 0.4
+"""Bounds that some of a layer's inputs and outputs pass. The last layer of a block has smaller values."""
 
 
 def write_model(folder: Path, config: Mapping[str, Any], special_ids: Sequence[int], seed: int) -> None:
@@ -29,7 +29,8 @@ def _close_bounds(model: Any, seed: int) -> None:
     """Gemma 4's tower saves bounds for its activations, which start at infinity."""
     for name, buffer in model.named_buffers():
         if name.endswith(("_min", "_max")) and buffer.isinf().all():
-            buffer.copy_(buffer.sign() * (CLIP_BOUND + 0.1 * normal(name, [1], seed).item()))
+            bound = LAST_CLIP_BOUND if re.search(r"\.(o|down)_proj\.", name) else CLIP_BOUND
+            buffer.copy_(buffer.sign() * bound * (1 + 0.1 * normal(name, [1], seed).item()))
 
 
 def _as_published(weights: dict[str, torch.Tensor], config: Any) -> dict[str, torch.Tensor]:
