@@ -32,6 +32,8 @@ class Cause:
     """Whose it is: `vllm`, `transformers`, `chosen` or `not found`."""
     needs: dict[str, Any] | None = None
     """What a real checkpoint's config must have for it to apply, or None if that is not known."""
+    beyond: str | None = None
+    """A key of the config. It shows only in a text of more tokens than that."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,11 @@ class Known:
         cause = self.causes.get(name or "")
         return replace(row, status="known", cause=name, remark=cause.title if cause else None)
 
-    def remarks(self, result: Result, checkpoint: Checkpoint) -> Iterator[Remark]:
-        """For a check of a user's own model: the known causes that fit it. None changes its verdict."""
+    def remarks(self, result: Result, checkpoint: Checkpoint, longest: int) -> Iterator[Remark]:
+        """For a check of a user's own model: the known causes that fit it. None changes its verdict.
+
+        `longest` is the most tokens in a case, with its output.
+        """
         row, config = row_of(result, ""), checkpoint.text_config
         types = {checkpoint.config.get("model_type"), config.get("model_type")}
         fitting = (
@@ -73,13 +78,18 @@ class Known:
             and (entry.verdict, entry.stage) == (row.verdict, row.stage)
             and entry.device in (None, row.device)
             and entry.implementation in (None, row.implementation)
+            and (entry.kind != "vision" or any(case.images for case in result.cases))
             and _has_versions(entry, row)
             and _has_reason(entry, row)
             and _may_be_same_place(entry, row)
         )
         for name in dict.fromkeys(fitting):
             cause = self.causes.get(name or "")
-            if cause and cause.needs is not None and _meets(config, cause.needs):
+            if not cause or cause.needs is None or not _meets(config, cause.needs):
+                continue
+            if not cause.beyond or any(
+                longest > limit for limit in filter(None, _values(config, cause.beyond))
+            ):
                 yield Remark("known", {"title": cause.title, "name": name})
 
 
@@ -185,12 +195,17 @@ def _range(listed: str) -> SpecifierSet | None:
 def _meets(config: Mapping[str, Any], needs: Mapping[str, Any]) -> bool:
     """A need is a value, `true` for any that is on, or `{"above": N}`. Of keys joined by `|`, one will do."""
 
-    def has(key: str, wanted: Any) -> bool:
-        value: Any = config
-        for part in key.split("."):
-            value = value.get(part) if isinstance(value, dict) else None
+    def fits(value: Any, wanted: Any) -> bool:
         if isinstance(wanted, dict):
             return isinstance(value, int | float) and value > wanted["above"]
         return bool(value) is wanted if isinstance(wanted, bool) else value == wanted
 
-    return all(any(has(key, wanted) for key in keys.split("|")) for keys, wanted in needs.items())
+    return all(any(fits(value, wanted) for value in _values(config, keys)) for keys, wanted in needs.items())
+
+
+def _values(config: Mapping[str, Any], keys: str) -> Iterator[Any]:
+    for key in keys.split("|"):
+        value: Any = config
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        yield value

@@ -58,7 +58,7 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
             elif options.explain and result.verdict == "equivalent":
                 result.notes.append("Nothing differs, so there is no location to name.")
             if not result and not options.candidate_model and not plan.candidate.engine.preset.patched:
-                result.notes += map(sentence, read_known("default").remarks(result, plan.family.checkpoint))
+                result.notes += _known_causes(result, plan, evidence)
     except (EngineError, OSError, MemoryError) as error:
         result.verdict = "error"
         result.errors.append(describe_failure(error))
@@ -69,6 +69,12 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
     finally:
         result.seconds = time.monotonic() - began
     return result
+
+
+def _known_causes(result: Result, plan: CheckPlan, evidence: Evidence) -> list[str]:
+    traces = (seen.pair.candidate for seen in evidence.observations)
+    longest = max((len(trace.prompt_ids) + len(trace.output_ids) for trace in traces), default=0)
+    return [*map(sentence, read_known("default").remarks(result, plan.family.checkpoint, longest))]
 
 
 def _at_one_time(executor: Executor, plan: CheckPlan) -> Evidence:

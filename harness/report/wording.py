@@ -176,7 +176,7 @@ SENTENCES = {
     "pixels stage used those that its processor made. A later change to them shows only in the logprobs.",
     "transformers_back_end": "vLLM ran this model on Transformers' own modelling code. Agreement covers "
     "vLLM's attention, cache, loading, inputs and sampling, and is no second opinion on the model's code.",
-    "known": "This is a known difference for such a model, and there may be others behind it: {title}. See "
+    "known": "This model has a known difference, which may be all or part of what was found: {title}. See "
     "{name} in docs/known-differences.md.",
     "same_engine": "Both sides are the same engine with the same settings, so this shows only that it "
     "repeats itself.",

@@ -18,6 +18,7 @@ import sys
 import traceback
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from harness.core.secrets import hide, secrets_in
@@ -118,8 +119,14 @@ def describe_error(error: BaseException) -> str:
     root = error
     while root.__cause__ is not None:
         root = root.__cause__
-    ours, first = (f"{type(each).__name__}: {hide(str(each), _secrets)[:1500]}" for each in (error, root))
+    ours, first = (f"{type(each).__name__}: {hide(_words(each), _secrets)[:1500]}" for each in (error, root))
     return ours if root is error else f"{ours} (from {first})"
+
+
+def _words(error: BaseException) -> str:
+    """A bare assertion has none, so its line of code stands for them."""
+    frames = traceback.extract_tb(error.__traceback__)[-1:]
+    return str(error) or "".join(f"`{frame.line}` in {Path(frame.filename).name}" for frame in frames)
 
 
 def _encode(value: Any) -> Any:

@@ -124,7 +124,21 @@ def test_a_real_model_is_told_of_a_cause_only_if_it_fits(tmp_path, config, locat
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "a", **config}))
     result = Result("a", "different", "model", location)
     result.candidate, result.reference = Setup("vllm", version, device="cpu"), Setup("transformers", "5.19.0")
-    assert bool([*KNOWN.remarks(result, Checkpoint("a", tmp_path))]) is is_named
+    assert bool([*KNOWN.remarks(result, Checkpoint("a", tmp_path), 50)]) is is_named
+
+
+@pytest.mark.parametrize(
+    ("longest", "kind", "is_named"), [(65, "text", True), (64, "text", False), (65, "vision", False)]
+)
+def test_nor_of_one_that_its_cases_could_not_show(tmp_path, longest, kind, is_named):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "a", "window": 64}))
+    known = Known([replace(SEEN, kind=kind)], {"lost": Cause("A longer window", needs={}, beyond="window")})
+    result = Result("a", "different", "model")
+    result.candidate, result.reference = (
+        Setup("vllm", "0.32.0", device="cpu"),
+        Setup("transformers", "5.19.0"),
+    )
+    assert bool([*known.remarks(result, Checkpoint("a", tmp_path), longest)]) is is_named
 
 
 def test_each_shipped_entry_has_a_cause_that_the_manual_explains():
