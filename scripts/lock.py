@@ -24,6 +24,8 @@ LINUX_ONLY = {
     version: ["intel-cmplr-lib-ur==2024.2.1; sys_platform == 'linux' and platform_machine == 'x86_64'"]
     for version in ("0.28.0", "0.32.0")
 }
+# Only the command of num2words, which SmolVLM's processor imports, needs this. It has no wheel.
+LEFT_OUT = ["docopt; sys_platform == 'none'"]
 HEADER = "# Written by `make lock`. Install with --require-hashes --no-deps.\n"
 
 
@@ -68,8 +70,8 @@ def main() -> None:
     ]
     installer = REQUIREMENTS / "uv.txt"
     write_lock(installer, ["uv"])
-    write_lock(REQUIREMENTS / "cpu.txt", project, beside=[installer, lock_file(CPU_VLLM)])
-    write_lock(REQUIREMENTS / "gpu.txt", [*project, f"vllm=={GPU_VLLM}"], beside=[installer])
+    write_lock(REQUIREMENTS / "cpu.txt", project, LEFT_OUT, beside=[installer, lock_file(CPU_VLLM)])
+    write_lock(REQUIREMENTS / "gpu.txt", [*project, f"vllm=={GPU_VLLM}"], LEFT_OUT, beside=[installer])
 
 
 if __name__ == "__main__":

@@ -115,6 +115,11 @@ class Request:
         return digest(json.dumps(data).encode())
 
 
+ALONE = " alone"
+"""Ends the name of a captured layer's output without its residual. Some of vLLM's layers return a residual
+that they have already added."""
+
+
 def pad_prompt(ids: list[int], length: int | None) -> list[int]:
     """Lengthen a prompt by repeating its middle third, which leaves the template's ends whole."""
     if length is None or len(ids) >= length:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.core.trace import save_array
+from harness.core.trace import ALONE, save_array
 from harness.workers import structure
 
 DIRECTIONS = 32
@@ -71,6 +71,7 @@ class Recorder:
             self._hooks.append(layer.mlp[1].register_forward_pre_hook(middle))
             self._after(f"{part}/{index}/mlp", *layer.mlp)
             self._after(f"{part}/{index}/output", layer.name, layer.module, with_residual=True)
+            self._after(f"{part}/{index}/output{ALONE}", layer.name, layer.module)
 
     def _before(self, point: str, name: str, module: Any) -> None:
         def hook(_module: Any, args: Any, kwargs: Any) -> None:

@@ -39,8 +39,6 @@ def contents(folder):
 
 def last_logits(folder, colours):
     """For one prompt, with an image of each colour in turn."""
-    if Checkpoint("tiny", folder).config["model_type"] == "smolvlm":
-        pytest.importorskip("num2words")
     _, processor, model = loading.load(str(folder), torch.float32, loading.Asked(trust_remote_code=False))
     messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is it?"}]}]
     text = processor.apply_chat_template(messages) if processor.chat_template else "<image>caption en"

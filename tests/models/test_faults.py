@@ -10,6 +10,7 @@ import harness
 from benchmarks import edits, patches
 from benchmarks.evidence import Store
 from benchmarks.faults import FAULTS, Fault, where_found
+from harness.families import write_tiny
 
 BY_NAME = {fault.name: fault for fault in FAULTS}
 
@@ -168,3 +169,12 @@ def test_stored_evidence_is_judged_as_the_run_was(models, tmp_path, name):
     live, again = (Store(tmp_path, rejudges).result(name, check).to_json() for rejudges in (False, True))
     assert live["stage"] == BY_NAME[name].stage
     assert {**live, "seconds": 0} == again
+
+
+@pytest.mark.extended
+def test_a_layer_that_returns_its_residual_twice_is_not_blamed(models, broken):
+    """vLLM's Cohere has added the residual that it also returns."""
+    model = write_tiny("cohere", models / "cohere")
+    spoilt = broken(model, edits.scale_weight("model.norm.weight", 1.05))
+    result = harness.check(model, candidate_model=spoilt, prompts=["Hello there"], explain=True)
+    assert where_found(result) == "head", str(result)

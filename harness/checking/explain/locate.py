@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from harness.core.result import Location, Point
-from harness.core.trace import Capture
+from harness.core.trace import ALONE, Capture
 
 OVER_NOISE = {True: 20.0, False: 2.0}
 """How many times the noise an error must be, in float32 and in 16 bits."""
@@ -138,12 +138,14 @@ def _measure(
     measured: list[_Measured] = []
     gap: list[str] = []
     for name, ours in reference.values.items():
-        theirs = candidate.values.get(name, ours[:0])
+        if name.endswith(ALONE):
+            continue
+        forms = [candidate.values[key] for key in (name, name + ALONE) if key in candidate.values]
         # A decoder may run a step ahead, and in a batch the tower goes on to other requests' images.
-        spare = len(theirs) - len(ours)
+        spare = len(forms[0]) - len(ours) if forms else 0
         if spare == 1 if name.startswith(("decoder", "head")) else spare > 0 and batched:
-            theirs = theirs[: len(ours)]
-        if theirs.shape != ours.shape or name not in noise:
+            forms = [form[: len(ours)] for form in forms]
+        if not forms or forms[0].shape != ours.shape or name not in noise:
             gap.append(name)
             continue
         part, layer, what = name.split("/")
@@ -152,7 +154,7 @@ def _measure(
             location, label = Location(place, int(layer), BLOCKS[what]), f"{part} {layer} {WORDS[what]}"
         else:
             location, label = Location(ENDS[name][0]), ENDS[name][1]
-        rows, level = row_errors(ours, theirs), max(noise[name], LEAST_NOISE)
+        rows, level = min((row_errors(ours, form) for form in forms), key=rms), max(noise[name], LEAST_NOISE)
         modules = reference.modules[name], candidate.modules[name]
         point = Point(label, location, rms(rows), OVER_NOISE[is_float32] * level, *modules)
         measured.append(_Measured(name, point, rows, point.error / level, gap))
