@@ -53,7 +53,7 @@ def survey_type(listed: Row, with_variants: bool, options: Mapping[str, Any]) ->
     if listed.reason:
         return [Surveyed(listed)]
     found = [_check(listed, options)]
-    if with_variants and listed.kind == "text":
+    if with_variants and listed.kind == "text" and found[0].row.verdict != "error":
         try:
             names = HfEngine().call("tiny", "variants", _timeout(options), model_type=listed.model_type)
         except EngineError as error:
