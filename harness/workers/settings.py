@@ -16,6 +16,9 @@ PACKAGES = (
     "pillow",
     "numpy",
     "timm",
+    "peft",
+    "sentence-transformers",
+    "av",
 )
 
 
