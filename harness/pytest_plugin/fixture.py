@@ -19,6 +19,7 @@ from harness.core.options import Options, overridden
 from harness.core.result import Result
 from harness.engines.registry import engine_named, find_engine
 from harness.engines.scratch import scratch_folder
+from harness.pytest_plugin.display import numbered_ids
 from harness.pytest_plugin.placement import plain_id
 from harness.report.saving import check_writable
 from harness.report.terminal import ReadableResult, headline
@@ -53,20 +54,27 @@ class Parity:
         if options.rollouts:
             return options  # They are a record already.
         test = plain_id(self._item.nodeid)
-        readable = re.sub(r"[^\w.-]+", "_", test.rpartition("/")[2], flags=re.ASCII)[:120]
-        filename = f"{readable}-{digest(f'{test} {self._checks}'.encode())[:8]}.parity"
+        filename = self._baseline_name(test)
         if folder := self._item.config.getoption("parity_record"):
             # The fresh recording is then checked against, so the test still compares something.
             record(options, Path(folder, filename))
             return replace(options, reference=Path(folder, filename))
         if not is_baseline_folder(options.reference):
             return options
-        path = Path(options.reference, filename)
+        paths = [
+            Path(options.reference, self._baseline_name(name))
+            for name in (test, *numbered_ids(self._item, test))
+        ]
+        path = next(filter(Path.is_file, paths), paths[0])
         if not path.is_file():
             raise InputError(
                 f"There is no baseline {path}. Record it with --parity-record={options.reference}"
             )
         return replace(options, reference=path)
+
+    def _baseline_name(self, test: str) -> str:
+        readable = re.sub(r"[^\w.-]+", "_", test.rpartition("/")[2], flags=re.ASCII)[:120]
+        return f"{readable}-{digest(f'{test} {self._checks}'.encode())[:8]}.parity"
 
     def _add(self, result: Result) -> None:
         """For a check that was run in another way, as the survey's are."""

@@ -24,6 +24,7 @@ PLACE_VARIABLE = "VLLM_PARITY_PLACE"
 SURVEY = "survey: every architecture that both engines have, on a tiny checkpoint"
 OPTIONS = pytest.StashKey[dict[str, Any]]()
 RESULTS = pytest.StashKey[list[str]]()
+NAMING_OURS = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -120,6 +121,21 @@ def pytest_configure_node(node: Any) -> None:
     node.workerinput["parity_groups"] = node.config.getoption("dist") == "loadgroup"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """The next hook is not told whose id it makes, and tests that do not use us keep theirs."""
+    metafunc.config.stash[NAMING_OURS] = bool(ENGINE_FIXTURES & set(metafunc.fixturenames))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_make_parametrize_id(config: pytest.Config, val: object, argname: str) -> str | None:
+    if not config.stash.get(NAMING_OURS, False):
+        return None
+    from harness.pytest_plugin.display import SWEPT, sweep_id
+
+    return sweep_id(val) if argname == SWEPT else None
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
@@ -145,8 +161,11 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     """Results ride on the report as JSON, which is how they reach the controller from any xdist worker."""
     report = yield
     if item.stash.get(RESULTS, None):
+        from harness.pytest_plugin.display import shorten_crash_line
+
         report.parity_results = item.stash[RESULTS][:]
         item.stash[RESULTS].clear()
+        shorten_crash_line(report, item.config)
     return report
 
 

@@ -26,14 +26,14 @@ def assert_all_stages_agree(result, with_pixels):
     assert result.allowance.source == "measured"
 
 
-@pytest.mark.parametrize("size_factors", SWEEP, ids=str)
+@pytest.mark.parametrize("size_factors", SWEEP)
 def test_smolvlm(parity, size_factors):
     result = parity.check(SMOLVLM, size_factors=size_factors, processor_args=ONE_TILE)
     assert_all_stages_agree(result, with_pixels=bool(size_factors))
     assert len(result.cases) == (2 * len(size_factors) or 12)
 
 
-@pytest.mark.parametrize("size_factors", SWEEP, ids=str)
+@pytest.mark.parametrize("size_factors", SWEEP)
 def test_smolvlm_through_the_runners(hf_runner, vllm_runner, image_assets, size_factors):
     prompts, images = [], []
     for question, asset in zip(QUESTIONS, image_assets, strict=True):
@@ -76,7 +76,7 @@ def test_smollm_through_the_runners(hf_runner, vllm_runner, example_prompts):
     assert their_texts[0][1].startswith(example_prompts[0])
 
 
-@pytest.mark.parametrize("size_factors", SWEEP, ids=str)
+@pytest.mark.parametrize("size_factors", SWEEP)
 @pytest.mark.parametrize("model", ["tiny qwen2-vl", "tiny llava-next"])
 def test_tiny_vision_model(parity, find_model, model, size_factors):
     result = parity.check(find_model(model), size_factors=size_factors)

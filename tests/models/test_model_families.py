@@ -11,7 +11,7 @@ extended = pytest.mark.extended
 
 
 @extended
-@pytest.mark.parametrize("size_factors", SIZE_FACTORS, ids=str)
+@pytest.mark.parametrize("size_factors", SIZE_FACTORS)
 @pytest.mark.parametrize("model", ["tiny llava", "tiny llava-onevision", "tiny chameleon"])
 def test_a_family_is_equivalent(parity, find_model, model, size_factors):
     result = parity.check(find_model(model), size_factors=size_factors)
@@ -72,7 +72,7 @@ def test_a_named_engine_is_not_replaced(find_model):
 
 
 @pytest.mark.hub_model
-@pytest.mark.parametrize("size_factors", SIZE_FACTORS, ids=str)
+@pytest.mark.parametrize("size_factors", SIZE_FACTORS)
 @pytest.mark.parametrize(
     "model",
     [
