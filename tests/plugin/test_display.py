@@ -39,7 +39,7 @@ def test_theirs(size_factors):
 
 def test_ids_spell_the_size_factors_but_only_in_tests_that_use_us(pytester):
     pytester.makepyfile(test_it=SWEEP.format(ids=""))
-    lines = pytester.runpytest_inprocess("--collect-only", "-q").outlines
+    lines = pytester.runpytest_subprocess("--collect-only", "-q").outlines
     names = {line.partition("::")[2] for line in lines}
     assert {f"test_ours[b-{name}]" for name in ("no-image", "1", "1-1-1", "0.25-0.5-1")} < names
     assert "test_theirs[size_factors0]" in names
@@ -48,9 +48,9 @@ def test_ids_spell_the_size_factors_but_only_in_tests_that_use_us(pytester):
 def test_baselines_that_were_recorded_under_numbered_ids_are_found(pytester):
     pytester.makeconftest(STAND_IN)
     pytester.makepyfile(test_it=SWEEP.format(ids=', ids=[f"size_factors{n}" for n in range(4)]'))
-    pytester.runpytest_inprocess("--parity-record=old").assert_outcomes(passed=9)
+    pytester.runpytest_subprocess("--parity-record=old").assert_outcomes(passed=9)
     pytester.makepyfile(test_it=SWEEP.format(ids=""))
-    pytester.runpytest_inprocess("--parity-reference=old").assert_outcomes(passed=9)
+    pytester.runpytest_subprocess("--parity-reference=old").assert_outcomes(passed=9)
 
 
 @pytest.mark.parametrize("options", [["-vv"], ["--tb=no"]], ids=" ".join)
@@ -58,6 +58,6 @@ def test_a_failure_is_printed_once(pytester, monkeypatch, options):
     monkeypatch.setenv("CI", "true")
     pytester.makeconftest(STAND_IN)
     pytester.makepyfile("def test_it(parity): parity.check('org/model')")
-    result = pytester.runpytest_inprocess(*options)
+    result = pytester.runpytest_subprocess(*options)
     result.assert_outcomes(failed=1)
     assert result.stdout.str().count("one of a kind") == 1
