@@ -1,4 +1,4 @@
-"""The images, speech and prompts that ship with the package.
+"""The images, speech, clip and prompts that ship with the package.
 
 Pillow is imported only when an image is asked for, so that collecting a test which names these stays quick.
 """
@@ -8,12 +8,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from harness.core.case import Picture
 from harness.core.errors import InputError
 
 if TYPE_CHECKING:
+    import numpy as np
     from PIL import Image
 
 _Prompt = TypeVar("_Prompt")
@@ -52,12 +53,57 @@ class ImageAsset:
         return normalise(open_picture(self.picture))
 
 
-class ImageTestAssets(list[ImageAsset]):
-    """`stop_sign`, then `cherry_blossom`."""
+@dataclass(frozen=True)
+class VideoAsset:
+    """A drawn clip, under the name that vLLM's tests know."""
 
-    def __init__(self) -> None:
-        super().__init__([ImageAsset("stop_sign"), ImageAsset("cherry_blossom")])
+    name: str
+    num_frames: int = -1
+    """So many frames are taken, from the first to the last. -1 is all of them."""
 
+    def __post_init__(self) -> None:
+        if self.name != "baby_reading":
+            raise InputError(f"There is no video asset {self.name!r}. The only one is baby_reading.")
+
+    @property
+    def filename(self) -> str:
+        return f"{self.name}.mp4"
+
+    @property
+    def video_path(self) -> str:
+        return str(_FOLDER / self.filename)
+
+    @property
+    def np_ndarrays(self) -> np.ndarray:
+        """RGB bytes, by frame, row and column."""
+        import numpy as np
+
+        from harness.media.decoding import read_frames
+
+        return np.stack(list(read_frames(self.video_path, self.metadata["frames_indices"])))
+
+    @property
+    def pil_images(self) -> list[Image.Image]:
+        from PIL import Image
+
+        return [Image.fromarray(frame) for frame in self.np_ndarrays]
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """As in vLLM: the total is of the frames taken, and only a whole clip is to be sampled."""
+        from harness.media.decoding import inspect_video
+        from harness.media.frames import describe, spread
+
+        facts = inspect_video(self.video_path)
+        indices = spread(facts.frames, self.num_frames if self.num_frames > 0 else facts.frames)
+        taken = {"total_num_frames": len(indices), "do_sample_frames": len(indices) == facts.frames}
+        return describe(indices, facts.frames, facts.fps) | taken
+
+
+_Asset = TypeVar("_Asset", ImageAsset, VideoAsset)
+
+
+class _Assets(list[_Asset]):
     def prompts(self, prompts: Mapping[str, _Prompt]) -> list[_Prompt]:
         """The prompt for each asset, in the assets' order."""
         names = [asset.name for asset in self]
@@ -66,9 +112,24 @@ class ImageTestAssets(list[ImageAsset]):
         return [prompts[name] for name in names]
 
 
+class ImageTestAssets(_Assets[ImageAsset]):
+    """`stop_sign`, then `cherry_blossom`."""
+
+    def __init__(self) -> None:
+        super().__init__([ImageAsset("stop_sign"), ImageAsset("cherry_blossom")])
+
+
+class VideoTestAssets(_Assets[VideoAsset]):
+    """`baby_reading` alone."""
+
+    def __init__(self) -> None:
+        super().__init__([VideoAsset("baby_reading")])
+
+
 _ImageAssets = ImageTestAssets
 
 IMAGE_ASSETS = ImageTestAssets()
+VIDEO_ASSETS = VideoTestAssets()
 PAGE = ImageAsset("page")
 PHOTOS = (ImageAsset("cat"), ImageAsset("coffee"), ImageAsset("rocket"))
 SPEECH = _FOLDER / "speech.wav"

@@ -13,7 +13,7 @@ import numpy as np
 
 from harness.core.files import digest, store
 
-MEDIA_FIELDS = ("images", "audio")
+MEDIA_FIELDS = ("images", "audio", "videos")
 """The fields of a request that list files. `harness.media` has a medium for each."""
 GRAMMARS = ("response_format", "structured_outputs", "tool_choice")
 CONSTRAINTS = (*GRAMMARS, "bad_words", "thinking_token_budget", "vllm_xargs")
@@ -63,6 +63,8 @@ class Request:
     """With `processed_logprobs`, the candidate reports logprobs after `sampling` has been applied."""
     is_rollout: bool = False
     """Its `prompt_ids` already hold its images' placeholders, and only stored logprobs are compared."""
+    videos: list[str] = field(default_factory=list)
+    """Named after their content: files that each engine decodes and samples, or frames that both get."""
 
     @property
     def samples(self) -> bool:

@@ -6,8 +6,9 @@ from harness.core.trace import Request
 from harness.media.audio import AUDIO
 from harness.media.base import Medium
 from harness.media.image import IMAGE
+from harness.media.video import VIDEO
 
-MEDIA = {medium.name: medium for medium in (IMAGE, AUDIO)}
+MEDIA = {medium.name: medium for medium in (IMAGE, AUDIO, VIDEO)}
 
 
 def media_of(request: Request) -> list[tuple[Medium, list[str]]]:
