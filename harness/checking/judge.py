@@ -14,6 +14,7 @@ import numpy as np
 from harness.compare.guards import ROUTED_CODES, routing_doubt
 from harness.compare.inputs import case_prompt_finding, tokenizer_findings
 from harness.compare.noise import Limit, case_limits, choose_allowance, own_noise, run_mean
+from harness.compare.outputs import stop_finding
 from harness.compare.setups import changes
 from harness.compare.values import Errors
 from harness.core.evidence import Evidence, Observation, Terms
@@ -31,7 +32,7 @@ from harness.core.result import (
 )
 from harness.methods import METHODS
 from harness.report.terminal import ReadableResult
-from harness.report.wording import in_words, sentence
+from harness.report.wording import in_words, sentence, side_names
 
 
 def judge(evidence: Evidence) -> Result:
@@ -61,7 +62,7 @@ def judge(evidence: Evidence) -> Result:
     if not any(f.stage != "sampling" for f in result.findings) and (
         whole := method.over_run(evidence.observations)
     ):
-        result.findings.insert(0, in_words(whole, result.tokens))
+        result.findings.insert(0, in_words(whole, result.tokens, side_names(result)))
     result.errors += evidence.incidents
     if doubt := routing_doubt(evidence, errors, result):
         _withdraw(result, doubt)
@@ -97,6 +98,8 @@ def compare_case(
         found = {stage: f and replace(f, remarks=[*f.remarks, *quirks]) for stage, f in found.items()}
     if allowance and pair.ran and not method.failure(pair):
         found |= method.compare(seen, errors, allowance, limit or Limit(allowance.mean, allowance.worst))
+    if found.get("sampling") and stop_finding(pair.reference, pair.candidate):
+        found.pop("text", None)  # Outputs that end in different places cannot read alike.
     if terms.requantised and (changed := found.get("model")):
         changed.remarks.append(Remark("requantised"))
     if not terms.overrides_tokenizer:
@@ -113,7 +116,7 @@ def _judge_case(
         result.stages[stage].checked += 1
         if finding:
             result.stages[stage].differing += 1
-            result.findings.append(in_words(replace(finding, case=number), result.tokens))
+            result.findings.append(in_words(replace(finding, case=number), result.tokens, side_names(result)))
             case.stage = case.stage or stage
     if failure := METHODS[terms.method].failure(pair):
         case.error = sentence(failure)
@@ -126,6 +129,7 @@ def _judge_case(
     elif _is_cut(seen):
         case.note = sentence(Remark("case_cut", {"count": pair.shared}))
     case.reference_text, case.candidate_text = pair.reference.text, pair.candidate.text
+    case.reference_own_text = pair.reference.text if pair.both_chose else None
     case.thumbnails, case.pixel_views = seen.thumbnails, seen.pixel_views
     if errors:
         case.mean_error, case.worst_error, case.errors = errors.mean, errors.worst, errors.worsts
@@ -158,7 +162,9 @@ def _judge_prompts(result: Result, evidence: Evidence) -> Remark | None:
             if any(known.case == number and known.stage == "model" for known in result.findings):
                 continue
             place = seen.job.request.prompt_positions[finding.position or 0]
-            worded = in_words(replace(finding, case=number, position=place), result.tokens)
+            worded = in_words(
+                replace(finding, case=number, position=place), result.tokens, side_names(result)
+            )
             result.findings.append(replace(worded, code=IN_PROMPT, message=f"prompt {worded.message}"))
             result.stages["model"].differing += 1
             case.verdict, case.stage = "different", min("model", case.stage or "model", key=STAGES.index)
@@ -207,6 +213,8 @@ def _summarise_stages(result: Result, evidence: Evidence) -> None:
     result.stages["pixels"].detail = (
         unseen if any(job.request.files for job in evidence.jobs) else "no images"
     )
+    if any(finding.code == "stop" for finding in result.findings):
+        result.stages["text"].detail = "the outputs end in different places"
     for summary in result.stages.values():
         if summary.checked:
             summary.status = "differs" if summary.differing else "same"

@@ -70,7 +70,11 @@ def stop_finding(reference: Trace, candidate: Trace) -> Finding | None:
     }
     if parting(reference, candidate) is not None or ends["reference"] == ends["candidate"]:
         return None
-    return Finding("sampling", position=min(reference.stop_at, candidate.stop_at), code="stop", facts=ends)
+    facts = {
+        side: (*ends[side], next(iter(trace.output_ids[trace.stop_at - 1 : trace.stop_at]), None))
+        for side, trace in (("reference", reference), ("candidate", candidate))
+    }
+    return Finding("sampling", position=min(reference.stop_at, candidate.stop_at), code="stop", facts=facts)
 
 
 def text_finding(reference: str, candidate: str, code: str = "text") -> Finding | None:

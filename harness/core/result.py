@@ -47,6 +47,8 @@ class Finding:
     """What is known about why or when it shows, each a sentence."""
     code: str = ""
     """The kind of difference, such as `logprobs` or `pixel_values`."""
+    excerpts: dict[str, tuple[str, str, str]] = field(default_factory=dict)
+    """For prompts or texts, by each side's name: what comes before the difference, that, and what follows."""
     facts: dict[str, Any] = field(default_factory=dict, metadata=TRANSIENT, repr=False)
     """What `message` is made from."""
     remarks: list[Remark] = field(default_factory=list, metadata=TRANSIENT, repr=False)
@@ -145,7 +147,9 @@ class Location:
     """`vision`, `projector`, `embedding`, `decoder` or `head`."""
     layer: int | None = None
     block: str | None = None
-    """`attention` or `mlp`."""
+    """`attention`, `mlp`, or `mixer` for a state-space, convolution or linear attention block."""
+    step: str | None = None
+    """Inside the block, such as `q_proj`, `rope`, `core` or `router`. None if that is not known."""
 
 
 @dataclass
@@ -172,6 +176,8 @@ class Explanation:
     evidence: list[str] = field(default_factory=list)
     reproduce: str = ""
     """A shell command."""
+    reproduced: bool | None = None
+    """Whether that command was run and showed the difference. None is for older files."""
     bug_report: str = ""
     """Markdown."""
 
@@ -193,6 +199,9 @@ class CaseResult:
     """Where pixels differ: `reference`, `candidate` and `difference`, as keys into `pictures`."""
     reference_text: str | None = None
     candidate_text: str | None = None
+    """What each side makes of the tokens that were compared, which are as a rule the candidate's."""
+    reference_own_text: str | None = None
+    """What the reference writes when it chooses the tokens. It is asked only for the worst differing case."""
     mean_error: float | None = None
     worst_error: float | None = None
     noise: float | None = None

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from harness.core.result import Explanation, Result
 from harness.report.terminal import one_line, printable, render
+from harness.report.wording import UNCONFIRMED
 
 
 def fenced(text: str, language: str = "text") -> str:
@@ -23,4 +24,5 @@ def bug_report(result: Result, explanation: Explanation) -> str:
     ]
     body = [found, *map(one_line, [explanation.summary, *(f"- {e}" for e in explanation.evidence), *setups])]
     title = f"### The engines differ at the `{result.stage}` stage"
-    return "\n\n".join([title, fenced("\n".join(body)), "To reproduce:", fenced(explanation.reproduce, "sh")])
+    how = UNCONFIRMED if explanation.reproduced is False else "To reproduce:"
+    return "\n\n".join([title, fenced("\n".join(body)), how, fenced(explanation.reproduce, "sh")])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from harness.core.result import Verdict
 from harness.core.survey import Row, Surveyed
-from harness.report import view
+from harness.report import view, wording
 from harness.report.html import render_page
 from harness.report.terminal import IMPLEMENTATIONS, one_line
 
@@ -51,7 +51,7 @@ def back_end_note(rows: Sequence[Row]) -> str:
 
 
 def place(row: Row) -> str:
-    where = view.place(row.location).replace(" · ", " ") if row.location else None
+    where = wording.place(row.location) if row.location else None
     return ", ".join(filter(None, [row.stage, where]))
 
 

@@ -6,12 +6,26 @@ import textwrap
 import unicodedata
 from collections.abc import Iterator
 
-from harness.core.result import IN_PROMPT, STAGES, Explanation, Finding, Result, RolloutFigures, Setup, Stage
+from harness.compare.pairing import common_length
+from harness.core.result import (
+    IN_PROMPT,
+    STAGES,
+    CaseResult,
+    Explanation,
+    Finding,
+    Result,
+    RolloutFigures,
+    Setup,
+    Stage,
+)
+from harness.report.wording import ONLY_DECODING, UNCONFIRMED, aligned, place, same_ids_only, side_names
 
 FINDINGS_SHOWN = 3
 ERRORS_SHOWN = 6
 WIDTH = 110
 UNPRINTABLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
+TEXT_BEFORE, TEXT_SHOWN = 24, 64
+"""Characters of an output: before the two sides part, and in all."""
 INDENT = " " * 12
 BARS = "▁▂▃▄▅▆▇█"
 IMPLEMENTATIONS = {
@@ -66,7 +80,7 @@ def render(result: Result) -> str:
 def headline(result: Result) -> str:
     title = result.verdict.upper()
     if result.verdict == "different":
-        title += f" at stage {result.stage}"
+        title += f" at stage {result.stage}" + (f", {place(result.location)}" if result.location else "")
     elif result.verdict == "equivalent" and not result.stages["model"].checked:
         title += f" in {' and '.join(stage for stage in STAGES if result.stages[stage].checked)} only"
     if refused := sum(case.outcome == "refused" for case in result.cases):
@@ -114,6 +128,8 @@ def _stage(result: Result, stage: Stage) -> Iterator[str]:
                 f"{INDENT}in prompts: {figures.positions} positions; mean {figures.mean:.2g} "
                 f"({allowance.mean:.2g} allowed), worst {figures.worst:.2g} ({allowance.worst:.2g} allowed)"
             )
+    elif stage == "text" and same_ids_only(result):
+        yield f"{start}{summary.detail} ({ONLY_DECODING})"
     else:
         yield (
             f"{start}({summary.detail})" if summary.detail and not summary.checked else start + summary.detail
@@ -123,6 +139,26 @@ def _stage(result: Result, stage: Stage) -> Iterator[str]:
         findings.sort(key=lambda finding: (finding.code == IN_PROMPT, -(finding.size or 0)))
         for rank, finding in enumerate(findings[: 1 if stage == "model" else FINDINGS_SHOWN]):
             yield from _finding(result, finding, "worst: " if rank == 0 and finding.size else "")
+            if rank == 0 and finding.case is not None:
+                yield from (
+                    INDENT + line for line in _outputs(result.cases[finding.case], side_names(result))
+                )
+
+
+def _outputs(case: CaseResult, names: tuple[str, str]) -> list[str]:
+    """What each side writes when it chooses for itself, around the place where they part."""
+    ours, theirs = case.reference_own_text, case.candidate_text
+    if ours is None or theirs is None or case.stage == "text":
+        return []
+    start = 0 if ours == theirs else max(0, common_length(ours, theirs) - TEXT_BEFORE)
+
+    def quoted(text: str) -> str:
+        end = start + TEXT_SHOWN
+        return repr("..." * (start > 0) + text[start:end] + "..." * (len(text) > end))
+
+    if ours == theirs:
+        return [f"{names[0]} would write the same: {quoted(ours)}"]
+    return aligned({f"{names[0]} would write:": quoted(ours), f"{names[1]} wrote:": quoted(theirs)})
 
 
 def _rollouts(figures: RolloutFigures) -> Iterator[str]:
@@ -152,7 +188,10 @@ def _explanation(explanation: Explanation) -> list[str]:
     lines = _labelled("Explanation", explanation.summary) + [
         f"  - {one_line(e)}" for e in explanation.evidence
     ]
-    return [*lines, f"Reproduce: {explanation.reproduce}", "For a bug report:", "", explanation.bug_report]
+    lines.append(f"Reproduce: {explanation.reproduce}")
+    if explanation.reproduced is False:
+        lines.append(f"  {UNCONFIRMED}")
+    return [*lines, "For a bug report, --html and --json have this as Markdown, with all versions."]
 
 
 def _labelled(label: str, text: str) -> list[str]:

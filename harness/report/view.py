@@ -16,7 +16,6 @@ from harness.core.result import (
     STAGES,
     CaseResult,
     Finding,
-    Location,
     Result,
     Setup,
     Stage,
@@ -53,11 +52,6 @@ def number(value: float | None) -> str:
 def percent(share: float) -> str:
     """Rounded down, so that 100% means all."""
     return f"{(share * 1000 + 1e-6) // 1 / 10:g}%" if math.isfinite(share) else "not finite"
-
-
-def place(location: Location) -> str:
-    layer = None if location.layer is None else f"layer {location.layer}"
-    return " · ".join(filter(None, (location.part, layer, location.block)))
 
 
 def label(setup: Setup | None, role: str) -> str:

@@ -9,15 +9,27 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from harness.core.result import Finding, Remark
+from harness.compare.pairing import common_length
+from harness.core.result import Finding, Location, Remark, Result, StageSummary
 
 CELLS_NAMED = 12
-_PARTING = (
-    "part at token {position}, with {reference_length} tokens in the reference's and {candidate_length} in "
-    "the candidate's\nreference: {reference:excerpt}\ncandidate: {candidate:excerpt}"
-)
+ROLES = ("reference", "candidate")
+BLOCKS = {"mlp": "MLP"}
+EXCERPTS = {
+    "prompt": None,
+    "encoder_prompt": None,
+    "tokenizer_ids": ("tokenizer.json", "Transformers"),
+    "text": None,
+    "tokenizer_text": ("tokenizer.json", "Transformers"),
+}
+"""The findings that quote both sides, each with the sides' names if those are not the engines'."""
+_PARTING = "part at token {position} (lengths: {ours} {reference_length}, {theirs} {candidate_length})"
 _BOS = "BOS: the {side}'s prompt has one more {token:token} at its start."
 _NOT_BEST = "token {position}: the {side} chose {token:token}, which is {size:.3g} nats below"
+ONLY_DECODING = "this means only that the same ids decode alike"
+UNCONFIRMED = (
+    "This command was not seen to show the difference. It may lack something that only Python can pass."
+)
 
 RIVALS = {
     "twice": "the temperature applied twice",
@@ -32,19 +44,17 @@ RIVALS = {
 """Any other rival of a sampling rule is named after the setting that it ignores."""
 
 SENTENCES = {
-    # Findings.
+    # Findings. `ours` and `theirs` are the names of the reference and the candidate.
     "refusal": "the {side} refuses this input and the {other} takes it: {words}",
     "prompt": f"the prompts {_PARTING}",
     "encoder_prompt": f"the encoder's prompts {_PARTING}",
-    "pixel_shapes": "the tensors have the shapes {reference:shapes} in the reference and {candidate:shapes} "
-    "in the candidate",
-    "pixel_values": "{count:,} of {total:,} values differ, the worst by {size:.3g}: {reference:.4g} in the "
-    "reference and {candidate:.4g} in the candidate",
+    "pixel_shapes": "the tensors' shapes differ: {ours} {reference:shapes}, {theirs} {candidate:shapes}",
+    "pixel_values": "{count:,} of {total:,} values differ, the worst by {size:.3g}: {ours} {reference:.4g}, "
+    "{theirs} {candidate:.4g}",
     "code_count": "the two sides make different numbers of image tokens",
     "codes": "{size:.0f} of {total} VQ-GAN tokens of image {image} differ, at (row, column) {cells:cells}",
     "not_finite": "token {position}: the {sides:sides} gave NaN or infinity",
-    "logprobs": "token {position} {token:token}: {candidate:logprob} in the candidate, {reference:logprob} "
-    "in the reference",
+    "logprobs": "token {position} {token:token}: {ours} {reference:logprob}, {theirs} {candidate:logprob}",
     "rollouts_mean": "the mean error of all tokens is {size:.2g} nats, which is more than is allowed",
     "processed_level": "the processed logprobs of its tokens are typically {size:.2g} nats from the "
     "reference's, so they are normalised over other tokens",
@@ -56,12 +66,11 @@ SENTENCES = {
     "forbidden": "token {position}: the candidate chose {token:token}, which the request rules out",
     "draws": "the {count} choices do not fit the requests' sampling, at odds of 10^{power:.0f} to 1. Of the "
     "rules tried, they fit best with {rival:rival}",
-    "stop": "the candidate {candidate:ending}, and the reference {reference:ending}",
-    "text": "the same ids read {candidate!r} in the candidate and {reference!r} in the reference",
-    "tokenizer_ids": "Transformers' tokenizer and the checkpoint's tokenizer.json part at token {position}\n"
-    "tokenizer.json: {reference:excerpt}\nTransformers:   {candidate:excerpt}",
-    "tokenizer_text": "the same ids read {candidate!r} by Transformers' tokenizer and {reference!r} by the "
-    "checkpoint's tokenizer.json",
+    "stop": "{theirs} {candidate:ending}, and {ours} {reference:ending}",
+    "text": "the same ids read differently",
+    "tokenizer_ids": "Transformers' tokenizer and the checkpoint's tokenizer.json part at token {position}",
+    "tokenizer_text": "the same ids read differently by Transformers' tokenizer and the checkpoint's "
+    "tokenizer.json",
     # Their causes.
     "replaced_pipeline": "vLLM loads its tokenizer through Transformers, so both sides agree. To have them "
     "use the file as it is, try PreTrainedTokenizerFast as the tokenizer_class in tokenizer_config.json.",
@@ -188,12 +197,60 @@ def sentence(remark: Remark, tokens: Mapping[int, str] | None = None, size: floa
     return _Speller(tokens or {}, size).format(SENTENCES[remark.code], **remark.facts)
 
 
-def in_words(finding: Finding, tokens: Mapping[int, str]) -> Finding:
-    """The finding with its `message` and `causes`. `tokens` has the text of each id."""
+def in_words(finding: Finding, tokens: Mapping[int, str], names: tuple[str, str] = ROLES) -> Finding:
+    """The finding with its sentences. `tokens` has the text of each id, and `names` are `side_names`."""
     facts = {**finding.facts, "position": finding.position, "size": finding.size}
-    message = sentence(Remark(finding.code, facts), tokens, finding.size)
-    causes = [sentence(remark, tokens) for remark in finding.remarks]
-    return replace(finding, message=message, causes=causes, remarks=list(finding.remarks))
+    facts |= {"ours": names[0], "theirs": names[1]}
+    lines, excerpts = [sentence(Remark(finding.code, facts), tokens, finding.size)], {}
+    if finding.code in EXCERPTS:
+        sides = [facts[role] for role in ROLES]
+        quoted = _text_excerpts(*sides) if isinstance(sides[0], str) else [_excerpt(s, tokens) for s in sides]
+        excerpts = dict(zip(EXCERPTS[finding.code] or names, quoted, strict=True))
+        lines += aligned({f"{name}:": "{}[{}]{}".format(*parts) for name, parts in excerpts.items()})
+    remarks = list(finding.remarks)
+    causes = [sentence(remark, tokens) for remark in remarks]
+    return replace(finding, message="\n".join(lines), causes=causes, remarks=remarks, excerpts=excerpts)
+
+
+def side_names(result: Result) -> tuple[str, str]:
+    """The shortest names that tell the reference from the candidate."""
+    if (ours := result.reference) and (theirs := result.candidate):
+        for names in ((ours.engine, theirs.engine), (ours.label, theirs.label)):
+            if all(names) and names[0] != names[1]:
+                return names
+    return ROLES
+
+
+def same_ids_only(result: Result) -> bool:
+    """Whether `text same` stands beside a difference, where it might be read as "both write the same"."""
+    return result.stage is not None and result.stages.get("text", StageSummary()).status == "same"
+
+
+def place(location: Location) -> str:
+    """Such as `decoder layer 17, MLP, down_proj`."""
+    part = location.part if location.layer is None else f"{location.part} layer {location.layer}"
+    block = BLOCKS.get(location.block or "", location.block)
+    return ", ".join(filter(None, ["vision tower" if part == "vision" else part, block, location.step]))
+
+
+def aligned(rows: Mapping[str, str]) -> list[str]:
+    """A line for each label and its value, with the values one below the other."""
+    return [f"{label:<{max(map(len, rows))}} {value}" for label, value in rows.items()]
+
+
+def _excerpt(parts: Sequence[Sequence[int]], tokens: Mapping[int, str]) -> tuple[str, str, str]:
+    runs = ([(token, len(list(run))) for token, run in groupby(ids)] for ids in parts)
+    spell = _Speller(tokens, None).token
+    before, inside, after = ([spell(token) + f"x{n}" * (n > 1) for token, n in part] for part in runs)
+    shown = inside if len(inside) <= 12 else [*inside[:8], "...", *inside[-3:]]
+    return " ".join([*before[-3:], ""]), " ".join(shown), " ".join(["", *after[:3]])
+
+
+def _text_excerpts(*texts: str) -> list[tuple[str, str, str]]:
+    start = common_length(*texts)
+    end = common_length(*(text[start:][::-1] for text in texts))
+    cuts = ((text[:start], text[start : len(text) - end], text[len(text) - end :]) for text in texts)
+    return [(f"'{repr(a)[1:-1]}", repr(b)[1:-1], f"{repr(c)[1:-1]}'") for a, b, c in cuts]
 
 
 class _Speller(string.Formatter):
@@ -208,19 +265,19 @@ class _Speller(string.Formatter):
     def token(self, token: int) -> str:
         return repr(self._tokens.get(token, f"<{token}>"))
 
-    def excerpt(self, parts: Sequence[Sequence[int]]) -> str:
-        runs = ([(token, len(list(run))) for token, run in groupby(ids)] for ids in parts)
-        before, inside, after = ([self.token(t) + f"x{n}" * (n > 1) for t, n in part] for part in runs)
-        shown = inside if len(inside) <= 12 else [*inside[:8], "...", *inside[-3:]]
-        return " ".join([*before[-3:], f"[{' '.join(shown)}]", *after[:3]])
-
     def logprob(self, known: tuple[float, bool]) -> str:
         """With enough digits to show the finding's size."""
         digits = min(7, max(2, 1 - math.floor(math.log10(self._size or 1))))
         return f"{'' if known[1] else 'at most '}{known[0]:.{digits}f}"
 
-    def ending(self, end: tuple[str, int]) -> str:
-        return "would go on" if end[0] == "unfinished" else f"stops after {end[1]} tokens ({end[0]})"
+    def ending(self, end: tuple[str, int, int | None]) -> str:
+        why, count, token = end
+        if why == "unfinished":
+            return "would go on"
+        if why == "end token" and token is not None:
+            why = f"at the end token {self.token(token)}, id {token}"
+        why = {"length": "at the limit on tokens", "stop string": "at a stop string"}.get(why, why)
+        return f"stops after {count} token{'s' * (count != 1)}, {why}"
 
     def rival(self, name: str) -> str:
         return RIVALS.get(name, f"{name} ignored")

@@ -62,7 +62,8 @@ def test_a_near_tie_that_flips_is_no_fault_but_a_penalty_of_the_same_size_is():
 def test_stopping_for_another_reason_is_a_finding():
     one = trace([1], [{1: -1.0}])
     finding = sampling_finding(scored_pair(replace(one, stop="end token"), one), Request(), LOOSE)
-    assert "the reference stops after 1 tokens (end token)" in in_words(finding, {}).message
+    words = in_words(finding, {1: "</s>"}).message
+    assert "reference stops after 1 token, at the end token '</s>', id 1" in words
 
 
 def test_past_a_parting_the_scored_rows_take_over_from_the_decoded_ones():
@@ -96,7 +97,7 @@ def test_pixels_may_be_padded_and_cast_but_not_changed(dtype):
     cast = tiles if dtype == "float32" else tiles.astype(np.float16).astype(np.float32)
     assert pixel_finding([padded], list(cast[:, None]), ["float32", dtype]) is None
     assert (
-        "2x3x4x4 in the reference"
+        "reference 2x3x4x4, candidate 1x3x4x4"
         in in_words(pixel_finding([tiles], [tiles[:1]], ["float32", dtype]), {}).message
     )
     for change in (1 / 255, math.nan):

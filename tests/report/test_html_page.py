@@ -59,10 +59,10 @@ def test_a_difference_from_verdict_to_case(show):
         "difference": "gap",
     }
     page = show(result)
-    expect(page.locator("h1")).to_have_text("Different at stage model")
+    expect(page.locator("h1")).to_have_text("Different at stage model, decoder layer 2, attention")
     expect(page.locator(".stages .status")).to_have_text(["same", "same", "differs", "same", "not checked"])
     expect(page.locator(".allowance")).to_contain_text("mean 2e-4 and worst 0.002")
-    expect(page.locator(".location")).to_have_text("decoder · layer 2 · attention")
+    expect(page.locator(".location")).to_have_text("decoder layer 2, attention")
     expect(page.locator(".explanation svg")).to_contain_text("first: layer 2 attention")
     expect(page.locator(".grid tbody th")).to_have_text(["stop_sign", "cherry_blossom", "no image"])
     expect(page.locator(".cell .sign")).to_have_text(["4e-5", "0.09", "1.06", "2e-5", "9e-4", "0.01", "3e-5"])

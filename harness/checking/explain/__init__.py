@@ -47,8 +47,8 @@ def explain(retrier: Retrier) -> None:
     explanation = Explanation(placement.summary, number, placement.points, placement.first)
     explanation.evidence = [*inquiry.settings(), *conditions]
     explanation.reproduce = inquiry.smallest_command(finding)
-    explanation.bug_report = bug_report(result, explanation)
     result.explanation, result.location = explanation, placement.location
+    explanation.bug_report = bug_report(result, explanation)
 
 
 class Inquiry:

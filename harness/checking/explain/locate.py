@@ -10,6 +10,7 @@ import numpy as np
 
 from harness.core.result import Location, Point
 from harness.core.trace import ALONE, Capture
+from harness.report.wording import place
 
 OVER_NOISE = {True: 20.0, False: 2.0}
 """How many times the noise an error must be, in float32 and in 16 bits."""
@@ -123,9 +124,8 @@ def locate(
 
 def describe(location: Location) -> str:
     if location.layer is None:
-        return f"the {location.part}{' tower, outside its layers' if location.part == 'vision' else ''}"
-    block = {"attention": ", attention", "mlp": ", MLP", None: ""}[location.block]
-    return f"{location.part} layer {location.layer}{block}"
+        return f"the {place(location)}{', outside its layers' if location.part == 'vision' else ''}"
+    return place(location)
 
 
 def rms(values: np.ndarray) -> float:
@@ -150,8 +150,7 @@ def _measure(
             continue
         part, layer, what = name.split("/")
         if layer:
-            place: Any = part
-            location, label = Location(place, int(layer), BLOCKS[what]), f"{part} {layer} {WORDS[what]}"
+            location, label = Location(part, int(layer), BLOCKS[what]), f"{part} {layer} {WORDS[what]}"
         else:
             location, label = Location(ENDS[name][0]), ENDS[name][1]
         rows, level = min((row_errors(ours, form) for form in forms), key=rms), max(noise[name], LEAST_NOISE)

@@ -13,7 +13,7 @@ from harness.compare.rollouts import Scored
 from harness.core.result import Allowance, CaseResult, Figures, Finding, Remark, Result, StageSummary
 from harness.core.trace import Logprobs
 from harness.report.terminal import ReadableResult
-from harness.report.wording import in_words, sentence
+from harness.report.wording import in_words, sentence, side_names
 
 
 def judge_rollouts(evidence: RolloutEvidence) -> Result:
@@ -114,7 +114,7 @@ def _judge_one(result: Result, one: Scored, view: str, limit: Limit) -> bool:
     finding.code, finding.facts = "not_finite" if broken else "logprobs", facts
     if case.worst_error <= limit.worst:
         finding.remarks.append(Remark("case_mean", {"mean": case.mean_error, "allowed": limit.mean}))
-    result.findings.append(in_words(finding, result.tokens))
+    result.findings.append(in_words(finding, result.tokens, side_names(result)))
     return True
 
 
