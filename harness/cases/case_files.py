@@ -15,6 +15,7 @@ from harness.core.case import Case
 from harness.core.errors import InputError
 from harness.core.progress import say
 from harness.media.audio import load_audio
+from harness.media.decoding import inspect_video
 from harness.media.image import open_picture, picture_from_file
 
 
@@ -67,6 +68,9 @@ def _decode_media(placed: list[tuple[str, Case]]) -> None:
                 elif picture.source not in seen:
                     open_picture(picture)
                     seen.add(picture.source)
+            for clip in case.videos:
+                if isinstance(clip.source, Path):
+                    inspect_video(clip.source)
             if case.audio and case.audio not in seen:
                 load_audio(case.audio)
                 seen.add(case.audio)

@@ -25,13 +25,14 @@ from harness.cases.values import (
 )
 from harness.core.errors import InputError
 
-CONTENT_FIELDS = frozenset({"prompt", "images", "messages", "audio", "turns", "prompt_token_ids"})
+CONTENT_FIELDS = frozenset({"prompt", "images", "messages", "audio", "videos", "turns", "prompt_token_ids"})
 
 _COMMON = {
     "prompt": ("prompt", "prompts", "question", "text"),
     "images": ("image", "images", "image_path", "image_paths", "image_file", "image_url", "img", "file_name"),
     "messages": ("messages", "conversations", "conversation"),
     "audio": ("audio", "audio_path", "audio_file"),
+    "videos": ("video", "videos", "video_path", "video_paths", "video_file", "video_url"),
     "system": ("system", "system_prompt"),
     "answer": ("answer",),
     "name": ("name",),
@@ -75,6 +76,7 @@ class Row(Settings):
     image_numbers: list[int] = []
     """The numbers in the names of columns such as `image_3`."""
     audio: Reference | None = None
+    videos: Annotated[list[Reference], BeforeValidator(as_list)] = []
     name: str = ""
     id: str = ""
     stop: Texts = []
@@ -199,7 +201,7 @@ def _check_unknown(key: str, value: Any) -> None:
         raise InputError(f"The field {key!r} is not supported. {_REFUSED[plain]} {TO_IGNORE}")
     if names_media(value):
         raise InputError(
-            f"The unknown field {key!r} names a media file. Use the row's 'image' or 'audio'. {TO_IGNORE}"
+            f"The unknown field {key!r} names a media file. Use 'image', 'audio' or 'video'. {TO_IGNORE}"
         )
     is_known = plain.endswith(("id", "logprobs")) or plain in _REFUSED or plain in _OF_THE_RESPONSE
     if not is_known and (close := difflib.get_close_matches(plain, _OFTEN_MISSPELT, 1, 0.8)):

@@ -10,7 +10,18 @@ from harness.cases.values import TO_IGNORE, Reference, is_blank, names_media
 from harness.core.errors import InputError
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
-_CONTENT = {"prompt", "question", "text", "image", "images", "image_url", "audio", "video", "videos"}
+_CONTENT = {
+    "prompt",
+    "question",
+    "text",
+    "image",
+    "images",
+    "image_url",
+    "audio",
+    "video",
+    "videos",
+    "video_url",
+}
 
 
 class _Nested(BaseModel):
@@ -46,15 +57,34 @@ class _Nested(BaseModel):
 
 
 class Part(_Nested):
-    type: Literal["text", "input_text", "output_text", "image", "image_url", "input_image"]
+    type: Literal[
+        "text", "input_text", "output_text", "image", "image_url", "input_image", "video", "video_url"
+    ]
     text: str | None = None
     image: Reference | None = Field(None, validation_alias=AliasChoices("image_url", "image", "url", "path"))
     """An image part without one takes the next of the row's images."""
+    video: Reference | None = Field(None, validation_alias=AliasChoices("video_url", "video"))
+
+    @property
+    def is_video(self) -> bool:
+        return self.type.startswith("video")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _file_of_video(cls, data: Any) -> Any:
+        """In a video part, `url` and `path` name the video."""
+        if not (isinstance(data, dict) and str(data.get("type")).startswith("video")):
+            return data
+        return {"video" if key in ("url", "path") else key: value for key, value in data.items()}
 
     @model_validator(mode="after")
     def _fits_its_type(self) -> Part:
         if self.type.endswith("text") != (self.text is not None) or (self.text is not None and self.image):
             raise InputError("A text part needs 'text' and an image part has none. Give each its own part.")
+        if self.image if self.is_video else self.video:
+            raise InputError(
+                f"A part of type {self.type!r} names another kind of file. Give each its own part."
+            )
         return self
 
 

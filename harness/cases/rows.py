@@ -12,10 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
+from harness.cases.clips import with_video_marks
 from harness.cases.fields import Row
 from harness.cases.messages import Message
 from harness.cases.values import TO_IGNORE
-from harness.core.case import IMAGE_MARK, OWN_ANSWER, Case, Picture, Turn
+from harness.core.case import IMAGE_MARK, OWN_ANSWER, VIDEO_MARK, VIDEO_TAG, Case, Clip, Picture, Turn
 from harness.core.errors import InputError
 from harness.core.files import digest
 
@@ -70,19 +71,22 @@ def _case(name: str, row: Row, folder: Path) -> Case:
             "A raw prompt goes through no chat template, so the row can have no conversation, system turn "
             "or template option. Write those into the prompt, or make it a chat request."
         )
-    if row.prompt_token_ids and (listed or row.audio or row.options):
-        raise InputError("Token ids cannot come with images, audio or options. Give the prompt as text.")
+    if row.prompt_token_ids and (listed or row.audio or row.videos or row.options):
+        raise InputError(
+            "Token ids cannot come with images, audio, video or options. Give the prompt as text."
+        )
     messages, listed = _with_numbered_images(_messages(row), listed, row.image_numbers)
     images: tuple[Picture, ...] = ()
     if is_raw and not listed:
         turns = tuple(Turn(each.role, each.content[0].text or "") for each in messages)
     else:
         turns, images = _conversation(messages, listed, folder)
+    turns, videos = _with_videos(turns, messages, row.videos, folder)
     audio = _locate(row.audio, folder, "Audio") if row.audio else None
     has_text = row.prompt if is_raw else any(turn.text.strip() for turn in turns if turn.role == "user")
-    if not (images or audio or has_text or row.prompt_token_ids):
+    if not (images or audio or videos or has_text or row.prompt_token_ids):
         raise InputError("The row has no prompt, image or audio. Add one, or remove the row.")
-    case = Case(name, turns, images, audio, max_tokens=row.max_tokens, stop=tuple(row.stop))
+    case = Case(name, turns, images, audio, max_tokens=row.max_tokens, stop=tuple(row.stop), videos=videos)
     return replace(case, raw=is_raw, prompt_ids=tuple(row.prompt_token_ids), settings=settings)
 
 
@@ -181,12 +185,36 @@ def _conversation(
     return turns, tuple(picture or next(remaining) for _, pictures in flat for picture in pictures)
 
 
+def _with_videos(
+    turns: tuple[Turn, ...], messages: list[Message], cells: list[str], folder: Path
+) -> tuple[tuple[Turn, ...], tuple[Clip, ...]]:
+    """The turns with a mark for each video, and the videos in order, as `_conversation` does for images."""
+    listed = [reference for cell in cells for reference in _split(cell, folder)]
+    parts = [part for message in messages for part in message.content]
+    turns = with_video_marks(turns, len(listed), sum(part.is_video and not part.video for part in parts))
+    places = [
+        place
+        for part in parts
+        for place in (
+            [part.video] if part.is_video else [None] * (part.text or "").count(VIDEO_TAG) * bool(listed)
+        )
+    ]
+    if None not in places:
+        first = next(at for at, turn in enumerate(turns) if turn.role == "user")
+        earlier = sum(turn.text.count(VIDEO_MARK) for turn in turns[:first])
+        places[earlier:earlier] = [None] * len(listed)
+    remaining = iter(listed)
+    return turns, tuple(Clip(*_named(place or next(remaining), folder, "Video")) for place in places)
+
+
 def _flatten(message: Message, folder: Path) -> tuple[list[str], list[Picture | None]]:
     """A message's `Turn.pieces`, and the image at each of its marks where the message itself names one."""
     pieces, after_text = [""], False
     pictures: list[Picture | None] = []
     for part in message.content:
-        if part.text is None:
+        if part.is_video:
+            pieces[-1] += VIDEO_MARK
+        elif part.text is None:
             pieces[-1] += IMAGE_MARK
             pictures.append(_picture(part.image, folder) if part.image else None)
         else:
@@ -205,19 +233,27 @@ def _split(cell: str, folder: Path) -> list[str]:
 
 
 def _picture(reference: str, folder: Path) -> Picture:
+    return Picture(*_named(reference, folder, "Image"))
+
+
+def _named(reference: str, folder: Path, kind: str) -> tuple[str, Path | bytes]:
+    """A name for the file or the data URL, and its path or bytes."""
     reference = reference.strip()
     if reference[:5].lower() != "data:":
-        path = _locate(reference, folder, "Image")
-        return Picture(path.stem, path)
+        path = _locate(reference, folder, kind)
+        return path.stem, path
     header, _, payload = reference.partition(",")
+    if header.lower().startswith("data:video/jpeg"):
+        raise InputError("A video is a list of JPEG frames, which is not read. Give a video file.")
     payload = "".join(unquote(payload).split()).rstrip("=")
     try:
         data = base64.b64decode(payload + "=" * (-len(payload) % 4), altchars="-_", validate=True)
     except ValueError:
         data = b""
     if not (data and header.lower().endswith(";base64")):
-        raise InputError("An image's data URL is not valid base64. Write it as data:image/png;base64,DATA.")
-    return Picture(f"inline-{digest(data)[:8]}", data)
+        owner, form = ("An image", "image/png") if kind == "Image" else ("A video", "video/mp4")
+        raise InputError(f"{owner}'s data URL is not valid base64. Write it as data:{form};base64,DATA.")
+    return f"inline-{digest(data)[:8]}", data
 
 
 def _locate(reference: str, folder: Path, kind: str) -> Path:

@@ -21,7 +21,6 @@ _BEAMS = "Beam search and best-of are not compared."
 _ONE_ENGINE = "It has no counterpart in Transformers."
 REFUSED = {
     **dict.fromkeys(("instruction", "input", "context"), "Move its text into 'prompt'."),
-    **dict.fromkeys(("video", "videos"), "Video is not compared yet."),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _GUIDED),
     **dict.fromkeys(("use_beam_search", "num_beams", "best_of"), _BEAMS),
     **dict.fromkeys(

@@ -15,7 +15,7 @@ from harness.core.errors import InputError
 TO_IGNORE = "To have it ignored, start its name with _."
 
 _MEDIA = re.compile(
-    r"^data:(image|audio|video)/|\.(jpe?g|png|webp|gif|tiff?|bmp|avif|heic|wav|flac|mp3|ogg|mp4)(\?\S*)?$",
+    r"^data:(image|audio|video)/|\.(jpe?g|png|webp|gif|tiff?|bmp|avif|heic|wav|flac|mp3|ogg|mp4|mov|webm|mkv|avi)(\?\S*)?$",
     re.IGNORECASE,
 )
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from harness.checking.observe import Observer
 from harness.checking.plan import CheckPlan
 from harness.checking.prompts import prompt_plan
+from harness.checking.videos import probe_video
 from harness.compare.guards import responds
 from harness.compare.values import measure
 from harness.core.errors import EngineError, out_of_memory
@@ -126,19 +127,22 @@ class Executor:
 
     def probe_media(self, side: Side, traced: Sequence[tuple[Job, Trace]]) -> tuple[Trace, Trace] | None:
         """Two traces of one prompt with different images or clips. None if no such case ran."""
-        traced = [(job, trace) for job, trace in traced if trace.ran and job.request.files]
+        traced = [(job, trace) for job, trace in traced if trace.ran and job.request.has_image_or_audio]
         if not traced:
             return None
         # Two cases with the same tokens and other pixels will do, unless a batch could explain their gap.
         first_with: dict[tuple[int, ...], Trace] = {}
-        for _, trace in traced if side.can(Capability.REPEATABLE) else ():
+        without_video = [trace for job, trace in traced if not job.request.videos]
+        for trace in without_video if side.can(Capability.REPEATABLE) else ():
             other = first_with.setdefault((*trace.prompt_ids, -1, *(trace.encoder_ids or ())), trace)
             if responds(trace, other):
                 return trace, other
         self.progress.show("Seeing that the images or audio matter")
         job, _ = min(traced, key=lambda item: len(item[1].prompt_ids))
         plain = replace(job.request.for_one_token(), allowed_ids=[], stop=[])
-        altered = {path: str(m.altered(path, self._spool)) for m, files in media_of(plain) for path in files}
+        altered = {path: path for path in plain.videos}
+        for medium, files in media_of(replace(plain, videos=[])):
+            altered |= {path: str(medium.altered(path, self._spool)) for path in files}
         probes = [
             replace(job, request=r, schedule="alone") for r in (plain, plain.with_files(altered.__getitem__))
         ]
@@ -146,6 +150,9 @@ class Executor:
             trace for probe in probes for _, trace in list(self.session(side).generate([probe], None))
         )
         return one, other
+
+    def probe_video(self, side: Side, traced: Sequence[tuple[Job, Trace]]) -> list[Trace] | None:
+        return probe_video(self.session(side), traced, self._spool)
 
     def session(self, side: Side) -> Session:
         """Opening one loads nothing yet."""
@@ -185,6 +192,7 @@ class Executor:
         if evidence.terms.probes_media:
             ran = [(seen.job, seen.pair.reference) for seen in evidence.observations if seen.pair.ran]
             evidence.media_probe = self.probe_media(plan.reference, ran)
+            evidence.video_probe = self.probe_video(plan.reference, ran)
         if further := prompt_plan(plan, evidence):
             evidence.prompts = Evidence(further.terms, list(further.jobs), tokens=evidence.tokens)
             self._gather(further, evidence.prompts)

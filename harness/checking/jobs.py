@@ -6,6 +6,7 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ from PIL import Image
 
 from harness.cases.assets import ImageAsset
 from harness.cases.case_files import read_cases
+from harness.cases.clips import clip_grid, default_clip, edge_clips, own_clips, swept
 from harness.cases.edge import sized_picture
 from harness.cases.rows import with_marks
 from harness.cases.suites import at_factors, default_pictures, grid, suite_cases
 from harness.checking.requests import JobMaker, numbered
-from harness.core.case import IMAGE_MARK, OWN_ANSWER, Case, Picture, Turn
+from harness.checking.videos import QUIRK_NOTES
+from harness.core.case import IMAGE_MARK, OWN_ANSWER, VIDEO_TAG, Case, Picture, Turn
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import Options
@@ -29,9 +32,14 @@ SWEEP_SIZES = 500
 
 
 def read_own_cases(options: Options, notes: list[str]) -> tuple[list[Picture], list[Case]]:
-    """The user's images and case file, which can be checked without knowing the model."""
+    """The user's images, and the cases of their videos and file. None of these depends on the model."""
     pictures = [_picture(image, number) for number, image in enumerate(options.images, start=1)]
-    return pictures, read_cases(options.cases, notes.append, options.raw_prompts) if options.cases else []
+    from_file = read_cases(options.cases, notes.append, options.raw_prompts) if options.cases else []
+    clips = own_clips(options.videos)
+    if options.frame_counts and not (clips or any(case.videos for case in from_file)):
+        clips = [default_clip()]
+    prompts = {f"prompt {number}": text for number, text in enumerate(options.prompts, start=1)}
+    return pictures, [*clip_grid(prompts or {"": ""}, clips), *from_file]
 
 
 def make_jobs(
@@ -52,6 +60,8 @@ def make_jobs(
             built_in = [case for case in built_in if len(case.turns) == 1 and "chat" not in case.settings]
         if options.inputs_only and options.suite == "full" and family.checkpoint.takes_images:
             built_in += _size_sweep()
+        if options.suite in ("edge", "full") and factors != ():
+            built_in += _built_in_videos(family, maker.template, notes)
         cases += [(case, False) for case in built_in]
     if needs_blank_image(options, family):
         cases = [(case if case.images else _with_blank_image(case), is_own) for case, is_own in cases]
@@ -60,8 +70,21 @@ def make_jobs(
         notes.append(
             f"With no chat template, these fields were set aside: {', '.join(sorted(maker.unread))}."
         )
+    notes += [QUIRK_NOTES[quirk] for quirk in sorted(maker.video_quirks)]
     jobs.sort(key=lambda job: job.is_extra)
     return select(numbered(jobs, options), options.only)
+
+
+def _built_in_videos(family: Family, template: str, notes: list[str]) -> list[Case]:
+    if not (family.checkpoint.takes_video and "video" in (template or family.checkpoint.chat_templates)):
+        return []
+    if family.vllm_lacks_video or not find_spec("av"):
+        why = (
+            "vLLM takes none for this model" if family.vllm_lacks_video else "they need PyAV: pip install av"
+        )
+        notes.append(f"The suite's videos were left out, since {why}.")
+        return []
+    return list(edge_clips())
 
 
 def needs_blank_image(options: Options, family: Family) -> bool:
@@ -132,6 +155,9 @@ def _own_cases(
 ) -> Iterator[Case]:
     factors = options.size_factors
     prompts = {f"prompt {number}": text for number, text in enumerate(options.prompts, start=1)}
+    has_clips = options.videos or (options.frame_counts and not options.cases)
+    if has_clips:  # Their cases have the prompts already.
+        prompts = {name: text.replace(VIDEO_TAG, "") for name, text in prompts.items() if pictures}
     if prompts and not pictures and factors and family.checkpoint.takes_images:
         pictures = default_pictures()
     if options.raw_prompts and not (pictures or options.audio):
@@ -150,7 +176,10 @@ def _own_cases(
         for text in options.prompts or [""]:
             yield Case(Path(path).stem, (Turn("user", text),), audio=Path(path))
     for case in from_file:
-        yield from at_factors(case, factors) if case.images and factors else [case]
+        if case.images and factors and not case.videos:
+            yield from at_factors(case, factors)
+        else:
+            yield from swept(case, options.frame_counts, factors)
 
 
 def _size_sweep() -> list[Case]:

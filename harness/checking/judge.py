@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from harness.compare.frames import frame_notes, frames_taken, with_frames
 from harness.compare.guards import ROUTED_CODES, routing_doubt
 from harness.compare.inputs import case_prompt_finding, tokenizer_findings
 from harness.compare.noise import Limit, case_limits, choose_allowance, own_noise, run_mean
@@ -100,6 +101,7 @@ def compare_case(
         found |= method.compare(seen, errors, allowance, limit or Limit(allowance.mean, allowance.worst))
     if found.get("sampling") and stop_finding(pair.reference, pair.candidate):
         found.pop("text", None)  # Outputs that end in different places cannot read alike.
+    found = with_frames(found, pair)
     if terms.requantised and (changed := found.get("model")):
         changed.remarks.append(Remark("requantised"))
     if not terms.overrides_tokenizer:
@@ -128,6 +130,8 @@ def _judge_case(
         case.note = sentence(Remark("case_refused", {"words": pair.candidate.refusal}))
     elif _is_cut(seen):
         case.note = sentence(Remark("case_cut", {"count": pair.shared}))
+    elif taken := frames_taken(pair):
+        case.note = sentence(taken)
     case.reference_text, case.candidate_text = pair.reference.text, pair.candidate.text
     case.reference_own_text = pair.reference.text if pair.both_chose else None
     case.thumbnails, case.pixel_views = seen.thumbnails, seen.pixel_views
@@ -228,6 +232,9 @@ def _summarise_stages(result: Result, evidence: Evidence) -> None:
 
 def _notes(evidence: Evidence, observations: Sequence[Observation]) -> Iterator[Remark]:
     yield from METHODS[evidence.terms.method].remarks(observations)
+    yield from frame_notes(observations)
+    if len(evidence.video_probe or ()) == 2:
+        yield Remark("one_frame")
     if refused := sum(seen.pair.refused for seen in observations):
         yield Remark("some_refused", {"count": refused})
     as_ids = [

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from harness.checking.plan import CheckPlan
+from harness.checking.videos import one_spelling, parted_frames
 from harness.compare.inputs import code_finding, few_levels_apart, pixel_finding, who_follows, without_filler
 from harness.core.errors import InputError
 from harness.core.evidence import Evidence, Observation, Pair
@@ -57,6 +58,7 @@ class Observer:
         self._evidence.observations.append(seen)
 
     def _aligned(self, trace: Trace) -> Trace:
+        trace = one_spelling(trace, self._family)
         return replace(
             trace, encoder_ids=trace.encoder_ids and self._family.align_encoder_ids(trace.encoder_ids)
         )
@@ -78,7 +80,9 @@ class Observer:
                 if job.request.images and finding.size is not None and few_levels_apart(ours, theirs):
                     finding.remarks.append(Remark("resize_back_end"))
                 self._views_left -= 1
-                views = pixel_views(ours, theirs) if self._views_left >= 0 else {}
+                views = (
+                    pixel_views(*parted_frames(job, pair) or (ours, theirs)) if self._views_left >= 0 else {}
+                )
                 return finding, {name: self._keep(picture) for name, picture in views.items()}
         # In 16 bits, rounding alone moves some cells to a neighbouring code, so the logprobs must tell.
         if pair.reference.codes and pair.candidate.codes and self._plan.noisy_dtype == "float32":
@@ -97,7 +101,7 @@ class Observer:
     def _recipe(self, job: Job) -> list[Prepared]:
         """Each image as the model's authors prepare it, or nothing if that is not known."""
         images, processor_args = job.request.images, self._plan.reference.processor_args
-        if len(images) > 1 and not self._family.recipe_takes_several:
+        if job.request.videos or (len(images) > 1 and not self._family.recipe_takes_several):
             return []
         try:
             prepared = [self._family.recipe(open_image(path), processor_args) for path in images]

@@ -12,6 +12,7 @@ from harness.cases.edge import LONGEST_THRESHOLD, length_thresholds
 from harness.checking.jobs import as_recorded, make_jobs, needs_blank_image, read_own_cases, select
 from harness.checking.requests import template_notes
 from harness.checking.sides import default_candidate, default_dtype, find_families, make_side, require_live
+from harness.checking.videos import as_served
 from harness.core.errors import EngineError, InputError
 from harness.core.evidence import Terms, coarser
 from harness.core.job import Job
@@ -133,6 +134,8 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
         jobs = select(recorded.jobs, options.only)
     else:
         jobs = make_jobs(options, own_cases, family, processor_args, folder, notes)
+        if any(engine and Capability.SERVES in engine.capabilities for engine in (reference, candidate)):
+            jobs = as_served(jobs, folder, notes)
         mode = options.engine_args.get("logprobs_mode") or candidate.preset.logprobs_mode
         jobs = as_recorded(_in_mode(jobs, mode or recorded.logprobs_mode), recorded.jobs, notes)
 
@@ -208,7 +211,7 @@ def _processor_args(
     for given in (options.processor_args or None, *(preset.processor_args for preset in presets)):
         if given is not None:
             return dict(given)
-    is_quick = options.suite in (None, "quick") and not (options.images or options.cases)
+    is_quick = options.suite in (None, "quick") and not (options.images or options.videos or options.cases)
     is_free = method_for(options).runs_model and "mm_processor_kwargs" not in options.engine_args
     lighter = family.quick_processor_args()
     if not (lighter and is_quick and is_free and is_local) or has_nvidia_gpu():
@@ -228,6 +231,7 @@ def _set_aside(options: Options, reference: Side, candidate: Side, jobs: Sequenc
             key: value
             for key, value in getattr(options, kind).items()
             if key not in ("revision", "logprobs_mode")
+            and not (key == "media_io_kwargs" and any(job.request.video_sampling for job in jobs))
         }
         if lost := [
             key for key, value in given.items() if not any((key, value) in a.items() for a in applied)
@@ -246,7 +250,7 @@ def _set_aside(options: Options, reference: Side, candidate: Side, jobs: Sequenc
             yield f"--{name.replace('_', '-')} was set aside: each case has its own value, or is greedy."
     if options.images and options.size_factors == ():
         yield "The images were set aside, since an empty list of size factors asks for prompts with no image."
-    elif options.size_factors and not any(job.request.images for job in jobs):
+    elif options.size_factors and not any(job.request.images or job.request.videos for job in jobs):
         yield "--size-factors was set aside: no case has an image."
 
 

@@ -38,10 +38,13 @@ def prompt_plan(plan: CheckPlan, evidence: Evidence) -> CheckPlan | None:
     distinct = list({tuple(seen.pair.reference.prompt_ids[:LONGEST_TEXT]): seen for seen in texts}.values())
     chosen = [*_spread(distinct, TEXT_CASES), *[seen for seen in texts if seen.job.schedule == "split"][:1]]
     # vLLM looks up a logprob for each placeholder too, which must therefore be in the vocabulary.
+    placeholders = {placeholder, plan.family.checkpoint.video_token_id}
     if placeholder is not None and placeholder < (evidence.terms.vocabulary or 0):
-        short = (seen for seen in usable if len(seen.pair.reference.prompt_ids) <= LONGEST_WITH_MEDIA)
-        chosen += [seen for seen in short if seen.job.request.files][-1:]
-    jobs = {seen.job.index: _job(seen, placeholder) for seen in chosen}
+        short = [seen for seen in usable if len(seen.pair.reference.prompt_ids) <= LONGEST_WITH_MEDIA]
+        chosen += [seen for seen in short if seen.job.request.files and not seen.job.request.videos][-1:]
+        if all((token or 0) < (evidence.terms.vocabulary or 0) for token in placeholders):
+            chosen += [seen for seen in short if seen.job.request.videos][-1:]
+    jobs = {seen.job.index: _job(seen, placeholders) for seen in chosen}
     kept = tuple(job for job in jobs.values() if job.request.prompt_positions)
     return replace(plan, jobs=kept, notes=(), follows=True) if kept else None
 
@@ -52,13 +55,13 @@ def _is_usable(plan: CheckPlan, seen: Observation) -> bool:
     return has_values and ours.prompt_ids == theirs.prompt_ids and not ours.encoder_ids
 
 
-def _job(seen: Observation, placeholder: int | None) -> Job:
+def _job(seen: Observation, placeholders: set[int | None]) -> Job:
     request, ids = seen.job.request, seen.pair.reference.prompt_ids
     if not request.files:
         ids = ids[:LONGEST_TEXT]
         request = Request(prompt_ids=ids, num_logprobs=request.num_logprobs)
     # What a model predicts inside an image means nothing, and no user reads it.
-    places = [at for at in range(1, len(ids)) if placeholder not in ids[at - 1 : at + 1]]
+    places = [at for at in range(1, len(ids)) if placeholders.isdisjoint(ids[at - 1 : at + 1])]
     request = replace(request.for_one_token(), prompt_positions=_spread(places, POSITIONS))
     return replace(seen.job, request=request, schedule="split" if seen.job.schedule == "split" else "batch")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.checking.execute import Executor
 from harness.checking.history import with_histories
 from harness.checking.plan import CheckPlan, make_plan
-from harness.compare.guards import blindness
+from harness.compare.guards import blindness, video_blindness
 from harness.core.errors import EngineError
 from harness.core.evidence import Noise
 from harness.core.job import Job
@@ -52,6 +52,7 @@ def _unfit(executor: Executor, plan: CheckPlan, traced: list[tuple[Job, Trace]])
         return f"The engine refuses every case: {traced[0][1].refusal}"
     probe = executor.probe_media(plan.candidate, traced)
     blind = probe and blindness(*probe, has_images=any(job.request.images for job in plan.jobs))
+    blind = blind or video_blindness(executor.probe_video(plan.candidate, traced) or [])
     return "\n".join(executor.incidents(plan)) or (sentence(blind) if blind else None)
 
 

@@ -12,7 +12,8 @@ import jinja2
 from harness.cases.settings import settled
 from harness.cases.suites import TOKENS
 from harness.cases.templates import parse_template, template_variables
-from harness.core.case import IMAGE_MARK, MORE_THAN_TEXT, OWN_ANSWER, Case, Turn
+from harness.checking.videos import check_video_fit, loader_settings
+from harness.core.case import IMAGE_MARK, MORE_THAN_TEXT, OWN_ANSWER, VIDEO_MARK, VIDEO_TAG, Case, Turn
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import Options
@@ -20,8 +21,10 @@ from harness.core.trace import Request
 from harness.families import Family
 from harness.families.base import chat_messages
 from harness.media.audio import prepare_audio
+from harness.media.clips import clip_preparer
 from harness.media.image import picture_preparer
 
+VIDEO_PROMPT = "Describe this video in detail."
 _ENDINGS = ("continue_final_message", "add_generation_prompt")
 
 
@@ -29,6 +32,8 @@ class JobMaker:
     def __init__(self, options: Options, family: Family, spool: Path) -> None:
         self._options, self._family, self._spool = options, family, spool
         self._prepare = picture_preparer(options.raw_images, spool)
+        self.video_quirks: set[str] = set()
+        self._prepare_clip = clip_preparer(spool, self.video_quirks)
         self.unread: set[str] = set()
         """Fields of messages that no template was there to read."""
         self.template = read_template(options.chat_template) if options.chat_template else ""
@@ -39,10 +44,14 @@ class JobMaker:
         """One job for each answer that the case brings, and one that generates after its last question."""
         _check_fit(case, self._family)
         case = replace(case, raw=case.raw or self._options.raw_prompts)
+        if case.videos:
+            check_video_fit(case, self._family, self.template)
         turns = [
-            replace(turn, text=turn.text + self._family.default_prompt)
+            replace(turn, text=turn.text + (VIDEO_PROMPT if case.videos else self._family.default_prompt))
             if turn.role == "user"
-            and not (turn.text.replace(IMAGE_MARK, "") or case.audio or case.prompt_ids)
+            and not (
+                turn.text.replace(IMAGE_MARK, "").replace(VIDEO_MARK, "") or case.audio or case.prompt_ids
+            )
             else turn
             for turn in case.turns
         ]
@@ -61,14 +70,22 @@ class JobMaker:
         count = sum(turn.text.count(IMAGE_MARK) for turn in asked)
         shown = [self._prepare(picture, case.size_factor) for picture in case.images[:count]]
         shown_as = "\n".join(f"{t.role}: {t.text}" for t in asked) if len(asked) > 1 else asked[0].text
+        request = replace(self._request(case, asked, answer), images=[str(path) for path, _ in shown])
+        if clips := case.videos[: sum(turn.text.count(VIDEO_MARK) for turn in asked)]:
+            videos = [str(self._prepare_clip(clip, case.frame_count, case.size_factor)) for clip in clips]
+            request = replace(
+                request, videos=videos, video_sampling=loader_settings(self._options.engine_args)
+            )
         return Job(
             index=0,
             name=name,
-            request=replace(self._request(case, asked, answer), images=[str(path) for path, _ in shown]),
+            request=request,
             schedule=case.schedule,
-            prompt=f"token ids {list(case.prompt_ids)}" if case.prompt_ids else shown_as,
-            images=[picture.name for picture in case.images[: len(shown)]],
-            size_factor=case.size_factor if shown else None,
+            prompt=f"token ids {list(case.prompt_ids)}"
+            if case.prompt_ids
+            else shown_as.replace(VIDEO_MARK, VIDEO_TAG),
+            images=[*(picture.name for picture in case.images[: len(shown)]), *(clip.name for clip in clips)],
+            size_factor=case.size_factor if shown or clips else None,
             quirks=sorted({quirk for _, quirks in shown for quirk in quirks}),
             raw=self._options.raw_images,
             earlier=[
@@ -138,11 +155,16 @@ class JobMaker:
                 f"{family.checkpoint.name} go through none. {remedy}."
             )
         self.unread.update(fields)
-        return {"prompt": prompt}
+        return {"prompt": prompt.replace(VIDEO_MARK, family.video_placeholder()) if case.videos else prompt}
 
     def _raw(self, case: Case, text: str) -> str:
         """An image's mark becomes the model's placeholder, unless the text has those already."""
         token = self._family.placeholder_id()
+        if case.videos:
+            video = self._family.video_placeholder()
+            own = self._family.checkpoint.video_token_id
+            has_own = (self._family.checkpoint.token_text(own) if own else video) in text
+            text = text.replace(VIDEO_MARK, "" if has_own else video)
         if not case.images or token is None:
             return text
         placeholder = self._family.checkpoint.token_text(token)
@@ -219,7 +241,7 @@ def _check_fit(case: Case, family: Family) -> None:
         raise InputError(
             f"{case.name} has {len(case.images)} images. Give {model} at most {family.max_images}."
         )
-    if family.needs_media and not (case.images or case.audio):
+    if family.needs_media and not (case.images or case.audio or case.videos):
         remedy = "--audio" if family.takes_audio else "--image"
         raise InputError(f"{case.name} is text alone, which {model} cannot run. Give {remedy}.")
     sampling, size = case.settings.get("sampling", {}), family.checkpoint.text_config.get("vocab_size")

@@ -102,7 +102,13 @@ def flat_logits(evidence: Evidence, measured: Sequence[Observation], *_: object)
 
 def blind_to_media(evidence: Evidence, *_: object) -> Remark | None:
     ran = [seen.job.request for seen in evidence.observations if seen.pair.ran and seen.job.request.files]
-    if not ran or not evidence.terms.probes_media:
+    if not evidence.terms.probes_media:
+        return None
+    if any(request.videos for request in ran):
+        probe = evidence.video_probe
+        if blind := video_blindness(probe) if probe else Remark("not_probed"):
+            return blind
+    if not any(request.has_image_or_audio for request in ran):
         return None
     if evidence.media_probe is None:
         return Remark("not_probed")
@@ -113,6 +119,18 @@ def blindness(one: Trace, other: Trace, has_images: bool) -> Remark | None:
     """For two traces of one prompt with different images or clips."""
     facts = {"medium": "image" if has_images else "audio", "response": RESPONSE}
     return None if responds(one, other) else Remark("blind", facts)
+
+
+def video_blindness(probe: Sequence[Trace]) -> Remark | None:
+    """For a trace of a video, and then one for each part of it that was changed."""
+    if stopped := next((trace for trace in probe if not trace.ran), None):
+        return Remark("video_not_probed", {"words": stopped.failure or stopped.refusal or stopped.skipped})
+    moved = [responds(probe[0], other) for other in probe[1:]]
+    if all(moved):
+        return None
+    if not any(moved):
+        return Remark("blind", {"medium": "video", "response": RESPONSE})
+    return Remark("half_blind", {"half": "later" if moved[0] else "earlier", "response": RESPONSE})
 
 
 def responds(one: Trace, other: Trace) -> bool:

@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from PIL import Image
 
 IMAGE_MARK = "<image>"
+VIDEO_TAG = "<video>"
+VIDEO_MARK = "\ue000video\ue000"
+"""Stands for a user's `VIDEO_TAG` in a case that has videos. In other cases the tag is text, such as HTML."""
 OWN_ANSWER = "\ue000the candidate's answer\ue000"
 """The text of an assistant's turn that the candidate has yet to write. No user's text has these marks."""
 MORE_THAN_TEXT = {"tool_calls", "reasoning", "reasoning_content"}
@@ -28,6 +31,13 @@ class Picture:
     name: str
     source: Path | bytes | Callable[[], Image.Image]
     """A file, a file's bytes, or a function that gives the image."""
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    name: str
+    source: Any
+    """A file's `Path`, its bytes, or frames in a form that `media.frames` takes."""
 
 
 @dataclass(frozen=True)
@@ -70,3 +80,7 @@ class Case:
     """Further fields of its `Request`, such as `chat` and `sampling`."""
     is_extra: bool = False
     """See `Job.is_extra`."""
+    videos: tuple[Clip, ...] = ()
+    """One for each `VIDEO_MARK` in its turns."""
+    frame_count: int | None = None
+    """Both sides get this many frames of each video. None has each sample a file by itself."""

@@ -108,6 +108,19 @@ class Checkpoint:
         )
 
     @property
+    def video_token_id(self) -> int | None:
+        return self._first("video_token_id", "video_token_index")
+
+    @property
+    def takes_video(self) -> bool:
+        has_processor = self.read("video_preprocessor_config.json") or any(
+            key.startswith("video_") for key in self.read("processor_config.json")
+        )
+        return self.takes_images and bool(
+            self.video_token_id or has_processor or "video" in self.chat_templates
+        )
+
+    @property
     def dtype(self) -> str:
         for config in (self.config, self.text_config):
             found = config.get("dtype") or config.get("torch_dtype")

@@ -142,6 +142,8 @@ class Evidence:
     """Why there is no noise, if there is none."""
     media_probe: tuple[StoredTrace, StoredTrace] | None = None
     """The reference on one prompt, with two different images or clips."""
+    video_probe: list[StoredTrace] | None = None
+    """The reference on one prompt with a video, and then with each part of that video changed."""
     prompts: Evidence | None = None
     """Of a further small plan, which scores the prompts of some cases. Its jobs have their indices."""
     failure: str | None = None

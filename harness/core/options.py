@@ -39,6 +39,13 @@ def parse_factors(text: str) -> tuple[float, ...]:
         raise InputError(f"{text!r} is not a list of size factors. Write it as 0.25,0.5,1.") from None
 
 
+def parse_counts(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(part) for part in text.split(","))
+    except ValueError:
+        raise InputError(f"{text!r} is not a list of frame counts. Write it as 1,4,16.") from None
+
+
 def parse_arguments(pairs: Iterable[str]) -> dict[str, Any]:
     """KEY=VALUE pairs, where a value is JSON or else plain text."""
     found: dict[str, Any] = {}
@@ -108,13 +115,20 @@ class Options:
     audio: Sequence[Any] = _option(
         (), "A recording of speech, for a model that takes audio.", "FILE", **_LIST
     )
+    videos: Sequence[Any] = _option((), "A video of your own.", "FILE", "video", **_LIST)
     cases: str | Path | None = _option(None, "Cases as JSON Lines, JSON, CSV or plain text.", "FILE")
     rollouts: str | Path | None = _option(
         None, "Check this file's token ids and logprobs, in place of a running vLLM.", "FILE", **_CHECK_ONLY
     )
     only: Sequence[str] = _option((), "Run only the case of this name.", "NAME", **_LIST)
     size_factors: Sequence[float] | None = _option(
-        None, "Scale each image by each of these, as in 0.25,0.5,1.", "LIST", parse=parse_factors
+        None, "Scale each image and video by each of these, as in 0.25,0.5,1.", "LIST", parse=parse_factors
+    )
+    frame_counts: Sequence[int] | None = _option(
+        None,
+        "Give both sides the same frames of each video, as many as in 1,4,16.",
+        "LIST",
+        parse=parse_counts,
     )
     max_tokens: int | None = _option(None, "The most tokens to generate for a case.", "N", kind=int)
     num_logprobs: int | None = _option(
@@ -171,6 +185,10 @@ class Options:
             settle(size_factors=tuple(self.size_factors))
         for factor in self.size_factors or ():
             _check_number(factor, float, "a size factor")
+        counts = self.frame_counts
+        settle(frame_counts=(counts,) if isinstance(counts, Real) else tuple(counts or ()) or None)
+        for count in self.frame_counts or ():
+            _check_number(count, int, "a frame count")
         for name, flag in FLAGS.items():
             value = getattr(self, name)
             if value == "" and not flag.repeatable:
@@ -196,7 +214,9 @@ class Options:
 
     @property
     def has_own_cases(self) -> bool:
-        return bool(self.prompts or self.images or self.audio or self.cases)
+        return bool(
+            self.prompts or self.images or self.audio or self.cases or self.videos or self.frame_counts
+        )
 
     @property
     def names_cases(self) -> bool:
@@ -214,7 +234,7 @@ class Options:
     def files(self) -> list[Any]:
         """What may be the path of an input, which no output may replace."""
         named = [self.cases, self.rollouts, self.chat_template, self.reference, self.candidate]
-        return [*named, *self.images, *self.audio]
+        return [*named, *self.images, *self.audio, *self.videos]
 
     def command(self) -> str:
         """The shell command that asks for the same, less what only Python can pass."""
@@ -227,7 +247,7 @@ class Options:
                 words += [f"--{flag.name}"] if value else []
                 continue
             values = value if flag.repeatable else [value]
-            if flag.parse is parse_factors:
+            if flag.parse in (parse_factors, parse_counts):
                 values = [",".join(f"{factor:g}" for factor in value)]
             elif flag.parse is parse_arguments:
                 values = [f"{key}={json.dumps(entry, default=repr)}" for key, entry in hide(value).items()]

@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -65,6 +65,8 @@ class Request:
     """Its `prompt_ids` already hold its images' placeholders, and only stored logprobs are compared."""
     videos: list[str] = field(default_factory=list)
     """Named after their content: files that each engine decodes and samples, or frames that both get."""
+    video_sampling: dict[str, Any] = field(default_factory=dict)
+    """What vLLM's video loader was told, for a side that has no rule of its own for picking frames."""
 
     @property
     def samples(self) -> bool:
@@ -105,6 +107,10 @@ class Request:
     def files(self) -> list[str]:
         """Its images and clips."""
         return [path for name in MEDIA_FIELDS for path in getattr(self, name)]
+
+    @property
+    def has_image_or_audio(self) -> bool:
+        return bool(self.images or self.audio)
 
     def with_files(self, change: Callable[[str], str]) -> Request:
         """The same request, with each file's path put through `change`."""
@@ -162,6 +168,24 @@ class Logprobs:
         return len(self.ids)
 
 
+class Picked(TypedDict, total=False):
+    """What an engine took of one video, as far as that can be seen."""
+
+    indices: list[int]
+    """The numbers of a file's frames, from 0."""
+    total: int
+    fps: float
+    """What it takes the file to have. A frame's time is its number over this rate."""
+    step: float
+    """The seconds between temporal patches, for a model that is told them."""
+    told: bool
+    """It has no rule of its own, and was given the one that vLLM states."""
+    asked: bool
+    """A processor argument told it how many to take."""
+    may_resample: bool
+    """These are all of the frames, and its processor was free to pick among them."""
+
+
 @dataclass(frozen=True)
 class Trace:
     """What one engine did with one request."""
@@ -203,6 +227,8 @@ class Trace:
     """A scorer's: each token's logprob `raw` and `processed`. For a rollout, also `tempered` and `fitted`."""
     fitted_temperature: float | None = None
     """That of the view `fitted`: the one that brings it closest to the rollout's stored logprobs."""
+    frames: list[Picked] | None = None
+    """An entry for each video."""
 
     @property
     def ran(self) -> bool:

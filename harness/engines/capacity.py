@@ -11,6 +11,7 @@ from harness.core.trace import Request
 
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 SMALLEST_CONTEXT = 4096
+ROOMY_VIDEOS = 2
 GIB = 1 << 30
 
 
@@ -23,6 +24,8 @@ class Capacity:
     logprobs: int = 20
     sequences: int = 16
     kv_factor: int = 1
+    videos: int = 0
+    """With none, vLLM does not size itself for video."""
 
     def covering(self, requests: Sequence[Request]) -> Capacity:
         """An image's tokens are known only once it is processed. The engine asks for more if need be."""
@@ -36,7 +39,10 @@ class Capacity:
                 len(text.encode(errors="replace")), len(request.prompt_ids or ()), request.length or 0
             )
             logprobs = max(request.num_logprobs, request.num_prompt_logprobs or 0)
-            found.append((round_up(prompt + request.max_tokens), len(request.images), logprobs, sequences, 1))
+            videos = max(ROOMY_VIDEOS, len(request.videos)) if request.videos else 0
+            found.append(
+                (round_up(prompt + request.max_tokens), len(request.images), logprobs, sequences, 1, videos)
+            )
         return Capacity(*map(max, zip(*found, strict=True)))
 
 

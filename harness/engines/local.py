@@ -20,7 +20,7 @@ from harness.core.result import Setup
 from harness.core.secrets import hide
 from harness.core.trace import Capture, Target, Trace, load_array
 from harness.engines.base import Capability, Engine, Footprint, Session, Side, Traces
-from harness.engines.capacity import DTYPE_BYTES, GIB, Capacity, round_up
+from harness.engines.capacity import DTYPE_BYTES, GIB, ROOMY_VIDEOS, Capacity, round_up
 from harness.engines.pool import Memory, shared_pool
 from harness.engines.process import Launcher, Worker, WorkerError
 from harness.environments import Environment, resolve_environment, validate_where
@@ -225,6 +225,9 @@ class LocalSession(Session):
         finally:
             if by_value:
                 cloudpickle.unregister_pickle_by_value(module)
+        if self.side.checkpoint.takes_video and self.side.family.has_place_for_video():
+            # Once it is patched, it cannot be started again for a case with video.
+            self._resize(replace(self.capacity, videos=max(ROOMY_VIDEOS, self.capacity.videos)))
         self.start()
         self.patched = True
         search_path = sys.path if str(self.engine.environment.python) == sys.executable else []

@@ -22,6 +22,7 @@ from harness.core.secrets import hide
 from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt
 from harness.engines.base import Capability, Engine, Session, Side, Traces
 from harness.engines.server_client import Client, Rejected, server_url
+from harness.engines.server_video import check_videos, video_part
 from harness.workers.text import plain_messages, with_arguments
 
 CONCURRENCY = 8
@@ -52,11 +53,12 @@ class ServerEngine(Engine):
 
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
         for job in jobs:
-            if job.request.audio or (job.request.images and job.request.messages is None):
+            if job.request.audio or (job.request.files and job.request.messages is None):
                 raise InputError(
                     f"A server cannot run {job.name}: its routes give logprobs only for text, and for images "
-                    "that go through a chat template. Check this model with a local vLLM."
+                    "and videos that go through a chat template. Check this model with a local vLLM."
                 )
+            check_videos(job)
         return side
 
     @contextmanager
@@ -198,7 +200,7 @@ class ServerSession(Session):
         ids, count = first.prompt_ids + tokens, request.num_logprobs
         places = request.prompt_positions or range(len(first.prompt_ids), len(ids))
         try:
-            if request.images:
+            if request.files:
                 rendered = self._client.call("/v1/chat/completions/render", self._body(request)[1])
                 sampling = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": count}
                 body = {**rendered, "token_ids": ids, "sampling_params": sampling}
@@ -235,19 +237,22 @@ class ServerSession(Session):
         if request.messages is None:
             prompt = request.prompt_ids or request.prompt
             return "/v1/completions", {**body, "prompt": prompt, "logprobs": request.num_logprobs}
-        images = (_image_part(path) for path in request.images)
+        parts = {"image": map(_image_part, request.images), "video": map(video_part, request.videos)}
         messages: list[Any] = [
-            {**message, "content": [next(images) if p["type"] == "image" else p for p in message["content"]]}
+            {
+                **message,
+                "content": [next(parts[p["type"]]) if p["type"] in parts else p for p in message["content"]],
+            }
             for message in with_arguments(request.messages, as_text=True)
         ]
-        if request.images and (processor_args := self._processor_args | request.processor_args):
+        if request.files and (processor_args := self._processor_args | request.processor_args):
             body["mm_processor_kwargs"] = processor_args
         # This route counts the chosen token among those asked for. If it is not one of the best, one is lost.
         spare = self._gives_spare_logprob or request.has_rule
         body.update(request.chat, logprobs=True, top_logprobs=request.num_logprobs + spare)
         if "tools" in body and body.get("tool_choice", "auto") == "auto" and not self._parses_tools:
             body["tool_choice"] = "none"
-        body["messages"] = messages if request.images else plain_messages(messages)
+        body["messages"] = messages if request.files else plain_messages(messages)
         return "/v1/chat/completions", {
             key: value for key, value in body.items() if key not in self._withheld
         }

@@ -34,6 +34,12 @@ class VllmEngine(LocalEngine):
                 f"{forced.name} forces a call with 'tool_choice', which only a vLLM server's tool parser "
                 "applies. Give a server's URL as --candidate, or set it to auto."
             )
+        is_own_code = side.engine_args.get("model_impl", "auto") in ("auto", "vllm")
+        if side.family.vllm_lacks_video and is_own_code and any(job.request.videos for job in jobs):
+            raise InputError(
+                f"vLLM takes no video for {side.checkpoint.name}, only images. Check it with --image, or "
+                "name a model such as Qwen2-VL or LLaVA-OneVision."
+            )
         return super().accept(side, jobs)
 
     def architectures(self) -> set[str]:
@@ -72,7 +78,10 @@ class VllmEngine(LocalEngine):
         context = _context(side, capacity)
         sized: dict[str, Any] = {"max_model_len": context, "max_logprobs": capacity.logprobs}
         if side.checkpoint.takes_images:
-            sized["limit_mm_per_prompt"] = {"image": side.family.max_images or capacity.images, "video": 0}
+            sized["limit_mm_per_prompt"] = {
+                "image": side.family.max_images or capacity.images,
+                "video": capacity.videos,
+            }
         if side.checkpoint.state_values:
             # vLLM wants a state for each sequence that it might run, which is 1,024 on a large GPU.
             sized["max_num_seqs"] = capacity.sequences

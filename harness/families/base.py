@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import pkgutil
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from harness.core.case import IMAGE_MARK, Turn
+from harness.core.case import IMAGE_MARK, VIDEO_MARK, Turn
 from harness.core.checkpoint import Checkpoint, one_layout
 
 if TYPE_CHECKING:
@@ -48,6 +49,8 @@ class Family:
     needs_media: ClassVar[bool] = False
     """It cannot run on text alone."""
     takes_audio: ClassVar[bool] = False
+    vllm_lacks_video: ClassVar[bool] = False
+    """Its checkpoints may take video, and vLLM's implementation takes only images."""
     takes_conversations: ClassVar[bool] = True
     """False where a prompt is one task or instruction, so that suites leave out turns and free text."""
     skip_special_tokens: ClassVar[bool] = True
@@ -110,6 +113,23 @@ class Family:
         config = self.checkpoint.config
         return config.get("image_token_id", config.get("image_token_index"))
 
+    def video_placeholder(self) -> str:
+        """What stands for a video in a prompt that goes through no template. Empty if that is not known."""
+        checkpoint = self.checkpoint
+        if checkpoint.video_token_id is None:
+            token = checkpoint.read("tokenizer_config.json").get("video_token")
+            return token if isinstance(token, str) else ""
+        start, end = (checkpoint.config.get(f"vision_{side}_token_id") for side in ("start", "end"))
+        return "".join(
+            checkpoint.token_text(token) for token in (start, checkpoint.video_token_id, end) if token
+        )
+
+    def has_place_for_video(self, template: str = "") -> bool:
+        """A template that reads the types of parts must know this one. `template` replaces its own."""
+        if not (template := template or self.checkpoint.chat_templates):
+            return bool(self.video_placeholder())
+        return "video" in template or not re.search(r"""["'.]type\b""", template)
+
     def recipe(self, image: Image.Image, processor_args: Mapping[str, Any]) -> Prepared | None:
         """What the model's authors make of one image, or None if that is not known."""
         return None
@@ -125,15 +145,15 @@ class Family:
 
 
 def chat_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
-    """Turns as messages whose content is a list of text and image parts."""
+    """Turns as messages whose content is a list of text, image and video parts."""
     messages = []
     for turn in turns:
         parts: list[dict[str, str]] = []
         for text in turn.pieces or [turn.text]:
-            for index, piece in enumerate(text.split(IMAGE_MARK)):
-                if index:
-                    parts.append({"type": "image"})
-                if piece or (turn.pieces and not text):
+            for piece in re.split(f"({IMAGE_MARK}|{VIDEO_MARK})", text):
+                if piece in (IMAGE_MARK, VIDEO_MARK):
+                    parts.append({"type": "image" if piece == IMAGE_MARK else "video"})
+                elif piece or (turn.pieces and not text):
                     parts.append({"type": "text", "text": piece})
         messages.append({"role": turn.role, "content": parts, **turn.fields})
     return messages

@@ -14,6 +14,7 @@ from harness.families.shared.settings import flat_args
 class SmolVLM(Family):
     name = "smolvlm"
     model_types = ("idefics3", "smolvlm")
+    vllm_lacks_video = True
 
     def prompt(self, turns: Sequence[Turn]) -> str | None:
         if self.checkpoint.has_chat_template:

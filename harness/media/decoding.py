@@ -22,6 +22,8 @@ MAX_FRAME_PIXELS = 36 * 10**6
 
 # Playlists are left out, since they would have FFmpeg open other files.
 _CONTAINERS = "mov,matroska,avi,gif,apng,mpegts,mpeg,flv,ogg,asf,ivf,nut,yuv4mpegpipe"
+# FFmpeg's ways to convert colours lie some levels apart at odd sizes and in 10 bits. This one is OpenCV's.
+_BGR = {"format": "bgr24", "interpolation": "BICUBIC"}
 _SAVE_AS = "Save it as MP4, MOV, WebM, MKV, AVI or GIF."
 
 
@@ -64,7 +66,7 @@ def read_frames(path: str | Path, indices: Sequence[int]) -> Iterator[np.ndarray
                 size, turns = {"width": frame.width, "height": frame.height}, _turns(frame)
             while left and left[-1] == number:
                 left.pop()
-                yield np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24", **size), turns))
+                yield np.ascontiguousarray(np.rot90(frame.to_ndarray(**_BGR, **size)[..., ::-1], turns))
             if not left:
                 return
 
@@ -102,8 +104,9 @@ def _inspect(path: Path, version: tuple[int, ...]) -> Facts:
         if is_short and (packets < stream.frames or not stream.frames):
             raise _damaged(path, f"it ends after {end:.1f} of its {stated:.1f} seconds")
         is_varying = bool(len(gaps)) and np.ptp(gaps) > max(0.002, 0.1 / fps)
-        if stream.average_rate and abs(stream.average_rate / fps - 1) < 0.01:
-            fps = float(stream.average_rate)  # The times are rounded, often to a millisecond.
+        # The times are often rounded. But the stated rate is only nominal if the frames are not counted too.
+        if stream.average_rate and (stream.frames == len(times) or abs(stream.average_rate / fps - 1) < 0.01):
+            fps = float(stream.average_rate)
         quirks = {
             "rotation": _turns(first) != 0,
             "variable frame rate": is_varying,

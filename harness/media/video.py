@@ -65,7 +65,7 @@ def store_altered(frames: Sequence[Image.Image], changed: slice, folder: Path) -
     """A short video of the frames, in which the `changed` ones are mirrored and half the range away."""
     values = np.stack([np.asarray(frame.resize(frames[0].size)) for frame in frames])
     values[changed] = values[changed, :, ::-1] + np.uint8(128)
-    return stored.store_frames((values, stored.describe(range(len(values)), len(values), 2.0)), folder)
+    return stored.store_frames((values, stored.describe(range(len(values)), len(values), 1.0)), folder)
 
 
 def _processor_inputs(videos: list[Any]) -> dict[str, Any]:

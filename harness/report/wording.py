@@ -11,6 +11,7 @@ from typing import Any
 
 from harness.compare.pairing import common_length
 from harness.core.result import Finding, Location, Remark, Result, StageSummary
+from harness.report.video_wording import VIDEO_SENTENCES, spell_frames
 
 CELLS_NAMED = 12
 ROLES = ("reference", "candidate")
@@ -44,6 +45,7 @@ RIVALS = {
 """Any other rival of a sampling rule is named after the setting that it ignores."""
 
 SENTENCES = {
+    **VIDEO_SENTENCES,
     # Findings. `ours` and `theirs` are the names of the reference and the candidate.
     "refusal": "the {side} refuses this input and the {other} takes it: {words}",
     "prompt": f"the prompts {_PARTING}",
@@ -148,7 +150,7 @@ SENTENCES = {
     "--tolerance.",
     "flat": "The reference's logits are flat: its best token averages {best:.2f} nats, and a uniform guess "
     "{uniform:.2f}. Faults hide in such a model. Use trained weights, or `vllm-parity tiny`.",
-    "not_probed": "The run did not show that the images or audio matter to the model. Run the check again.",
+    "not_probed": "The run did not show that the media matter to the model. Run the check again.",
     "blind": "The reference's output does not depend on the {medium}: a very different one moved no logprob "
     "by {response} nats. Agreement would say nothing about that path. Check the checkpoint, the prompt's "
     "placeholders, and whether this version of the reference supports the model.",
@@ -284,6 +286,8 @@ class _Speller(string.Formatter):
 
     def shapes(self, shapes: Sequence[Sequence[int]]) -> str:
         return " + ".join("x".join(map(str, shape)) for shape in shapes)
+
+    frames = staticmethod(spell_frames)
 
     def cells(self, cells: Sequence[Sequence[int]]) -> str:
         return ", ".join(

@@ -15,7 +15,7 @@ import transformers
 
 from harness.core.trace import Logprobs, Request, Target, Trace, save_array
 from harness.families.shared import loading
-from harness.workers import activations, hf_inputs
+from harness.workers import activations, hf_inputs, hf_video
 from harness.workers.draws import DrawScorer
 from harness.workers.precision import full_float32, perturbing
 from harness.workers.rollouts import score_rollout
@@ -133,11 +133,12 @@ class Backend:
         return next((value for owner in owners if (value := getattr(owner, name, None)) is not None), None)
 
     def _prepare(self, request: Request, spool: str | None) -> tuple[Trace, dict[str, Any]]:
-        processor = self.tokenizer if self.text_skips_processor and not request.images else self.processor
+        processor = self.tokenizer if self.text_skips_processor and not request.files else self.processor
         if request.processor_args and request.files:
             hf_inputs.check_arguments(self.processor, request.processor_args)
         try:
-            inputs, options = hf_inputs.prepare(processor, self.tokenizer, request, self.processor_args)
+            with hf_video.picking(processor, request, self.processor_args) as picks:
+                inputs, options = hf_inputs.prepare(processor, self.tokenizer, request, self.processor_args)
         except Exception as error:
             return not_run(error), {}
         if getattr(self.config, "prefix_lm", False) and "input_ids" in inputs:
@@ -155,7 +156,8 @@ class Backend:
         disputed = self.tokenizer_file.disputed_ids(
             options.get("text"), options.get("add_special_tokens", True)
         )
-        return Trace(prompt_ids, ids if self.has_encoder else None, pixels, disputed_ids=disputed), inputs
+        trace = Trace(prompt_ids, ids if self.has_encoder else None, pixels, disputed_ids=disputed)
+        return replace(trace, frames=hf_video.with_steps(picks, inputs)), inputs
 
     def _decoder_prompt(self, request: Request) -> list[int]:
         given = request.decoder_prompt or []

@@ -10,14 +10,23 @@ from typing import Any
 import jinja2
 import torch
 
-from harness.core.case import IMAGE_MARK
+from harness.core.case import IMAGE_MARK, VIDEO_TAG
 from harness.core.trace import Request, pad_prompt
 from harness.media import media_of
+from harness.workers.hf_video import sampling_options
 from harness.workers.text import plain_messages, template_arguments, with_arguments
 
-_PARTS = ("image_processor", "feature_extractor")
+_PARTS = ("image_processor", "feature_extractor", "video_processor")
 _DECLARED = ("valid_processor_kwargs", "valid_kwargs")
-_FOR_ANY = ("backend", "use_fast", "text_kwargs", "images_kwargs", "audio_kwargs", "common_kwargs")
+_FOR_ANY = (
+    "backend",
+    "use_fast",
+    "text_kwargs",
+    "images_kwargs",
+    "audio_kwargs",
+    "videos_kwargs",
+    "common_kwargs",
+)
 
 
 def prepare(
@@ -37,6 +46,7 @@ def prepare(
         options["add_special_tokens"] = request.add_special_tokens
     for medium, files in media_of(request):
         options.update(processor_args, **medium.processor_inputs([medium.load(path) for path in files]))
+    sampling_options(request, processor_args, options)
     if text or not request.audio:
         options["text"] = text
     made = processor(**options, return_tensors="pt")
@@ -104,12 +114,12 @@ def _template(processor: Any, tokenizer: Any, request: Request) -> tuple[str, di
         content = plain
     elif _takes_parts(owner, arguments.get("chat_template")):
         # A tool's result is a string, and so is any single text for a model that takes no images.
-        is_text = owner is tokenizer and not request.images
+        is_text = owner is tokenizer and not (request.images or request.videos)
         content = [b if is_text or a["role"] == "tool" else a for a, b in zip(messages, plain, strict=True)]
     else:
-        content = [
-            _as_string(message, str(getattr(processor, "image_token", IMAGE_MARK))) for message in messages
-        ]
+        marks = {"image": IMAGE_MARK, "video": VIDEO_TAG}
+        marks = {kind: str(getattr(processor, f"{kind}_token", mark)) for kind, mark in marks.items()}
+        content = [_as_string(message, marks) for message in messages]
     text = owner.apply_chat_template(content, tokenize=False, **arguments)
     has_start = tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token)
     return text, {"add_special_tokens": False} if has_start or owner is tokenizer else {}
@@ -124,14 +134,14 @@ def _takes_parts(owner: Any, template: str | None) -> bool:
     return False
 
 
-def _as_string(message: dict[str, Any], image: str) -> dict[str, Any]:
+def _as_string(message: dict[str, Any], marks: dict[str, str]) -> dict[str, Any]:
     """Transformers' own server joins text parts with spaces.
 
     It has no way to join images and text for such a template, so we follow vLLM: images first, a line each.
     """
     parts = sorted(message["content"], key=lambda part: "text" in part)
     between = " " if all("text" in part for part in parts) else "\n"
-    return {**message, "content": between.join(part.get("text", image) for part in parts)}
+    return {**message, "content": between.join(part.get("text", marks.get(part["type"])) for part in parts)}
 
 
 def _with_images(processor: Any, request: Request, processor_args: dict[str, Any]) -> dict[str, Any]:

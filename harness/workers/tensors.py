@@ -1,4 +1,4 @@
-"""The tensors that an engine makes of images and audio."""
+"""The tensors that an engine makes of images, audio and video."""
 
 from __future__ import annotations
 
@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 
 TENSOR_KEYS = ("pixel_values", "input_features", "image_patches", "flattened_patches", "pixel_values_flat")
+VIDEO_KEYS = ("pixel_values_videos", "pixel_values_flat_video", "video_pixel_values")
 
 
 def media_tensors(inputs: Mapping[str, Any]) -> list[Any]:
-    """The image or audio tensors among a model's inputs."""
-    return next((_leaves(inputs[key]) for key in TENSOR_KEYS if inputs.get(key) is not None), [])
+    """The image or audio tensors among a model's inputs, and then those of video."""
+    found = (
+        [inputs[key] for key in keys if inputs.get(key) is not None] for keys in (TENSOR_KEYS, VIDEO_KEYS)
+    )
+    return _leaves([values[:1] for values in found])
 
 
 def to_array(tensor: Any, normalisation: Mapping[str, Any] | None = None) -> np.ndarray:

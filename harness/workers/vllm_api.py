@@ -1,4 +1,4 @@
-"""Starting vLLM and giving it requests. With `vllm_model`, `vllm_steps` and `vllm_registry`, this is all
+"""Starting vLLM and giving it requests. With the other `vllm_` modules, this is all
 that depends on its version.
 
 There are two generations. Releases with a renderer turn a prompt into the engine's input in one call.
@@ -148,19 +148,24 @@ class Rendered:
         encoder = self.inputs.get("encoder_prompt") or self.inputs.get("encoder")
         return list(encoder["prompt_token_ids"]) if encoder else None
 
-    def media(self) -> list[tuple[str | None, list[Any] | None]]:
-        """Each item's cache key and tensors. It has no tensors if vLLM takes them from its cache."""
+    def media(self, model_type: str) -> list[tuple[str | None, list[Any] | None]]:
+        """Each item's cache key and tensors. It has no tensors if vLLM takes them from its cache.
+
+        They are in the order of Transformers: videos last, or for InternVL as in the prompt.
+        """
         kwargs = self.decoder.get("mm_kwargs")
         if not kwargs:
             return []
         hashes = self.decoder.get("mm_hashes") or {}
         if not any(modality in kwargs for modality in MEDIA):
             return [(None, media_tensors(kwargs))]
-        return [
-            (key, None if item is None else media_tensors(item.get_data()))
-            for modality, items in kwargs.items()
-            for key, item in zip(hashes[modality], items, strict=True)
-        ]
+        places = [(modality, at) for modality, items in kwargs.items() for at in range(len(items))]
+        if model_type in ("internvl", "interns1"):
+            places.sort(key=lambda place: self.decoder["mm_placeholders"][place[0]][place[1]].offset)
+        else:
+            places.sort(key=lambda place: place[0] == "video")
+        found = ((hashes[modality][at], kwargs[modality][at]) for modality, at in places)
+        return [(key, None if item is None else media_tensors(item.get_data())) for key, item in found]
 
 
 def render(

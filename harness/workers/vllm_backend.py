@@ -15,7 +15,7 @@ import vllm
 from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt, save_array
 from harness.families.shared.loading import read_json
 from harness.media import media_of
-from harness.workers import vllm_api, vllm_model, vllm_probes, vllm_registry, vllm_steps
+from harness.workers import vllm_api, vllm_model, vllm_probes, vllm_registry, vllm_steps, vllm_video
 from harness.workers.precision import turn_off_tf32
 from harness.workers.serve import ContextTooShort, not_run
 from harness.workers.settings import config_settings, package_versions
@@ -177,7 +177,8 @@ class Backend:
         self, index: int, request: Request, scored: list[int] | None, spool: str | None
     ) -> tuple[Pending, vllm_api.Rendered | None]:
         try:
-            rendered = vllm_api.render(self.llm, **self._prompt(request), **_prompt_options(request))
+            with vllm_video.picking(self.llm, request.videos) as picks:
+                rendered = vllm_api.render(self.llm, **self._prompt(request), **_prompt_options(request))
         except Exception as error:
             return Pending(index, request, not_run(error), [], None), None
         if scored is None and request.answer is not None and self.weights:
@@ -188,30 +189,43 @@ class Backend:
             raise ContextTooShort(needs)
         rendered.decoder["prompt_token_ids"] = prompt_ids + (scored or [])[:-1]
         media = []
-        for key, tensors in rendered.media() if spool else []:
+        for key, tensors in (
+            rendered.media(vllm_api.model_config(self.llm).hf_config.model_type) if spool else []
+        ):
             item = self.media.setdefault(key, {}) if key else {}
             if tensors and spool and "pixels" not in item:
                 item["pixels"] = [save_array(spool, to_array(t, self.normalisation)) for t in tensors]
             media.append(item)
-        return Pending(index, request, Trace(prompt_ids, rendered.encoder_ids), media, scored), rendered
+        trace = Trace(prompt_ids, rendered.encoder_ids, frames=vllm_video.with_steps(picks, rendered))
+        return Pending(index, request, trace, media, scored), rendered
 
     def _prompt(self, request: Request) -> dict[str, Any]:
-        media = {medium.name: [medium.load(path) for path in files] for medium, files in media_of(request)}
+        media = {
+            medium.name: [medium.load(path) for path in files]
+            for medium, files in media_of(replace(request, videos=[]))
+        }
         images = media.get("image", [])
         if request.messages is not None:
-            parts = (vllm_api.image_part(image) for image in images)
+            parts = {
+                "image": map(vllm_api.image_part, images),
+                "video": map(vllm_video.video_part, request.videos),
+            }
             messages = [
                 {
                     **copy.deepcopy(message),  # vLLM parses a tool call's arguments in place.
-                    "content": [next(parts) if p["type"] == "image" else p for p in message["content"]],
+                    "content": [
+                        next(parts[p["type"]]) if p["type"] in parts else p for p in message["content"]
+                    ],
                 }
                 for message in request.messages
             ]
             for message in messages:  # As its server does, since `LLM.chat` knows only the newer name.
                 if "reasoning_content" in message:
                     message.setdefault("reasoning", message["reasoning_content"])
-            return {"messages": messages if images else plain_messages(messages)}
+            return {"messages": messages if images or request.videos else plain_messages(messages)}
         prompt = _text_or_ids(request.prompt if request.prompt_ids is None else request.prompt_ids)
+        if request.videos:
+            media["video"] = [vllm_video.load(self.llm, path) for path in request.videos]
         if media:
             prompt["multi_modal_data"] = media
         if request.decoder_prompt is not None:

@@ -187,7 +187,7 @@ def test_a_prompt_that_names_fields_is_no_header(read):
         ({"image": "data:image/png;base64,!!"}, "not valid base64"),
         ({"image": "data:image/png;base64,aGVsbG8="}, "not an image"),
         ({"messages": [user(url("https://example.invalid/a.png"))]}, "never fetched"),
-        ({"messages": [user({"type": "video_url"})]}, r"messages\[0\].content\[0\].type"),
+        ({"messages": [user({"type": "input_audio"})]}, r"messages\[0\].content\[0\].type"),
         ({"messages": [user({"type": "text", "content": "Hi"})]}, "needs 'text'"),
         ({"messages": [user("Hi") | {"images": ["abc"]}]}, "not read here"),
         ({"messages": [{"role": "user"}]}, "content is missing"),

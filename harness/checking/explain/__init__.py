@@ -136,12 +136,13 @@ class Inquiry:
             ours.trace.logprobs, theirs.trace.logprobs, job.request.num_logprobs, target.output_ids
         )
         allowance = self.result.allowance
+        placeholders = (plan.family.placeholder_id(), plan.family.checkpoint.video_token_id)
         return locate(
             ours,
             theirs,
             noise,
             is_float32=coarse is None,
-            is_image=np.array(ours.trace.prompt_ids) == plan.family.placeholder_id(),
+            is_image=np.array([token in placeholders for token in ours.trace.prompt_ids], bool),
             logprobs_differ=bool(
                 allowance and (errors.worst > allowance.worst or errors.mean > allowance.mean)
             ),

@@ -36,7 +36,7 @@ def write_llava_next(folder: Path, seed: int) -> None:
 
 
 def write_llava_onevision(folder: Path, seed: int) -> None:
-    vocabulary = write_qwen_tokenizer(folder, [IMAGE, VIDEO], f"{IMAGE}\n")
+    vocabulary = write_qwen_tokenizer(folder, [IMAGE, VIDEO], f"{IMAGE}\n", f"{VIDEO}\n")
     # Up to 16 tiles, so that large images pass the limit of 9 and are pooled.
     grid = _pinpoints([(rows, columns) for rows in range(1, 5) for columns in range(1, 5)])
     features = {"vision_feature_select_strategy": "full", "vision_aspect_ratio": "anyres_max_9"}

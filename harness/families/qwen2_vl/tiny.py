@@ -21,7 +21,7 @@ _TOKENS = {
 
 
 def write_qwen2_vl(folder: Path, seed: int) -> None:
-    vocabulary = write_qwen_tokenizer(folder, list(_TOKENS.values()), IMAGE)
+    vocabulary = write_qwen_tokenizer(folder, list(_TOKENS.values()), IMAGE, IMAGE.replace("image", "video"))
     patches = {"patch_size": 14, "temporal_patch_size": 2}
     processor = {
         "processor_class": "Qwen2VLProcessor",

@@ -63,14 +63,22 @@ class Vocabulary:
 
 
 def chat_template(
-    *, image: str = "<image>", start: str = BOS, opening: str = "### ", close: str = EOS
+    *, image: str = "<image>", video: str = "", start: str = BOS, opening: str = "### ", close: str = EOS
 ) -> str:
-    """A template for any role, whose content is text or a list of text and image parts.
+    """A template for any role, whose content is text or a list of text, image and video parts.
 
     It prints tools, their calls, documents and reasoning, and has the option `enable_thinking`.
     """
     template = _CHAT_TEMPLATE
-    for name, text in {"START": start, "OPEN": opening, "CLOSE": close, "IMAGE": image}.items():
+    if video:
+        template = template.replace("IMAGE", "VIDEO if part['type'] == 'video' else IMAGE")
+    for name, text in {
+        "START": start,
+        "OPEN": opening,
+        "CLOSE": close,
+        "IMAGE": image,
+        "VIDEO": video,
+    }.items():
         template = template.replace(name, json.dumps(text))
     return template
 
@@ -132,10 +140,10 @@ def write_tokenizer(
     return Vocabulary(ids, [ids[token] for token in specials], bos, eos, pad)
 
 
-def write_qwen_tokenizer(folder: Path, special: Sequence[str], image: str) -> Vocabulary:
+def write_qwen_tokenizer(folder: Path, special: Sequence[str], image: str, video: str = "") -> Vocabulary:
     """As Qwen's: turns in ChatML, and no BOS. The template puts `image` at the place of each image."""
     start, end = "<|im_start|>", "<|im_end|>"
-    template = chat_template(image=image, start="", opening=start, close=end)
+    template = chat_template(image=image, video=video, start="", opening=start, close=end)
     return write_tokenizer(
         folder,
         special=[start, end, *special],

@@ -61,6 +61,8 @@ class Description:
     """preprocessor_config.json, which newer checkpoints nest in `processor`."""
     video_processor: Mapping[str, Any] | None = None
     """video_preprocessor_config.json."""
+    video: str = ""
+    """What the chat template writes for a video. Empty if it has no place for one."""
     named_tokens: Mapping[str, str] = field(default_factory=dict)
     """The special tokens that the processor reads as attributes of the tokenizer."""
     special_tokens: Sequence[str] = ()

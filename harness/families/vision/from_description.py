@@ -52,10 +52,12 @@ def _write_tokenizer(description: Description, folder: Path) -> Vocabulary:
     settings: dict[str, Any] = {**named, "extra_special_tokens": dict(named)} if named else {}
     if description.chatml:
         special = [_TURN_START, _TURN_END, *special]
-        template = chat_template(image=description.image, start="", opening=_TURN_START, close=_TURN_END)
+        template = chat_template(
+            image=description.image, video=description.video, start="", opening=_TURN_START, close=_TURN_END
+        )
         settings.update(as_qwen=True, eos_token=_TURN_END, tokenizer_class="Qwen2Tokenizer")
     else:
-        template = chat_template(image=description.image)
+        template = chat_template(image=description.image, video=description.video)
     return write_tokenizer(
         folder,
         special=list(dict.fromkeys(special)),

@@ -21,6 +21,7 @@ from harness.families.vision.description import (
 )
 
 _IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+_VIDEO = _IMAGE.replace("image", "video")
 _TOKENS = {
     "vision_start_token_id": "<|vision_start|>",
     "vision_end_token_id": "<|vision_end|>",
@@ -58,6 +59,7 @@ QWEN2_5_VL = Description(
         "vision_config": {**_WINDOWED_TOWER, "tokens_per_second": 2},
     },
     image=_IMAGE,
+    video=_VIDEO,
     processor={"processor_class": "Qwen2_5_VLProcessor"},
     image_processor={**_patches(PATCH), "image_processor_type": "Qwen2VLImageProcessor"},
     chatml=True,
@@ -103,6 +105,7 @@ def _qwen3(model_type: str, prefix: str, text: dict[str, Any], tower: dict[str, 
             "tie_word_embeddings": False,
         },
         image=_IMAGE,
+        video=_VIDEO,
         processor={"processor_class": "Qwen3VLProcessor"},
         image_processor={**pixels, "image_processor_type": "Qwen2VLImageProcessorFast"},
         video_processor={**pixels, "video_processor_type": "Qwen3VLVideoProcessor"},
@@ -160,6 +163,7 @@ def _glm(model_type: str, prefix: str, processor: str, text: dict[str, Any]) -> 
             "tie_word_embeddings": False,
         },
         image="<|begin_of_image|><|image|><|end_of_image|>",
+        video="<|begin_of_video|><|video|><|end_of_video|>",
         processor={"processor_class": f"{processor}Processor"},
         image_processor={**_patches(PATCH), "image_processor_type": f"{processor}ImageProcessor"},
         video_processor={**_patches(PATCH), "video_processor_type": f"{processor}VideoProcessor"},

@@ -68,6 +68,7 @@ INTERNVL = Description(
         "tie_word_embeddings": False,
     },
     image="<IMG_CONTEXT>\n",
+    video="<video>\n",
     processor={"processor_class": "InternVLProcessor", "image_seq_length": _TILE_TOKENS},
     image_processor={"image_processor_type": "GotOcr2ImageProcessorFast", "size": SQUARE, "max_patches": 6},
     video_processor={"video_processor_type": "InternVLVideoProcessor", "size": SQUARE},

@@ -1,0 +1,131 @@
+"""What a check does for video beyond what it does for any medium."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.compare.frames import first_difference
+from harness.core.case import Case
+from harness.core.errors import InputError
+from harness.core.evidence import Pair
+from harness.core.job import Job
+from harness.core.trace import Picked, Trace
+from harness.engines.base import Session
+from harness.families import Family
+from harness.media.frames import count_frames, describe, is_frames, store_frames
+from harness.media.video import PROBE_FRAMES, some_frames, store_altered
+
+SAMPLING_KEYS = ("num_frames", "fps", "min_frames", "max_frames")
+QUIRK_NOTES = {
+    "sound": "A video has a sound track, which neither side's model was given.",
+    "rotation": "A video is stored turned, as phones store them. The reference got it upright.",
+    "variable frame rate": "A video has a variable frame rate. Both sides time a frame by its number and an "
+    "average rate, so neither has its true time.",
+}
+
+
+def check_video_fit(case: Case, family: Family, template: str) -> None:
+    """`template` is the user's chat template, if there is one."""
+    model = family.checkpoint.name
+    if not family.checkpoint.takes_video:
+        raise InputError(
+            f"{case.name} has a video, and {model} takes none. Leave it out, or name a video model."
+        )
+    template = case.settings.get("chat", {}).get("chat_template") or template
+    if not case.raw and not family.has_place_for_video(template):
+        raise InputError(
+            f"{case.name} has a video, and the prompts of {model} have no place for one. Give a "
+            "--chat-template that has, or write its video token into --raw-prompts."
+        )
+
+
+def loader_settings(engine_args: Mapping[str, Any]) -> dict[str, Any]:
+    """What the user told vLLM's video loader about sampling."""
+    given = engine_args.get("media_io_kwargs") or {}
+    video = given.get("video", {}) if isinstance(given, Mapping) else None
+    if isinstance(video, Mapping):
+        settings = {key: video[key] for key in SAMPLING_KEYS if key in video}
+        if all(isinstance(value, int | float) for value in settings.values()):
+            return settings
+    raise InputError("""media_io_kwargs is not as vLLM takes it. Write it as '{"video": {"fps": 1}}'.""")
+
+
+def as_served(jobs: list[Job], folder: Path, notes: list[str]) -> list[Job]:
+    """A request to a server can bring exact frames, but not their times. It takes them as one a second."""
+
+    def retimed(path: str) -> str:
+        if not is_frames(path):
+            return path
+        frames = np.stack([*map(np.asarray, some_frames(path, count := count_frames(path)))])
+        return str(store_frames((frames, describe(range(count), count, 1.0)), folder))
+
+    changed = [replace(job, request=job.request.with_files(retimed)) for job in jobs]
+    if changed != jobs:
+        notes.append(
+            "A server times the frames of a request one second apart, so both sides had those times."
+        )
+    return changed
+
+
+def probe_video(session: Session, traced: Sequence[tuple[Job, Trace]], folder: Path) -> list[Trace] | None:
+    """One prompt with a few of its frames, then with the earlier and with the later half of them changed.
+
+    If no case has more than one frame, there is only one changed video. None if no case with video ran.
+    """
+    traced = [(job, trace) for job, trace in traced if trace.ran and job.request.videos]
+    if not traced:
+        return None
+    job, trace = min(traced, key=lambda item: (_fewest_frames(*item) < 2, len(item[1].prompt_ids)))
+    videos = [some_frames(path, PROBE_FRAMES, pick.get("indices")) for path, pick in _picks(job, trace)]
+    half = min(map(len, videos)) // 2
+    request = replace(job.request.for_one_token(), allowed_ids=[], stop=[])
+    if "do_sample_frames" in {**session.side.processor_args, **request.processor_args}:
+        request = replace(request, processor_args={**request.processor_args, "do_sample_frames": False})
+    traces = []
+    for changed in (slice(0), *([slice(half)] if half else []), slice(half, None)):
+        probe = replace(request, videos=[str(store_altered(frames, changed, folder)) for frames in videos])
+        traces += [one for _, one in session.generate([replace(job, request=probe, schedule="alone")], None)]
+    return traces
+
+
+def one_spelling(trace: Trace, family: Family) -> Trace:
+    """InternVL has no placeholder for video. Transformers uses the image's, and vLLM the video's own tag.
+
+    The model sees neither, as the frames' embeddings take their place.
+    """
+    checkpoint, image = family.checkpoint, family.placeholder_id()
+    if not trace.frames or checkpoint.video_token_id or image is None or not checkpoint.tokenizer:
+        return trace
+    tag = checkpoint.tokenizer.token_to_id(family.video_placeholder())
+    return replace(trace, prompt_ids=[image if token == tag else token for token in trace.prompt_ids])
+
+
+def parted_frames(job: Job, pair: Pair) -> list[list[np.ndarray]]:
+    """For each side, the first frame that is not the other's. Nothing, if they picked the same."""
+    for (path, ours), (_, theirs) in zip(
+        _picks(job, pair.reference), _picks(job, pair.candidate), strict=True
+    ):
+        if numbers := first_difference(ours, theirs):
+            frames = [some_frames(path, 1, [number]) for number in numbers]
+            return (
+                [[np.moveaxis(np.asarray(one[0], np.float32), -1, 0)] for one in frames]
+                if all(frames)
+                else []
+            )
+    return []
+
+
+def _picks(job: Job, trace: Trace) -> Iterator[tuple[str, Picked]]:
+    return zip(job.request.videos, trace.frames or [Picked()] * len(job.request.videos), strict=True)
+
+
+def _fewest_frames(job: Job, trace: Trace) -> int:
+    return min(
+        count_frames(path) if is_frames(path) else len(set(pick.get("indices") or range(2)))
+        for path, pick in _picks(job, trace)
+    )
