@@ -82,17 +82,17 @@ def edge_clips() -> Iterator[Case]:
     clip, sign = default_clip(), IMAGE_ASSETS[0].picture
     whole = Case("video", (Turn("user", VIDEO_MARK),), videos=(clip,), is_extra=True)
     yield whole
-    # Many models take frames in pairs.
-    for count, factor in ((1, 0.5), (5, 0.3), (8, 1.0)):
+    # Many models take frames in pairs. Smaller sizes would meet the fault of Transformers in docs/video.md.
+    for count, factor in ((1, 0.3), (5, 0.9), (8, 1.0)):
         yield from swept(whole, [count], [factor])
-    small = replace(whole, frame_count=4, size_factor=0.3)
+    small = replace(whole, frame_count=4, size_factor=0.5)
     turns = (Turn("user", f"{IMAGE_MARK}Is that also in this?{VIDEO_MARK}Say why."),)
     yield replace(small, name="an image and a video", turns=turns, images=(sign,))
     turns = (Turn("user", f"First:{VIDEO_MARK}Second:{VIDEO_MARK}How do they differ?"),)
     frames, metadata = VIDEO_ASSETS[0].np_ndarrays, VIDEO_ASSETS[0].metadata
     backwards = Clip("the clip backwards", (frames[::-1], metadata))
     yield replace(small, name="two videos", turns=turns, videos=(clip, backwards))
-    yield replace(small, name="video split across steps", size_factor=0.5, schedule="split")
+    yield replace(small, name="video split across steps", schedule="split")
     yield replace(small, name="video forwards", schedule="warm")
     yield replace(small, name="the same video backwards", videos=(backwards,), schedule="warm")
 

@@ -40,6 +40,8 @@ def with_frames(found: dict[Stage, Finding | None], pair: Pair) -> dict[Stage, F
                 "pixels": found.get("pixels") or Finding("pixels", code="frame_step", facts=facts),
             }
             earliest = "prompt" if earliest == "prompt" else "pixels"
+        if ours.get("overlaps_text") != theirs.get("overlaps_text"):
+            found = _noted(found, "model", Remark("video_overlaps_text"))
         if not earliest or not ("indices" in ours or "indices" in theirs):
             continue
         if "indices" not in ours or "indices" not in theirs:

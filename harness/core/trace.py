@@ -182,6 +182,8 @@ class Picked(TypedDict, total=False):
     """It has no rule of its own, and was given the one that vLLM states."""
     asked: bool
     """A processor argument told it how many to take."""
+    overlaps_text: bool
+    """Its model gives later text positions that the prompt's videos have had already."""
     may_resample: bool
     """These are all of the frames, and its processor was free to pick among them."""
 

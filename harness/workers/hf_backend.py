@@ -157,7 +157,7 @@ class Backend:
             options.get("text"), options.get("add_special_tokens", True)
         )
         trace = Trace(prompt_ids, ids if self.has_encoder else None, pixels, disputed_ids=disputed)
-        return replace(trace, frames=hf_video.with_steps(picks, inputs)), inputs
+        return replace(trace, frames=hf_video.with_times(picks, inputs, self.model)), inputs
 
     def _decoder_prompt(self, request: Request) -> list[int]:
         given = request.decoder_prompt or []

@@ -5,8 +5,9 @@ Its own decoder, torchcodec, needs the system's FFmpeg. PyAV brings one, so it d
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -58,10 +59,25 @@ def picking(processor: Any, request: Request, processor_args: Mapping[str, Any])
         yield picks
 
 
-def with_steps(picks: list[Picked], inputs: Mapping[str, Any]) -> list[Picked] | None:
+def with_times(picks: list[Picked], inputs: Mapping[str, Any], model: Any) -> list[Picked] | None:
+    """Adds what the model makes of each video's times."""
+    if picks and _overlaps_text(model, inputs):
+        picks[0]["overlaps_text"] = True
     for pick, step in zip(picks, inputs.get("second_per_grid_ts", ()), strict=False):
         pick["step"] = float(step)
     return picks or None
+
+
+def _overlaps_text(model: Any, inputs: Mapping[str, Any]) -> bool:
+    place = getattr(getattr(model, "model", None), "get_rope_index", None)
+    if place is None or "mm_token_type_ids" not in inputs:
+        return False
+    with suppress(Exception):  # It only adds a cause to a finding, and each model has its own arguments.
+        given = {name: inputs[name] for name in inspect.signature(place).parameters if name in inputs}
+        positions = place(**given)[0][:, 0].max(dim=0).values
+        is_text = inputs["mm_token_type_ids"][0, 1:] == 0
+        return bool((positions[1:] <= positions.cummax(dim=0).values[:-1])[is_text].any())
+    return False
 
 
 def _video_args(processor_args: Mapping[str, Any]) -> dict[str, Any]:
