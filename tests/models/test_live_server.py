@@ -16,6 +16,7 @@ from commands import run, start, wait_for
 import harness
 from benchmarks import edits
 from benchmarks.faults import ONE_TILE
+from harness.cases.assets import VIDEO_ASSETS
 from harness.core.hub import find_checkpoint
 from harness.engines.process import worker_variables
 from harness.environments import Environment
@@ -162,3 +163,15 @@ def test_a_server_with_processed_logprobs_and_a_tool_parser(llama, tmp_path, mon
         assert "Raw and processed logprobs were mixed up" in str(harness.check(llama, **options))
         result = harness.check(llama, engine_args={"logprobs_mode": "processed_logprobs"}, **options)
         assert result, result
+
+
+def test_a_server_takes_video_files_and_exact_frames(find_model, tmp_path, monkeypatch):
+    model, clip = find_model("tiny qwen3_vl"), VIDEO_ASSETS[0]
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    with serving(model, tmp_path / "server.log", "--dtype", "float32") as (url, _):
+        result = harness.check(model, candidate=url, videos=clip, size_factors=[0.5, 1])
+        assert result, result
+        assert any("does not show which frames" in note for note in result.notes)
+        result = harness.check(model, candidate=url, videos=clip, processor_args={"fps": 1})
+        assert result.stage == "prompt"
+        assert "The reference took 4 of 48 frames" in " ".join(result.findings[0].causes)
