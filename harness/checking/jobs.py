@@ -36,7 +36,7 @@ def read_own_cases(options: Options, notes: list[str]) -> tuple[list[Picture], l
     pictures = [_picture(image, number) for number, image in enumerate(options.images, start=1)]
     from_file = read_cases(options.cases, notes.append, options.raw_prompts) if options.cases else []
     clips = own_clips(options.videos)
-    if options.frame_counts and not (clips or any(case.videos for case in from_file)):
+    if options.frame_counts and not (clips or options.cases):
         clips = [default_clip()]
     prompts = {f"prompt {number}": text for number, text in enumerate(options.prompts, start=1)}
     return pictures, [*clip_grid(prompts or {"": ""}, clips), *from_file]

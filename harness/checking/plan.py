@@ -248,6 +248,8 @@ def _set_aside(options: Options, reference: Side, candidate: Side, jobs: Sequenc
             and not any(job.request.sampling.get(name, 1) == value for job in jobs)
         ):
             yield f"--{name.replace('_', '-')} was set aside: each case has its own value, or is greedy."
+    if options.frame_counts and not any(job.request.videos for job in jobs):
+        yield "--frame-counts was set aside: no case has a video."
     if options.images and options.size_factors == ():
         yield "The images were set aside, since an empty list of size factors asks for prompts with no image."
     elif options.size_factors and not any(job.request.images or job.request.videos for job in jobs):

@@ -191,7 +191,7 @@ class Options:
             _check_number(count, int, "a frame count")
         for name, flag in FLAGS.items():
             value = getattr(self, name)
-            if value == "" and not flag.repeatable:
+            if not flag.repeatable and value == "":
                 raise InputError(
                     f"--{flag.name} is empty, as an unset shell variable leaves it. Give a value."
                 )
