@@ -12,6 +12,10 @@ REAL = {
     "SmolVLM": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "GPT-2": "openai-community/gpt2",
     "Whisper": "openai/whisper-tiny",
+    "MiniLM": "sentence-transformers/all-MiniLM-L6-v2",
+    "E5": "intfloat/e5-small-v2",
+    "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "NER": "dslim/bert-base-NER",
 }
 EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 TINY_TEXT: dict[str, tuple[str, dict[str, Any]]] = {
@@ -32,7 +36,7 @@ TINY_TEXT: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def model_path(name: str, folder: Path) -> str:
-    """`name` is a key above, or `tiny` and a family. Tiny checkpoints are kept in `folder`."""
+    """`name` is a key above, `tiny FAMILY` or `tiny TYPE, task TASK`. Tiny ones are kept in `folder`."""
     if name in REAL:
         return REAL[name]
     path = folder / name.replace(",", "").replace(" ", "-")
@@ -41,6 +45,9 @@ def model_path(name: str, folder: Path) -> str:
             from harness.families.shared.tiny_text import write_text_model
 
             write_text_model(path, TINY_TEXT[name][0], **TINY_TEXT[name][1])
+        elif ", task " in name:
+            model_type, task = name.removeprefix("tiny ").split(", task ")
+            write_tiny(f"type:{model_type}", path, variant=task)
         else:
             write_tiny(name.removeprefix("tiny "), path)
     return str(path)

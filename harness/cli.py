@@ -127,7 +127,7 @@ def tiny(source: str, folder: Path, variant: str | None, seed: int) -> None:
 @click.argument("model_types", metavar="[MODEL_TYPE]...", nargs=-1)
 @check_flags(only=SURVEY_OPTIONS)
 @click.option("--known", metavar="FILE", help="Fail only on what this file does not list. `default` is ours.")
-@click.option("--kind", type=click.Choice(["text", "vision"]), help="Only this kind of model.")
+@click.option("--kind", type=click.Choice(["text", "vision", "pooling"]), help="Only this kind of model.")
 @click.option(
     "--variants/--no-variants",
     default=None,

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from harness.cases.fields import parse_rows
-from harness.cases.records import BadLine, read_records
+from harness.cases.fields import field_of, parse_rows
+from harness.cases.records import BadLine, Columns, read_records
 from harness.cases.rows import cases_from_row, set_aside
 from harness.core.case import Case
 from harness.core.errors import InputError
@@ -25,18 +26,9 @@ def read_cases(path: str | Path, tell: Callable[[str], None] = say, raw_prompts:
     `tell` is given what the user should know about how the file was read.
     """
     path = Path(path).expanduser()
-    try:
-        records = read_records(path, tell)
-    except BadLine as error:
-        raise InputError(f"{path}, line {error.line}: {error}") from None
-    if not records:
-        raise InputError(f"{path} holds no cases. Add a row with a prompt or an image.")
-
-    rows_on_line = Counter(line for line, _ in records)
     names: Counter[str] = Counter()
     placed, unused = [], []
-    for number, (line, data) in enumerate(records, 1):
-        place = f"{path}, line {line}" + (f", row {number}" if rows_on_line[line] > 1 else "")
+    for place, line, data in read_rows(path, tell):
         with _at(place):
             rows = parse_rows(data, raw_prompts)
             cases = [
@@ -56,6 +48,21 @@ def read_cases(path: str | Path, tell: Callable[[str], None] = say, raw_prompts:
     # Decoding is the slow part, so it waits until every row is known to be sound.
     _decode_media(placed)
     return [case for _, case in placed]
+
+
+def read_rows(
+    path: Path, tell: Callable[[str], None], columns: Columns = field_of
+) -> Iterator[tuple[str, int, Any]]:
+    """Each row with its place, as an error names it, and its line."""
+    try:
+        records = read_records(path, tell, columns)
+    except BadLine as error:
+        raise InputError(f"{path}, line {error.line}: {error}") from None
+    if not records:
+        raise InputError(f"{path} holds no cases. Add a row with a prompt or an image.")
+    rows_on_line = Counter(line for line, _ in records)
+    for number, (line, data) in enumerate(records, 1):
+        yield f"{path}, line {line}" + (f", row {number}" if rows_on_line[line] > 1 else ""), line, data
 
 
 def _decode_media(placed: list[tuple[str, Case]]) -> None:

@@ -21,6 +21,8 @@ MAX_BYTES = 2**30
 MAX_DEPTH = 64
 
 Record = tuple[int, Any]
+Columns = Callable[[str], str | None]
+"""Gives the field that a heading stands for."""
 
 _ENCODINGS = [
     "utf_8",
@@ -48,7 +50,7 @@ class BadLine(InputError):
         self.line = line
 
 
-def read_records(path: Path, tell: Callable[[str], None]) -> list[Record]:
+def read_records(path: Path, tell: Callable[[str], None], field_of: Columns = field_of) -> list[Record]:
     suffix = path.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise InputError(f"{path} is in a format that cannot be read. {_USE_A_FORMAT}")
@@ -60,7 +62,7 @@ def read_records(path: Path, tell: Callable[[str], None]) -> list[Record]:
         not is_table and re.match(r'\s*(\{\s*"|\[\s*[{"])', text)
     ):
         return list(_json_records(text))
-    header = _find_header(text)
+    header = _find_header(text, field_of)
     # Spreadsheets save tables as .txt too, but there a header must not be mistakable for a prompt.
     if header and (is_table or header.separator == "\t" or header.known == len(header.cells) > 1):
         return _table_records(text, header, lambda words: tell(f"In {path.name}, {words}"))
@@ -198,7 +200,7 @@ class _Header(NamedTuple):
     separator: str
 
 
-def _find_header(text: str) -> _Header | None:
+def _find_header(text: str, field_of: Columns) -> _Header | None:
     """The first of the lines near the top that name the most fields, and have only titles above them."""
     lines = [line[:10_000] for line in itertools.islice(io.StringIO(text[:1_000_000]), _HEADER_WITHIN)]
     stated = re.match(r'"?sep=(.)', lines[0], re.IGNORECASE)
@@ -207,13 +209,17 @@ def _find_header(text: str) -> _Header | None:
         for separator in stated[1] if stated else ",;\t|":
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             known = [field for cell in cells if (field := field_of(cell))]
-            if CONTENT_FIELDS.intersection(known) and _are_titles(lines[:index], separator, cells, found):
+            if CONTENT_FIELDS.intersection(known) and _are_titles(
+                lines[:index], separator, cells, found, field_of
+            ):
                 # With one column, a spreadsheet quotes only its own separator, and nothing says which it is.
                 found.append(_Header(len(known), cells, index, separator if len(cells) > 1 else _ONE_COLUMN))
     return max(found, key=lambda header: (header.known, -header.skipped, len(header.cells)), default=None)
 
 
-def _are_titles(above: list[str], separator: str, cells: list[str], earlier: list[_Header]) -> bool:
+def _are_titles(
+    above: list[str], separator: str, cells: list[str], earlier: list[_Header], field_of: Columns
+) -> bool:
     """A row of data may hold a word such as `text`. It has a header above it, or rows of its own shape."""
     named = [cell for cell in cells if cell.strip()]
     rows = [

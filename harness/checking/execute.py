@@ -11,7 +11,6 @@ from harness.checking.plan import CheckPlan
 from harness.checking.prompts import prompt_plan
 from harness.checking.videos import probe_video
 from harness.compare.guards import responds
-from harness.compare.values import measure
 from harness.core.errors import EngineError, out_of_memory
 from harness.core.evidence import COARSEST_FIRST, CaseNoise, Evidence, Noise
 from harness.core.job import BATCH_SIZE, Job, rounds
@@ -24,7 +23,6 @@ from harness.engines.scratch import spool
 from harness.media import media_of
 from harness.methods.base import Sessions
 
-FLOAT32_NOISE_CASES = 2
 BEYOND_FLOAT32 = 3e-4
 """A mean noise, in nats, from which a quantised model is taken to round its activations."""
 
@@ -47,9 +45,13 @@ class Executor:
         self.progress = stack.enter_context(Progress())
 
     def with_dtypes(self, plan: CheckPlan) -> CheckPlan:
-        """The plan with no dtype left at `auto`. An engine that has its own, like a server, is asked."""
+        """The plan with no dtype left at `auto`. An engine that has its own, like a server, is asked.
+
+        This is the first that the engines hear of the plan, so one that cannot run its model says so here.
+        """
         for role in ("candidate", "reference"):
             side = getattr(plan, role)
+            side.engine.refuse_unsupported(side)
             if side.dtype == "auto":
                 asked = plan.candidate if side.can(Capability.LOAD) else side
                 dtype, notes = (asked.dtype, []) if asked.dtype != "auto" else self._ask_dtype(asked)
@@ -112,8 +114,7 @@ class Executor:
                 if trace.failure:
                     raise EngineError(f"Transformers in {side.dtype} broke on {job.name}: {trace.failure}")
                 if trace.ran and exact[job.index].ran:
-                    k = job.request.num_logprobs
-                    errors = measure(exact[job.index].logprobs, trace.logprobs, k, trace.output_ids)
+                    errors = plan.method.noise_errors(job.request, exact[job.index], trace)
                     found[job.index] = CaseNoise(errors.mean, errors.worst, len(errors))
                 self.progress.show("Measuring the rounding noise", len(found), len(cases))
             return Noise(side.dtype, found)
@@ -154,6 +155,13 @@ class Executor:
     def probe_video(self, side: Side, traced: Sequence[tuple[Job, Trace]]) -> list[Trace] | None:
         return probe_video(self.session(side), traced, self._spool)
 
+    def probe_text(self, plan: CheckPlan, traced: Sequence[tuple[Job, Trace]]) -> tuple[Trace, Trace] | None:
+        """The reference's traces of the method's two contrasting inputs, if it has those."""
+        session = self.session(plan.reference)
+        probes = [probe for job, _ in traced[:1] for probe in plan.method.contrast(job)]
+        traces = [trace for probe in probes for _, trace in list(session.generate([probe], None))]
+        return (traces[0], traces[1]) if traces else None
+
     def session(self, side: Side) -> Session:
         """Opening one loads nothing yet."""
         if not any(known == side for known, _ in self._sessions):
@@ -191,8 +199,8 @@ class Executor:
             evidence.noise, evidence.unmeasured = self._noise(plan, evidence)
         if evidence.terms.probes_media:
             ran = [(seen.job, seen.pair.reference) for seen in evidence.observations if seen.pair.ran]
-            evidence.media_probe = self.probe_media(plan.reference, ran)
             evidence.video_probe = self.probe_video(plan.reference, ran)
+            evidence.media_probe = self.probe_media(plan.reference, ran) or self.probe_text(plan, ran)
         if further := prompt_plan(plan, evidence):
             evidence.prompts = Evidence(further.terms, list(further.jobs), tokens=evidence.tokens)
             self._gather(further, evidence.prompts)
@@ -210,8 +218,8 @@ class Executor:
             {seen.job.request.key(): (seen, errors.worst) for seen, errors in measured if errors}.values()
         )
         if plan.noisy_dtype == "float32" and not plan.family.checkpoint.quantised:
-            # Each case costs a forward pass, and the allowance matters most where the error is largest.
-            chosen = sorted(chosen, key=lambda item: -item[1])[:FLOAT32_NOISE_CASES]
+            # The allowance matters most where the error is largest.
+            chosen = sorted(chosen, key=lambda item: -item[1])[: plan.method.float32_noise_cases]
         pairs = [(seen.job, seen.pair) for seen, _ in chosen]
         cases = [
             (job, Target(pair.tokens, [*map(sorted, pair.candidate_rows.rows())])) for job, pair in pairs

@@ -46,11 +46,11 @@ def judge(evidence: Evidence) -> Result:
     observed = {seen.job.index: seen for seen in evidence.observations}
     errors = {index: found for index, seen in observed.items() if (found := method.measure(seen))}
     if observed and method.runs_model:
-        result.allowance = choose_allowance(evidence, errors)
+        result.allowance = method.allowance(evidence, errors)
     limits, noise = {}, own_noise(evidence)
     if errors and result.allowance:
         result.figures = _figures(evidence, errors, result.allowance)
-        limits = case_limits(evidence, errors, result.allowance)
+        limits = method.limits(evidence, errors, result.allowance)
     for job in evidence.jobs:
         case = CaseResult(job.name, verdict="error", outcome="not compared", error="the run ended before it")
         case.prompt, case.images, case.size_factor = job.prompt, job.images, job.size_factor
@@ -58,7 +58,7 @@ def judge(evidence: Evidence) -> Result:
         if seen := observed.get(job.index):
             case.noise = noise[job.index].mean if job.index in noise else None
             _judge_case(result, seen, terms, errors.get(job.index), limits.get(job.index))
-    unprompted = _judge_prompts(result, evidence) if result.figures else None
+    unprompted = _judge_prompts(result, evidence) if result.figures and method.has_logprobs else None
     # Where the logprobs differ, the draws would seem to as well.
     if not any(f.stage != "sampling" for f in result.findings) and (
         whole := method.over_run(evidence.observations)
@@ -69,6 +69,7 @@ def judge(evidence: Evidence) -> Result:
         _withdraw(result, doubt)
 
     _summarise_stages(result, evidence)
+    method.summarise(result, evidence)
     result.notes = [*evidence.notes, *map(sentence, _notes(evidence, list(observed.values()))), *result.notes]
     result.notes += [sentence(unprompted)] if unprompted else []
     if result.reference and result.candidate and (result.reference.recorded or result.candidate.recorded):
@@ -102,6 +103,7 @@ def compare_case(
     if found.get("sampling") and stop_finding(pair.reference, pair.candidate):
         found.pop("text", None)  # Outputs that end in different places cannot read alike.
     found = with_frames(found, pair)
+    found = {s: f and replace(f, remarks=[*f.remarks, *method.causes(seen, s)]) for s, f in found.items()}
     if terms.requantised and (changed := found.get("model")):
         changed.remarks.append(Remark("requantised"))
     if not terms.overrides_tokenizer:

@@ -10,6 +10,7 @@ from typing import Any
 
 from harness.cases.edge import LONGEST_THRESHOLD, length_thresholds
 from harness.checking.jobs import as_recorded, make_jobs, needs_blank_image, read_own_cases, select
+from harness.checking.pooling import as_told, may_pool, pooling_jobs, settle_task
 from harness.checking.requests import template_notes
 from harness.checking.sides import default_candidate, default_dtype, find_families, make_side, require_live
 from harness.checking.videos import as_served
@@ -17,6 +18,7 @@ from harness.core.errors import EngineError, InputError
 from harness.core.evidence import Terms, coarser
 from harness.core.job import Job
 from harness.core.options import Options
+from harness.core.tasks import PoolingModel
 from harness.engines.base import Capability, Preset, Side
 from harness.engines.capacity import Capacity
 from harness.engines.hf import HfEngine
@@ -93,6 +95,7 @@ class CheckPlan:
             shows_pixels=self.reference.can(Capability.PIXELS) and self.candidate.can(Capability.PIXELS),
             probes_media=self.method.runs_model and is_live and not self.follows,
             command=self.options.command(),
+            labels=() if self.method.has_logprobs else tuple(PoolingModel(checkpoint).labels),
         )
 
     def retry(self, jobs: Sequence[Job], **engine_args: Any) -> CheckPlan:
@@ -106,8 +109,9 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     candidate = None if options.candidate is None else find_engine(options.candidate, folder)
     reference = candidate and require_live(candidate) if one_sided else find_engine(options.reference, folder)
     notes: list[str] = []
-    own_cases = read_own_cases(options, notes)
     presets = [engine.preset for engine in (reference, candidate) if engine]
+    pools = options.cases and may_pool(as_told(options, presets))
+    own_cases = read_own_cases(replace(options, cases=None) if pools else options, notes)
     recorded = next((preset for preset in presets if preset.jobs), Preset())
     options = replace(options, model=options.model or recorded.model)
     if not options.model:
@@ -128,10 +132,13 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     family, candidate_family = find_families(
         replace(options, candidate_model=None) if served else options, needs_weights
     )
+    task = settle_task(as_told(options, presets), family.checkpoint)
     candidate = candidate or default_candidate(candidate_family, notes)
     processor_args = _processor_args(options, family, [recorded, *presets], all(loads), notes)
     if recorded.jobs and not options.names_cases:
         jobs = select(recorded.jobs, options.only)
+    elif task != "generate":
+        jobs = select(pooling_jobs(as_told(options, presets), family.checkpoint, task, notes), options.only)
     else:
         jobs = make_jobs(options, own_cases, family, processor_args, folder, notes)
         if any(engine and Capability.SERVES in engine.capabilities for engine in (reference, candidate)):
@@ -142,17 +149,17 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     told = replace(options, processor_args=processor_args)
     dtype = default_dtype(options, candidate_family, recorded.dtype)
     theirs = ours = replace(
-        make_side(candidate, candidate_family, dtype, told, jobs), served_name=served or ""
+        make_side(candidate, candidate_family, dtype, told, jobs, task=task), served_name=served or ""
     )
     if reference and not one_sided:
         is_exact = Capability.NOISE in reference.capabilities
         dtype = "float32" if is_exact and float32_fits(family) else theirs.dtype
-        ours = make_side(reference, family, dtype, told, jobs, cached=is_exact)
+        ours = make_side(reference, family, dtype, told, jobs, cached=is_exact, task=task)
     method = method_for(options, jobs)
     _check_constraints(jobs, [theirs] if ours.can(Capability.EXACT_SCORES) else [theirs, ours])
     notes += [*_set_aside(options, ours, theirs, jobs), *template_notes(jobs, family)]
     notes += [] if one_sided else _notes(options, family, jobs, theirs)
-    exact = _float32_reference(ours, family, told)
+    exact = _float32_reference(ours, family, told, task)
     return CheckPlan(options, method, family, tuple(jobs), ours, theirs, *exact, tuple(notes))
 
 
@@ -189,7 +196,9 @@ def float32_fits(family: Family) -> bool:
     return engine.memory(Side(engine, family, "float32"), Capacity()) < 0.9 * total
 
 
-def _float32_reference(reference: Side, family: Family, options: Options) -> tuple[Side | None, str]:
+def _float32_reference(
+    reference: Side, family: Family, options: Options, task: str
+) -> tuple[Side | None, str]:
     """The side, or why there can be none. It is started only if it is used."""
     if reference.can(Capability.NOISE) and reference.dtype == "float32":
         return reference, ""
@@ -199,7 +208,9 @@ def _float32_reference(reference: Side, family: Family, options: Options) -> tup
         return None, "a float32 reference does not fit in memory"
     engine = reference.engine if reference.can(Capability.NOISE) else HfEngine()
     try:
-        return make_side(engine, family, "float32", options, cached=True), ""
+        return make_side(engine, family, "float32", options, cached=True, task=task), ""
+    except InputError as error:
+        return None, str(error).partition(". ")[0]
     except EngineError:
         return None, "Transformers is not installed"
 

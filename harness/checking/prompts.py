@@ -51,7 +51,8 @@ def prompt_plan(plan: CheckPlan, evidence: Evidence) -> CheckPlan | None:
 
 def _is_usable(plan: CheckPlan, seen: Observation) -> bool:
     ours, theirs = seen.pair.reference, seen.pair.candidate
-    has_values = plan.method.runs_model and seen.pair.ran and not seen.job.request.allowed_ids
+    has_values = plan.method.runs_model and plan.method.has_logprobs
+    has_values = has_values and seen.pair.ran and not seen.job.request.allowed_ids
     return has_values and ours.prompt_ids == theirs.prompt_ids and not ours.encoder_ids
 
 

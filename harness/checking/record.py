@@ -10,6 +10,7 @@ from harness.checking.execute import Executor
 from harness.checking.history import with_histories
 from harness.checking.plan import CheckPlan, make_plan
 from harness.compare.guards import blindness, video_blindness
+from harness.compare.pooled import unresponsive
 from harness.core.errors import EngineError
 from harness.core.evidence import Noise
 from harness.core.job import Job
@@ -46,13 +47,16 @@ def _unfit(executor: Executor, plan: CheckPlan, traced: list[tuple[Job, Trace]])
     for job, trace in traced:
         if trace.failure or trace.skipped:
             return f"The engine could not run {job.name}: {trace.failure or trace.skipped}"
-        if not job.request.allowed_ids and not math.isfinite(trace.logprobs.values.sum()):
+        values = trace.pooled.values if trace.pooled else trace.logprobs.values
+        if not job.request.allowed_ids and not math.isfinite(values.sum()):
             return f"The engine gave NaN or infinity on {job.name}. Try another --dtype."
-    if not any(trace.output_ids for _, trace in traced):
+    if not any(trace.output_ids or trace.pooled for _, trace in traced):
         return f"The engine refuses every case: {traced[0][1].refusal}"
     probe = executor.probe_media(plan.candidate, traced)
     blind = probe and blindness(*probe, has_images=any(job.request.images for job in plan.jobs))
     blind = blind or video_blindness(executor.probe_video(plan.candidate, traced) or [])
+    if texts := executor.probe_text(plan, ran := [(job, trace) for job, trace in traced if trace.ran]):
+        blind = unresponsive([(ran[0][0].request, trace) for trace in texts])
     return "\n".join(executor.incidents(plan)) or (sentence(blind) if blind else None)
 
 
@@ -60,10 +64,11 @@ def _noise(executor: Executor, plan: CheckPlan, traced: list[tuple[Job, Trace]])
     """No errors are known yet, so in float32 the longest cases stand for all."""
     if plan.float32_reference is None:
         return None, plan.unmeasured
-    distinct = {j.request.key(): (j, t) for j, t in traced if t.output_ids and not j.request.allowed_ids}
+    ran = [(job, trace) for job, trace in traced if trace.output_ids or trace.pooled]
+    distinct = {j.request.key(): (j, t) for j, t in ran if not j.request.allowed_ids}
     chosen = sorted(distinct.values(), key=lambda item: -len(item[1].prompt_ids))
     if plan.noisy_dtype == "float32":
-        chosen = chosen[:FLOAT32_NOISE_CASES]
+        chosen = chosen[: max(FLOAT32_NOISE_CASES, plan.method.float32_noise_cases)]
     try:
         return executor.measure_noise(plan, [(job, Target.of(trace)) for job, trace in chosen]), ""
     except EngineError as error:

@@ -86,6 +86,7 @@ def make_side(
     options: Options,
     jobs: Sequence[Job] = (),
     cached: bool = False,
+    task: str = "auto",
 ) -> Side:
     """`dtype` is for an engine that loads the model. Another has its own, which `auto` leaves to be asked."""
     can = engine.capabilities
@@ -100,8 +101,9 @@ def make_side(
         weights=method_for(options).runs_model,
         cached=cached and not options.no_cache,
         timeout=options.timeout,
+        task=task,
     )
-    method_for(options).accept(side)
+    method_for(options, jobs).accept(side)
     return engine.accept(side, jobs)
 
 

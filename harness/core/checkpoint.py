@@ -17,6 +17,8 @@ from harness.core.files import cache_folder, digest, write_atomic
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 MISTRAL_WEIGHTS = "consolidated"
+MODULE_FOLDER = re.compile(r"(\w+_)?\d+_\w+")
+"""How sentence-transformers names the folder of a module, such as 1_Pooling."""
 
 
 @dataclass(frozen=True)
@@ -206,8 +208,14 @@ class Checkpoint:
 
     @cached_property
     def identity(self) -> str:
-        """Changes with any of the weights, the configs, the processor's files or the remote code."""
+        """Changes with any of the weights, the configs, the processor's files, modules or remote code."""
         files = [*self.folder.glob("*"), *self.folder.glob("*/*.py"), *self.folder.glob("*/*.jinja")]
+        if (modules := self.folder / "modules.json").is_file():
+            named = modules.read_text(errors="replace")
+            folders = (
+                f for f in self.folder.glob("*/") if MODULE_FOLDER.fullmatch(f.name) or f'"{f.name}' in named
+            )
+            files = list({*files, *(path for folder in folders for path in folder.rglob("*"))})
         listing = [
             (str(path.relative_to(self.folder)), _file_digest(path))
             for path in sorted(files)

@@ -49,6 +49,8 @@ class Terms:
     probes_media: bool = True
     """Whether the reference must show that it responds to images and audio. A recording did so when made."""
     command: str = ""
+    labels: tuple[str, ...] = ()
+    """A classifier's."""
 
     @property
     def noisy_dtype(self) -> str:
@@ -141,7 +143,7 @@ class Evidence:
     unmeasured: str = "the run ended before the noise was measured"
     """Why there is no noise, if there is none."""
     media_probe: tuple[StoredTrace, StoredTrace] | None = None
-    """The reference on one prompt, with two different images or clips."""
+    """The reference on one prompt, with two different images or clips. Or a pooling model on two texts."""
     video_probe: list[StoredTrace] | None = None
     """The reference on one prompt with a video, and then with each part of that video changed."""
     prompts: Evidence | None = None

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from harness.core.checkpoint import WEIGHT_SUFFIXES, Checkpoint, one_layout
+from harness.core.checkpoint import MODULE_FOLDER, WEIGHT_SUFFIXES, Checkpoint, one_layout
 from harness.core.errors import EngineError, InputError
 
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm", ".bpe", ".vocab", ".codes")
@@ -93,11 +93,18 @@ def _gated(name: str) -> InputError:
 
 
 def _wanted(files: list[str], weights: bool) -> list[str]:
-    """The top-level files that the engines read, with the weights in one format only."""
-    top = [file for file in files if "/" not in file]
-    wanted = [file for file in top if file.endswith(SMALL_SUFFIXES)]
+    """The files that the engines read: at the top, and in the folders of sentence-transformers' modules."""
+    folders: dict[str, list[str]] = {}
+    for file in files:
+        if "/" not in file or ("modules.json" in files and MODULE_FOLDER.fullmatch(file.partition("/")[0])):
+            folders.setdefault(file.rpartition("/")[0], []).append(file)
+    return [file for together in folders.values() for file in _in_one_format(together, weights)]
+
+
+def _in_one_format(files: list[str], weights: bool) -> list[str]:
+    wanted = [file for file in files if file.endswith(SMALL_SUFFIXES)]
     for suffix in WEIGHT_SUFFIXES if weights else ():
-        found = [file for file in top if PurePosixPath(file).suffix == suffix]
+        found = [file for file in files if PurePosixPath(file).suffix == suffix]
         if found:
             return wanted + one_layout(found)
     return wanted

@@ -24,6 +24,7 @@ DTYPES = {
     **dict.fromkeys(("float16", "half", "fp16"), "float16"),
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
 }
+TASKS = ("auto", "generate", "embed", "classify", "score", "token-embed", "token-classify")
 
 
 def parse_dtype(dtype: Any) -> str:
@@ -107,6 +108,7 @@ class Options:
         "auto, float32, float16 or bfloat16. auto is float32 on a CPU and the checkpoint's own on a GPU.",
         "DTYPE",
     )
+    task: str = _option("auto", f"One of {', '.join(TASKS)}. auto is told from the checkpoint.", "TASK")
     suite: str | None = _option(None, "quick (default), edge or full.", "NAME")
     prompts: Sequence[str] = _option(
         (), "A prompt of your own, in place of the suite.", "TEXT", "prompt", **_LIST
@@ -204,6 +206,9 @@ class Options:
                 _check_number(value, flag.kind, f"--{flag.name}", flag.bounds)
         if not all(isinstance(prompt, str) for prompt in self.prompts):
             raise InputError("A prompt is not text. Give conversations in a file, as `cases`.")
+        settle(task=str(self.task).replace("_", "-"))
+        if self.task not in TASKS:
+            raise InputError(f"There is no task {self.task!r}. Choose one of {', '.join(TASKS)}.")
         if self.suite not in (None, "quick", "edge", "full"):
             raise InputError(f"There is no suite {self.suite!r}. Choose quick, edge or full.")
         for name, remedy in (("dtype", "--dtype"), ("model", "--candidate-model")):

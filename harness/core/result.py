@@ -118,6 +118,21 @@ class RolloutFigures:
 
 
 @dataclass
+class PooledFigures:
+    """For a pooling model. Its other figures are then errors of vectors or scores, and not in nats."""
+
+    task: str = ""
+    least_cosine: Number = math.nan
+    mean_cosine: Number = math.nan
+    """Between the two sides' vectors for one input."""
+    labels: Count = 0
+    labels_changed: Count = 0
+    rankings: Count = 0
+    rankings_changed: Count = 0
+    """A ranking is of a query's documents, or of a text's three nearest neighbours among the cases."""
+
+
+@dataclass
 class Setup:
     """One side of a comparison."""
 
@@ -144,7 +159,7 @@ class Setup:
 @dataclass
 class Location:
     part: str = ""
-    """`vision`, `projector`, `embedding`, `decoder` or `head`."""
+    """`vision`, `projector`, `embedding`, `decoder`, `encoder`, `pooler` or `head`."""
     layer: int | None = None
     block: str | None = None
     """`attention`, `mlp`, or `mixer` for a state-space, convolution or linear attention block."""
@@ -206,6 +221,8 @@ class CaseResult:
     worst_error: float | None = None
     noise: float | None = None
     """The mean error that rounding alone causes in this case, where it was measured."""
+    cosine: float | None = None
+    """Between the two sides' embeddings. If there is one for each token, it is the least."""
     error: str | None = None
     """Why the case has no verdict."""
     note: str | None = None
@@ -236,6 +253,7 @@ class Result:
     prompt_figures: Figures | None = None
     """The same two for the prompts' own tokens, where those were compared."""
     rollouts: RolloutFigures | None = None
+    pooling: PooledFigures | None = None
     findings: list[Finding] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -30,7 +30,7 @@ class Row:
     versions: dict[str, str] = field(default_factory=dict)
     """The `candidate` and the `reference`, each an engine and its version, or in a known file a range."""
     kind: str = ""
-    """`text`, `vision` or `other`."""
+    """`text`, `vision`, `pooling` or `other`. A pooling row's variant is its task."""
     architecture: str = ""
     status: Status | None = None
     """How it stands against what is known. `left out` is for a type that cannot be surveyed."""

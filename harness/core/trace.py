@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -67,6 +68,11 @@ class Request:
     """Named after their content: files that each engine decodes and samples, or frames that both get."""
     video_sampling: dict[str, Any] = field(default_factory=dict)
     """What vLLM's video loader was told, for a side that has no rule of its own for picking frames."""
+    pooling: dict[str, Any] = field(default_factory=dict)
+    """For a pooling model: its `task`, and its settings under the names of vLLM's requests. Ours are
+    `prefix`, a prompt to put first, and `probabilities`, the activation if it makes those."""
+    document: str | None = None
+    """For the task `score`, where `prompt` is the query."""
 
     @property
     def samples(self) -> bool:
@@ -126,6 +132,8 @@ class Request:
 ALONE = " alone"
 """Ends the name of a captured layer's output without its residual. Some of vLLM's layers return a residual
 that they have already added."""
+HIDDEN, POOLED = "head//norm", "pooler//output"
+"""The captured points of a pooling model's last hidden states and of its pooled vector."""
 
 
 def pad_prompt(ids: list[int], length: int | None) -> list[int]:
@@ -188,6 +196,31 @@ class Picked(TypedDict, total=False):
     """These are all of the frames, and its processor was free to pick among them."""
 
 
+@dataclass(frozen=True, eq=False)
+class Pooled:
+    """A pooling model's output in float32: one row, or one for each token."""
+
+    values: np.ndarray
+    tokens: int = 0
+    """How many the input had, if its ids are not known."""
+
+    @classmethod
+    def of(cls, values: Any, tokens: int = 0) -> Pooled:
+        return cls(np.atleast_2d(np.asarray(values, np.float32)), tokens)
+
+    def to_json(self) -> dict[str, Any]:
+        data = base64.b64encode(self.values.astype("<f4").tobytes()).decode()
+        return {"values": data, "shape": self.values.shape, "tokens": self.tokens}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Pooled:
+        """Its values may also be lists, as stored evidence has them."""
+        values = data["values"]
+        if isinstance(values, str):
+            values = np.frombuffer(base64.b64decode(values), "<f4").reshape(data["shape"])
+        return cls.of(values, data["tokens"])
+
+
 @dataclass(frozen=True)
 class Trace:
     """What one engine did with one request."""
@@ -231,6 +264,7 @@ class Trace:
     """That of the view `fitted`: the one that brings it closest to the rollout's stored logprobs."""
     frames: list[Picked] | None = None
     """An entry for each video."""
+    pooled: Pooled | None = None
 
     @property
     def ran(self) -> bool:
@@ -241,7 +275,7 @@ class Trace:
         for name in ("logprobs", "prompt_logprobs", "processed_logprobs"):
             if data[name] is not None:
                 data[name] = [list(row.items()) for row in data[name].rows()]
-        return data
+        return {**data, "pooled": self.pooled and self.pooled.to_json()}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Trace:
@@ -249,6 +283,7 @@ class Trace:
         for name in ("logprobs", "prompt_logprobs", "processed_logprobs"):
             if data.get(name) is not None:
                 data[name] = Logprobs.from_rows([dict(row) for row in data[name]])
+        data["pooled"] = Pooled.from_json(data["pooled"]) if data.get("pooled") else None
         return cls(**data)
 
 

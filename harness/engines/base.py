@@ -51,6 +51,8 @@ class Capability(Enum):
     """It takes vLLM's engine arguments."""
     APPLY_MODEL = auto()
     """It lets a test call a function on its model."""
+    POOL = auto()
+    """It runs a request that has `pooling`."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Preset:
     patched: bool = False
     """A test has changed its model, so a fresh start would be another engine."""
     logprobs_mode: str = ""
+    engine_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ class Side:
     timeout: float = 900.0
     served_name: str = ""
     """Which of a server's models it is, if the user said."""
+    task: str = "auto"
+    """What it is started for: see `core.tasks.engine_task`. A runner leaves it at `auto`."""
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -110,6 +115,9 @@ class Engine(ABC):
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
         """The side as this engine will run it. Raises InputError for what it cannot run."""
         return side
+
+    def refuse_unsupported(self, side: Side) -> None:  # noqa: B027
+        """Raises InputError if it cannot run such a model at all. It may import, but loads no model."""
 
     @abstractmethod
     def start(self, side: Side) -> AbstractContextManager[Session]: ...

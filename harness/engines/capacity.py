@@ -32,7 +32,8 @@ class Capacity:
         found, sequences = [astuple(self)], BATCH_SIZE if len(requests) > self.sequences else 1
         for request in requests:
             text = json.dumps(
-                [request.messages, request.prompt, request.answer, request.chat], ensure_ascii=False
+                [request.messages, request.prompt, request.answer, request.chat, request.document],
+                ensure_ascii=False,
             )
             # No token is shorter than a byte.
             prompt = max(

@@ -6,6 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from harness.core.errors import InputError
+from harness.core.extras import require_extra
+from harness.core.job import Job
+from harness.core.tasks import PoolingModel
 from harness.engines.base import Capability, Footprint, Session, Side
 from harness.engines.cache import CachedSession, can_cache
 from harness.engines.capacity import Capacity
@@ -20,6 +24,13 @@ class HfEngine(LocalEngine):
         Capability.REPEATABLE,
         Capability.NOISE,
     }
+
+    def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
+        if _pools(side) and self.where is None and PoolingModel(side.checkpoint).library_class:
+            require_extra("pooling", f"The reference for {side.checkpoint.name}")
+        if not _pools(side) and any(job.request.pooling for job in jobs):
+            raise InputError("An HfRunner cannot be a side in a check of a pooling model. Give hf instead.")
+        return super().accept(side, jobs)
 
     @contextmanager
     def start(self, side: Side) -> Iterator[Session]:
@@ -38,4 +49,9 @@ class HfEngine(LocalEngine):
             "text_skips_processor": side.family.text_skips_processor,
             "loader": side.family.reference_loader,
             "trust_remote_code": side.trust_remote_code,
+            **({"module": "harness.workers.hf_pooling", "task": side.task} if _pools(side) else {}),
         }
+
+
+def _pools(side: Side) -> bool:
+    return side.task not in ("auto", "generate")

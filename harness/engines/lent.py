@@ -21,7 +21,8 @@ class LentEngine(Engine):
         side = self._side
         name, commit, patched = side.checkpoint.name, side.checkpoint.revision, self._session.patched
         mode = side.engine_args.get("logprobs_mode", "")
-        return Preset(name, commit, side.dtype, side.processor_args, patched=patched, logprobs_mode=mode)
+        preset = Preset(name, commit, side.dtype, side.processor_args, patched=patched, logprobs_mode=mode)
+        return replace(preset, engine_args=side.engine_args)
 
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
         return replace(self._side.engine.accept(self._side, jobs), engine=self)

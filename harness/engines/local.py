@@ -38,7 +38,7 @@ class LocalEngine(Engine):
     title: str
     capabilities = frozenset(
         {Capability.GENERATE, Capability.LOAD, Capability.SCORE, Capability.PROMPT_LOGPROBS}
-        | {Capability.PIXELS, Capability.ACTIVATIONS}
+        | {Capability.PIXELS, Capability.ACTIVATIONS, Capability.POOL}
     )
 
     def __init__(self, where: str | None = None) -> None:

@@ -22,6 +22,7 @@ from harness.core.secrets import hide
 from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt
 from harness.engines.base import Capability, Engine, Session, Side, Traces
 from harness.engines.server_client import Client, Rejected, server_url
+from harness.engines.server_pooling import pool_on_server
 from harness.engines.server_video import check_videos, video_part
 from harness.workers.text import plain_messages, with_arguments
 
@@ -45,6 +46,7 @@ class ServerEngine(Engine):
             Capability.PROMPT_LOGPROBS,
             Capability.CONSTRAINTS,
             Capability.SERVES,
+            Capability.POOL,
         }
     )
 
@@ -52,6 +54,11 @@ class ServerEngine(Engine):
         self._url = server_url(url)
 
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
+        if side.dtype == "auto" and any(job.request.pooling for job in jobs):
+            raise InputError(
+                "A server does not say its dtype, and a pooling model's outputs do not show it. Give "
+                "--dtype, from its log. By default vLLM runs even a float32 checkpoint in 16 bits."
+            )
         for job in jobs:
             if job.request.audio or (job.request.files and job.request.messages is None):
                 raise InputError(
@@ -139,6 +146,8 @@ class ServerSession(Session):
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _generate(self, request: Request, salt: str) -> Trace:
+        if request.pooling:
+            return pool_on_server(self._client, self._model["id"], request, salt)
         if request.prompt_positions:
             return self._score(request, [])
         if request.answer is not None:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from harness.core.errors import InputError
+from harness.core.errors import EngineError, InputError
 from harness.core.job import Job
+from harness.engines import vllm_tasks
 from harness.engines.base import Capability, Footprint, Side
 from harness.engines.capacity import DTYPE_BYTES, GIB, Capacity
 from harness.engines.local import LocalEngine
@@ -41,6 +44,18 @@ class VllmEngine(LocalEngine):
                 "name a model such as Qwen2-VL or LLaVA-OneVision."
             )
         return super().accept(side, jobs)
+
+    def refuse_unsupported(self, side: Side) -> None:
+        """vLLM decides, with its plugins and its Transformers back end. What it lists needs no asking."""
+        if _is_listed(self.environment.python, side.checkpoint.config.get("architectures") or []):
+            return
+        arguments = {
+            "model": str(side.checkpoint.folder),
+            **self.load_arguments(side, Capacity())["arguments"],
+        }
+        with suppress(EngineError):  # It then says what is wrong when it starts.
+            if words := self.call("vllm_registry", "why_unsupported", SECONDS_TO_IMPORT, arguments=arguments):
+                raise InputError(f"{side.checkpoint.name} cannot be checked: {words}")
 
     def architectures(self) -> set[str]:
         return set(self.call("vllm_registry", "architectures", SECONDS_TO_IMPORT))
@@ -92,7 +107,14 @@ class VllmEngine(LocalEngine):
             "lacks_float32_on_gpu": side.checkpoint.lacks_float32_on_gpu,
         }
         common = super().load_arguments(side, capacity)
-        return {**common, "sizing": sizing, "arguments": arguments, "normalisation": _normalisation(side)}
+        own = {"sizing": sizing, "arguments": arguments, "normalisation": _normalisation(side)}
+        return vllm_tasks.for_task(side, common | own)
+
+
+def _is_listed(python: Path, architectures: Sequence[str]) -> bool:
+    """By the text of vLLM's registry, as importing it takes many seconds. False if that is not found."""
+    files = python.parent.parent.glob("lib/python*/site-packages/vllm/model_executor/models/registry.py")
+    return any(f'"{name}": (' in file.read_text(errors="replace") for file in files for name in architectures)
 
 
 def _context(side: Side, capacity: Capacity) -> int:

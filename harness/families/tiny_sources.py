@@ -14,6 +14,7 @@ from harness.core.errors import InputError
 from harness.core.hub import find_checkpoint
 from harness.families import vision
 from harness.families.shrinking.defaults import require_text_model, text_model_types
+from harness.families.shrinking.pooling import FORMS, write_pooling
 from harness.families.shrinking.write import write_from_checkpoint, write_from_type
 
 TYPE_PREFIX = "type:"
@@ -26,6 +27,8 @@ def writer_for(source: str | Path, variant: str | None, families: Sequence[str])
     """`families` are the names that have a checkpoint of their own, to offer in place of a wrong one."""
     if isinstance(source, str):
         name = source.removeprefix(TYPE_PREFIX)
+        if variant in FORMS and name in transformers.CONFIG_MAPPING:
+            return lambda folder, seed: write_pooling(name, str(variant), folder, seed)
         if name in vision.MODEL_TYPES:
             return _for_vision(name, variant)
         if name in transformers.CONFIG_MAPPING:

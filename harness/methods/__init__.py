@@ -9,9 +9,12 @@ from harness.core.options import Options
 from harness.methods.base import Method
 from harness.methods.greedy import Greedy
 from harness.methods.inputs_only import InputsOnly
+from harness.methods.pooling import Pooling
 from harness.methods.sampled import Sampled
 
-METHODS: dict[str, Method] = {method.name: method for method in (InputsOnly(), Sampled(), Greedy())}
+METHODS: dict[str, Method] = {
+    method.name: method for method in (InputsOnly(), Pooling(), Sampled(), Greedy())
+}
 
 
 def method_for(options: Options, jobs: Sequence[Job] = ()) -> Method:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.compare.guards import Guard, mostly_refused
-from harness.compare.noise import Limit
-from harness.compare.values import Errors
+from harness.compare.noise import Limit, case_limits, choose_allowance
+from harness.compare.values import Errors, measure
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import EngineError
-from harness.core.evidence import Observation, Pair
+from harness.core.evidence import Evidence, Observation, Pair
 from harness.core.job import Job
 from harness.core.options import Options
-from harness.core.result import Allowance, Finding, Remark, Stage
-from harness.core.trace import Trace
+from harness.core.result import Allowance, Finding, Remark, Result, Stage
+from harness.core.trace import Request, Trace
 from harness.engines.base import Session, Side
 
 Rounds = Sequence[Sequence[Job]]
@@ -50,6 +50,9 @@ class Method(ABC):
     runs_model = True
     """If so, it needs weights, and its values need an allowance."""
     guards: Sequence[Guard] = (mostly_refused,)
+    has_logprobs = True
+    float32_noise_cases = 2
+    """Each costs a forward pass, so only so many are measured."""
 
     @abstractmethod
     def is_chosen(self, options: Options, jobs: Sequence[Job]) -> bool: ...
@@ -90,6 +93,29 @@ class Method(ABC):
     def measure(self, seen: Observation) -> Errors | None:
         """None where the `model` stage does not apply to the case."""
         return None
+
+    def noise_errors(self, request: Request, exact: Trace, noisy: Trace) -> Errors:
+        """Between the reference's scores of one case, with and without rounding."""
+        return measure(exact.logprobs, noisy.logprobs, request.num_logprobs, noisy.output_ids)
+
+    def allowance(self, evidence: Evidence, errors: Mapping[int, Errors]) -> Allowance:
+        return choose_allowance(evidence, errors)
+
+    def limits(
+        self, evidence: Evidence, errors: Mapping[int, Errors], allowance: Allowance
+    ) -> dict[int, Limit]:
+        return case_limits(evidence, errors, allowance)
+
+    def contrast(self, job: Job) -> list[Job]:
+        """Two jobs like this one that the reference must tell apart, if the method asks for that."""
+        return []
+
+    def causes(self, seen: Observation, stage: Stage) -> Iterator[Remark]:
+        """What is known to make such a case differ at a stage."""
+        return iter(())
+
+    def summarise(self, result: Result, evidence: Evidence) -> None:  # noqa: B027
+        """Add the method's own figures to a result."""
 
     def compare(
         self, seen: Observation, errors: Errors | None, allowance: Allowance, limit: Limit

@@ -18,6 +18,7 @@ from harness.core.result import (
     Setup,
     Stage,
 )
+from harness.report.pooling import model_lines
 from harness.report.wording import ONLY_DECODING, UNCONFIRMED, aligned, place, same_ids_only, side_names
 
 FINDINGS_SHOWN = 3
@@ -52,8 +53,8 @@ def render(result: Result) -> str:
     if result.allowance and result.figures:
         lines += _labelled(
             "Allowance",
-            f"{result.allowance.reason}. A mean error above {result.figures.detectable:.2g} nats would "
-            "be reported.",
+            f"{result.allowance.reason}. A mean error above {result.figures.detectable:.2g}"
+            f"{'' if result.pooling else ' nats'} would be reported.",
         )
     for side, setup in (("Candidate", result.candidate), ("Reference", result.reference)):
         if setup and "implementation" in setup.settings:
@@ -116,7 +117,10 @@ def one_line(text: str) -> str:
 def _stage(result: Result, stage: Stage) -> Iterator[str]:
     summary, figures, allowance = result.stages[stage], result.figures, result.allowance
     start = f"  {stage:<9} {summary.status:<8} "
-    if stage == "model" and figures and allowance:
+    if stage == "model" and figures and allowance and result.pooling:
+        first, *rest = model_lines(result.pooling, figures, allowance)
+        yield from (start + first, *(INDENT + line for line in rest))
+    elif stage == "model" and figures and allowance:
         count = f"{figures.over} of {figures.positions}" if figures.over else figures.positions
         yield f"{start}{count} positions; mean {figures.mean:.2g} nats ({allowance.mean:.2g} allowed)"
         yield (

@@ -11,6 +11,7 @@ from typing import Any
 
 from harness.compare.pairing import common_length
 from harness.core.result import Finding, Location, Remark, Result, StageSummary
+from harness.report import pooling
 from harness.report.video_wording import VIDEO_SENTENCES, spell_frames
 
 CELLS_NAMED = 12
@@ -191,6 +192,7 @@ SENTENCES = {
     "{name} in docs/known-differences.md.",
     "same_engine": "Both sides are the same engine with the same settings, so this shows only that it "
     "repeats itself.",
+    **pooling.SENTENCES,
     "change": "{name}: {old:setting} -> {new:setting}",
 }
 
@@ -280,6 +282,9 @@ class _Speller(string.Formatter):
             why = f"at the end token {self.token(token)}, id {token}"
         why = {"length": "at the limit on tokens", "stop string": "at a stop string"}.get(why, why)
         return f"stops after {count} token{'s' * (count != 1)}, {why}"
+
+    def row(self, position: int | None) -> str:
+        return "" if position is None else f"token {position}: "
 
     def rival(self, name: str) -> str:
         return RIVALS.get(name, f"{name} ignored")

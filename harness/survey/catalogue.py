@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -16,6 +16,12 @@ from harness.engines.registry import engine_named
 from harness.environments.gpu import has_nvidia_gpu
 
 SECONDS_TO_LIST = 600
+CONVERTED = {
+    "llama": ("classify", "score"),
+    "qwen2": ("score", "token-classify"),
+    "qwen3": ("embed", "score", "token-classify"),
+}
+"""vLLM makes a pooling model of any decoder that it has. These stand for the rest."""
 
 
 def sides(options: Mapping[str, Any]) -> dict[str, LocalEngine]:
@@ -33,21 +39,26 @@ def sides(options: Mapping[str, Any]) -> dict[str, LocalEngine]:
     return found
 
 
-def catalogue(model_types: Sequence[str], kind: str | None, options: Mapping[str, Any]) -> list[Row]:
+def catalogue(
+    model_types: Sequence[str], kind: str | None, options: Mapping[str, Any], pools: bool = False
+) -> list[Row]:
     """A row for each type. One with a `reason` cannot be run, and a check fills in the others.
 
-    With no types named, it has those that Transformers and each side's vLLM have.
+    With no types named, it has those that Transformers and each side's vLLM have. With `pools`, a type
+    also has a row for each of its pooling tasks.
     """
     engines = sides(options)
     for engine in (HfEngine(), *engines.values()):
         engine.warm_up()
     types = HfEngine().call("tiny", "model_types", SECONDS_TO_LIST)
+    may_pool = kind == "pooling" or (kind is None and not (model_types and set(model_types) <= types.keys()))
+    pooling = HfEngine().call("tiny", "pooling_types", SECONDS_TO_LIST) if pools and may_pool else {}
     for name in model_types:
-        if name not in types:
-            close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, types, 1))
+        if name not in (known := types | pooling):
+            close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1))
             raise InputError(
-                f"Transformers has no model type {name!r} that generates.{close} Give the `model_type` of a "
-                "config.json, or none for all of them."
+                f"Transformers has no model type {name!r} that generates or pools.{close} Give the "
+                "`model_type` of a config.json, or none for all of them."
             )
     registries = {role: engine.architectures() for role, engine in engines.items()}
     versions = {
@@ -56,11 +67,9 @@ def catalogue(model_types: Sequence[str], kind: str | None, options: Mapping[str
     }
     device: Literal["cpu", "gpu"] = "gpu" if has_nvidia_gpu() else "cpu"
     rows = []
-    for name in dict.fromkeys(model_types) or sorted(types):
-        facts = types[name]
-        row = Row(name, verdict="error", versions=versions, device=device, kind=facts["kind"])
-        row.architecture, row.reason = facts["architecture"], facts["unwritten"] or None
-        has = {role: row.architecture in listed for role, listed in registries.items() if listed is not None}
+    for row, registered in _possible(model_types, kind, types, pooling):
+        row.versions, row.device = versions, device
+        has = {role: registered in listed for role, listed in registries.items() if listed is not None}
         if kind not in (None, row.kind):
             continue
         if model_types:
@@ -70,6 +79,19 @@ def catalogue(model_types: Sequence[str], kind: str | None, options: Mapping[str
     if not rows:
         raise InputError(f"None of these model types is of the kind {kind}. Leave out --kind.")
     return rows
+
+
+def _possible(
+    named: Sequence[str], kind: str | None, types: Mapping[str, Any], pooling: Mapping[str, Any]
+) -> Iterator[tuple[Row, str]]:
+    """Each row, with the architecture that vLLM must list. A named type pools only if it must."""
+    for name in dict.fromkeys(named) or sorted({*types, *pooling}):
+        if facts := types.get(name):
+            row = Row(name, verdict="error", kind=facts["kind"], architecture=facts["architecture"])
+            yield replace(row, reason=facts["unwritten"] or None), row.architecture
+        for task, architecture in pooling.get(name, {}).items() if kind or not (named and facts) else ():
+            row = Row(name, task, verdict="error", kind="pooling", architecture=architecture)
+            yield row, types[name]["architecture"] if task in CONVERTED.get(name, ()) else architecture
 
 
 def _as_registered(row: Row, has: Mapping[str, bool]) -> Row:

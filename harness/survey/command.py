@@ -37,7 +37,7 @@ def run_survey(
     read_known(known)
     began, found, finished = time.monotonic(), [], False
     say("Asking the engines what they have")
-    listed = catalogue(model_types, kind, options)
+    listed = catalogue(model_types, kind, options, pools=True)
     runnable = sum(not row.reason for row in listed)
     with_variants = bool(model_types) if variants is None else variants
     try:
@@ -51,8 +51,8 @@ def run_survey(
                     say(printable(f"{clock}: {one.row.name}: {one.row.verdict}"))
         finished = True
     except KeyboardInterrupt:
-        reached = {one.row.model_type for one in found}
-        for row in (row for row in listed if row.model_type not in reached):
+        reached = {one.row.name for one in found}
+        for row in (row for row in listed if row.name not in reached):
             row.reason, row.status = "The survey was interrupted before it.", "left out"
             found.append(Surveyed(row))
     found.sort(key=lambda one: (one.row.model_type, one.row.variant or ""))

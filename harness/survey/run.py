@@ -41,6 +41,7 @@ LONG_PROMPT = (
 CASES: dict[str, dict[str, Any]] = {
     "text": {"prompts": ["Hello there", LONG_PROMPT], "max_tokens": 16},
     "vision": {"size_factors": [0.25, 0.5], "max_tokens": 12},
+    "pooling": {"suite": "edge"},
 }
 DEFAULTS = {"explain": True, "no_cache": True, "timeout": 300.0}
 BYTES_A_JOB = 4 * GIB
@@ -73,7 +74,8 @@ def _check(listed: Row, options: Mapping[str, Any]) -> Surveyed:
         except EngineError as error:
             return _failed(listed, "Its tiny checkpoint could not be written", error)
         try:
-            result = run_check(Options(folder, **{**CASES[listed.kind], **DEFAULTS, **options}))
+            task = {"task": variant} if listed.kind == "pooling" else {}
+            result = run_check(Options(folder, **{**CASES[listed.kind], **task, **DEFAULTS, **options}))
         except (InputError, EngineError) as error:
             return _failed(listed, "It could not be checked", error)
         finally:

@@ -22,14 +22,14 @@ DIRECTIONS = 32
 class Recorder:
     """Hooks on a model, until `finish`. Points are named `PART/LAYER/WHAT`, in the order of the data."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, found: structure.Structure | None = None) -> None:
         self._modules: dict[str, str] = {}
         self._kept: dict[str, list[np.ndarray]] = defaultdict(list)
         self._step: dict[str, list[np.ndarray]] = defaultdict(list)
         self._directions: dict[tuple[int, Any], Any] = {}
         self._hooks: list[Any] = []
         self._norm_input: np.ndarray | None = None
-        found = structure.find(model)
+        found = found or structure.find(model)
         self._watch_stack("vision", found.vision)
         if found.projector:
             self._before("projector//input", *found.projector)

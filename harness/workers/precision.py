@@ -75,3 +75,16 @@ def perturbing(model: Any) -> Iterator[None]:
                 undo.callback(setattr, module, "inv_freq", frequencies)
                 module.inv_freq = perturb(frequencies)
         yield
+
+
+@contextmanager
+def dithering(embeddings: Any) -> Iterator[None]:
+    """Round a 16-bit model's embeddings afresh in each run, and so every value that follows from them."""
+    generator = torch.Generator().manual_seed(0)
+
+    def hook(_module: Any, _inputs: Any, output: Any) -> Any:
+        steps = torch.randn(output.shape, generator=generator).to(output.device)
+        return (output.float() * (1 + steps * torch.finfo(output.dtype).eps / 4)).to(output.dtype)
+
+    with embeddings.register_forward_hook(hook):
+        yield

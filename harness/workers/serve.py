@@ -55,7 +55,7 @@ def serve(module: str, descriptor: int) -> None:
         try:
             if call["method"] == "load":
                 _keep_out_of_log(secrets_in(arguments))
-                backend = import_engine(module).Backend(**arguments)
+                backend = import_engine(arguments.pop("module", module)).Backend(**arguments)
                 value = backend.describe()
             elif ":" in call["method"]:
                 value = pkgutil.resolve_name(f"harness.workers.{call['method']}")(**arguments)

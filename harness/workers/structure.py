@@ -36,7 +36,7 @@ def find(model: Any) -> Structure:
     stacks: dict[str, list[Layer]] = {}
     for name, module in model.named_modules():
         if isinstance(module, (torch.nn.ModuleList, torch.nn.Sequential)):
-            layers = [_layer(f"{name}.{index}", child) for index, child in module.named_children()]
+            layers = [layer_of(f"{name}.{index}", child) for index, child in module.named_children()]
             if layers and all(layers):
                 stacks[name] = [layer for layer in layers if layer]
     decoders = [name for name in stacks if not VISION.search(name) and not PROJECTOR.search(name)]
@@ -54,7 +54,7 @@ def find(model: Any) -> Structure:
     return Structure(stacks[decoders[0]], vision, next(projectors, None), norms[-1] if norms else None)
 
 
-def _layer(name: str, module: Any) -> Layer | None:
+def layer_of(name: str, module: Any) -> Layer | None:
     children = list(module.named_children())
     attention = next(((f"{name}.{n}", m) for n, m in children if ATTENTION.fullmatch(n)), None)
     mlp = next(((f"{name}.{n}", m) for n, m in children if MLP.fullmatch(n)), None)

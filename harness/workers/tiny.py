@@ -9,9 +9,11 @@ from harness.core.errors import InputError
 from harness.families import write_tiny
 from harness.families.shrinking import text_model_types, variants_of
 from harness.families.shrinking.defaults import require_text_model
+from harness.families.shrinking.pooling import FORMS, architecture_for
 from harness.families.vision import MODEL_TYPES
 
 _WITH_MEDIA = {"vision": "IMAGE_TEXT_TO_TEXT", "other": "MULTIMODAL_LM SPEECH_SEQ_2_SEQ"}
+_TAGGERS = modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
 
 
 def model_types() -> dict[str, dict[str, str]]:
@@ -32,6 +34,15 @@ def model_types() -> dict[str, dict[str, str]]:
     for name, architecture in MODEL_TYPES.items():
         if name in transformers.CONFIG_MAPPING:
             found[name] = {"architecture": architecture, "kind": "vision", "unwritten": ""}
+    return found
+
+
+def pooling_types() -> dict[str, dict[str, str]]:
+    """For each type that takes only text, its architecture for each pooling task that it has a class for."""
+    found = {}
+    for name in {*text_model_types(), *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, *_TAGGERS}:
+        if not transformers.CONFIG_MAPPING[name].sub_configs:
+            found[name] = {form: named for form in FORMS if (named := architecture_for(name, form))}
     return found
 
 

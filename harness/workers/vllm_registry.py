@@ -3,17 +3,49 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import vllm
+from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 from vllm.plugins import load_general_plugins
+
+_DECIDING = {"model", "trust_remote_code", "hf_overrides", "hf_config_path", "config_format", "model_impl"}
+_DECIDING |= {"runner", "convert", "model_class_overrides"}
+"""The engine arguments that have a say in which class runs a model."""
 
 
 def architectures() -> list[str]:
     """With those that plugins add."""
     load_general_plugins()
     return sorted(registry.ModelRegistry.get_supported_archs())
+
+
+def why_unsupported(arguments: dict[str, Any]) -> str | None:
+    """One line, if vLLM has no code that could run the model. Any other trouble is left for its start."""
+    load_general_plugins()
+    name, remedy = f"vLLM {vllm.__version__}", "Install a plugin that adds it, or name another vllm@VERSION."
+    try:
+        config = EngineArgs(**{k: v for k, v in arguments.items() if k in _DECIDING}).create_model_config()
+    except ValueError as error:
+        if found := re.search(r"architectures \[(.*?)\] are not supported for now", str(error)):
+            listed = found[1].replace("'", "")
+            return f"{name} has no {listed}, and cannot run it on Transformers' code either. {remedy}"
+        found = re.search(
+            r"Model architecture \w+ (was supported in vLLM until|is not supported in-tree).*", str(error)
+        )
+        return found and found[0].partition(" [type=")[0]
+    back_end = Path(registry.__file__).with_name("transformers")
+    has_cross_attention = any("CrossAttention" in file.read_text() for file in back_end.glob("*.py"))
+    if config.using_transformers_backend() and config.is_encoder_decoder and not has_cross_attention:
+        return (
+            f"{name} has no {config.hf_config.architectures[0]}, and its Transformers back end runs no "
+            f"model with both an encoder and a decoder. {remedy}"
+        )
+    return None
 
 
 def inspect_here(architectures: list[str]) -> None:

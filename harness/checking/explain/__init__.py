@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from harness.checking.explain.locate import Placement, locate, rms, row_errors
+from harness.checking.explain.pooling import locate_pooled
 from harness.checking.retry import Retrier
 from harness.compare.guards import FEWEST_POSITIONS
 from harness.compare.setups import differing_settings
@@ -116,9 +117,14 @@ class Inquiry:
                 f"Unsure: the noise in the activations cannot be measured, since {plan.unmeasured}."
             )
 
+        if job.request.pooling and not self.alone:
+            return Placement("Unsure: it does not show when the case runs alone, which is how it is traced.")
+        if job.request.document is not None and float32.task == "embed":
+            return Placement("Unsure: this score is of two embeddings. Check those, with --task embed.")
+
         batch = sorted(self.jobs, key=lambda other: other.index != job.index)
         theirs = capture(self.candidate, batch)
-        if not theirs.trace.output_ids:
+        if not (theirs.trace.output_ids or theirs.trace.pooled):
             return Placement("Unsure: the candidate did not run the case again.")
         target, coarse = Target.of(theirs.trace), plan.low_precision_reference
         ours = capture(reference, [job], target)
@@ -132,6 +138,10 @@ class Inquiry:
             for name, values in exact.values.items()
             if name in noisy.values
         }
+        if job.request.pooling:
+            at_output = scale * plan.method.noise_errors(job.request, exact.trace, noisy.trace).mean
+            at_output = max(at_output, (self.result.allowance and self.result.allowance.noise) or 0.0)
+            return locate_pooled(job.request, ours, theirs, noise, at_output, coarse is None)
         errors = measure(
             ours.trace.logprobs, theirs.trace.logprobs, job.request.num_logprobs, target.output_ids
         )
@@ -161,7 +171,8 @@ class Inquiry:
         tokens = max(
             FEWEST_POSITIONS[plan.noisy_dtype], needed, self.job.request.sampling.get("min_tokens", 0)
         )
-        if tokens < self.job.request.max_tokens and plan.reference.can(Capability.GENERATE):
+        can_shorten = plan.method.has_logprobs and plan.reference.can(Capability.GENERATE)
+        if tokens < self.job.request.max_tokens and can_shorten:
             shorter = replace(self.jobs[0], request=replace(self.job.request, max_tokens=tokens))
             if self.retrier.differs(plan.retry([shorter]), self.number):
                 options = replace(options, max_tokens=tokens)

@@ -29,6 +29,7 @@ ENDS: dict[str, tuple[Any, str]] = {
     "projector//input": ("vision", "vision features"),
     "projector//output": ("projector", "projector"),
     "decoder//input": ("embedding", "embeddings"),
+    "encoder//input": ("embedding", "embeddings"),
     "head//norm": ("head", "final norm"),
 }
 
@@ -196,7 +197,7 @@ def _location(item: _Measured, earlier: list[_Measured], is_image: np.ndarray) -
 
 
 def _carriers(item: _Measured, is_image: np.ndarray) -> str:
-    if not item.name.startswith(("decoder", "head")):
+    if not item.name.startswith(("decoder", "encoder", "head")):
         return " Image positions carry it."
     over = item.rows > item.point.threshold
     prompt, steps = over[: len(is_image)], over[len(is_image) :]

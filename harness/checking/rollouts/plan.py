@@ -8,6 +8,7 @@ from pathlib import Path
 
 from harness.cases.rollouts import Rollout, read_rollouts
 from harness.checking.plan import float32_fits
+from harness.checking.pooling import settle_task
 from harness.checking.sides import find_families, make_side
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
@@ -58,6 +59,7 @@ def plan_rollouts(options: Options, folder: Path) -> RolloutPlan:
         raise InputError("Rollouts are checked against Transformers. Give hf or hf@VERSION as --reference.")
     next(rollouts_of(options), None)  # A wrong file is named before a download.
     family = find_families(options)[0]
+    settle_task(options, family.checkpoint)
     checkpoint, count, empty = family.checkpoint, 0, 0
     notes: list[str] = []
     if checkpoint.config.get("is_encoder_decoder"):

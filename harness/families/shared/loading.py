@@ -37,6 +37,8 @@ class Asked:
     """Those that it may spread over."""
     auto_cls: Any = None
     model_kwargs: dict[str, Any] | None = None
+    unused: tuple[str, ...] = ()
+    """How the names of weights begin that the checkpoint need not have."""
 
 
 def device() -> str:
@@ -66,7 +68,7 @@ def _load_model(folder: str, config: Any, dtype: torch.dtype, asked: Asked) -> A
     model, report = (asked.auto_cls or _model_class(config, asked.trust_remote_code)).from_pretrained(
         folder, trust_remote_code=asked.trust_remote_code, output_loading_info=True, **arguments
     )
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(asked.unused)):
         raise ValueError(
             f"the checkpoint lacks {len(missing)} weights that {type(model).__name__} needs, such as "
             f"{missing[0]}, and they would be random. Use a Transformers that reads its layout: hf@VERSION"

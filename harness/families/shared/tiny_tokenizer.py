@@ -89,6 +89,7 @@ def write_tokenizer(
     special: Sequence[str] = (),
     added: Sequence[str] = PLAIN_ADDED,
     form: str = f"{BOS} $A",
+    pair_form: str | None = None,
     template: str | None = None,
     as_qwen: bool = False,
     **config: Any,
@@ -96,8 +97,8 @@ def write_tokenizer(
     """Write tokenizer.json and tokenizer_config.json, which takes `config`, and any chat template.
 
     The ids are BOS, PAD, EOS and UNK (0 to 3), the bytes, the merges, `added` and then `special`.
-    `form` says which special tokens go around an encoded text, `$A`. Transformers gives Qwen's models
-    Qwen's way of splitting text, whatever the file says, so `as_qwen` has the file say the same.
+    `form` says which special tokens go around an encoded text, `$A`, and `pair_form` around two.
+    Transformers splits text Qwen's way for Qwen's models, whatever the file says, so `as_qwen` says the same.
     """
     merges = [(left, right) for left, right in map(str.split, _MERGES.split(","))]
     pieces = [BOS, PAD, EOS, UNK, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
@@ -116,7 +117,9 @@ def write_tokenizer(
     tokenizer.add_special_tokens(specials)
     ids = tokenizer.get_vocab()
     around = [(token, ids[token]) for token in specials if token in form.split()]
-    tokenizer.post_processor = processors.TemplateProcessing(single=form, special_tokens=around)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=form, pair=pair_form, special_tokens=around
+    )
     saved = json.loads(tokenizer.to_str())
     saved["model"]["merges"] = _MERGES.split(",")  # As text, which older releases of tokenizers read too.
     write_json(folder / "tokenizer.json", saved)
