@@ -120,6 +120,17 @@ def quantise(*, nothing: bool = False) -> Edit:
     return in_turn(set_config(quantization_config=config), change_weights(to_integers))
 
 
+def round_weights(bits: int) -> Edit:
+    """To that many bits a row, as quantisation does, but stored as they were."""
+
+    def to_grid(weights: dict[str, Any]) -> None:
+        for name in [name for name in weights if name.endswith("_proj.weight")]:
+            scale = weights[name].abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
+            weights[name] = (weights[name] / scale).round() * scale
+
+    return change_weights(to_grid)
+
+
 def in_turn(*edits: Edit) -> Edit:
     def edit(folder: Path) -> None:
         for each in edits:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 from harness.checking.observe import Observer
 from harness.checking.plan import CheckPlan
-from harness.checking.prompts import prompt_plan
+from harness.checking.prompts import cases_to_probe, prompt_plan
 from harness.checking.videos import probe_video
 from harness.compare.guards import responds
 from harness.core.errors import EngineError, out_of_memory
@@ -16,7 +17,7 @@ from harness.core.evidence import COARSEST_FIRST, CaseNoise, Evidence, Noise
 from harness.core.job import BATCH_SIZE, Job, rounds
 from harness.core.progress import Progress
 from harness.core.result import Setup
-from harness.core.trace import Capture, Target, Trace
+from harness.core.trace import Capture, Logprobs, Target, Trace
 from harness.engines.base import Capability, Session, Side, Traces
 from harness.engines.pool import shared_pool
 from harness.engines.scratch import spool
@@ -201,9 +202,30 @@ class Executor:
             ran = [(seen.job, seen.pair.reference) for seen in evidence.observations if seen.pair.ran]
             evidence.video_probe = self.probe_video(plan.reference, ran)
             evidence.media_probe = self.probe_media(plan.reference, ran) or self.probe_text(plan, ran)
+        if evidence.terms.adapters and plan.method.runs_model:
+            evidence.adapter_probes = self._probe_adapters(plan, evidence)
         if further := prompt_plan(plan, evidence):
             evidence.prompts = Evidence(further.terms, list(further.jobs), tokens=evidence.tokens)
             self._gather(further, evidence.prompts)
+
+    def _probe_adapters(self, plan: CheckPlan, evidence: Evidence) -> dict[int, tuple[Logprobs, Logprobs]]:
+        """One side scores a few cases of each adapter with it and without it."""
+        sides = (side for side in (plan.reference, plan.candidate, plan.float32_reference) if side)
+        able = (s for s in sides if s.can(Capability.SCORE) and s.checkpoint.adapters and not s.served_name)
+        side, chosen = next(able, None), cases_to_probe(plan, evidence)
+        if side is None or not chosen:
+            return {}
+        self.progress.show("Seeing that the adapters matter")
+        targets = [
+            Target(seen.pair.tokens, [*map(sorted, seen.pair.candidate_rows.rows())]) for seen in chosen
+        ]
+
+        def scored(**changes: Any) -> dict[int, Logprobs]:
+            jobs = [replace(s.job, request=replace(s.job.request, sampling={}, **changes)) for s in chosen]
+            return {job.index: trace.logprobs for job, trace in self.session(side).score(jobs, targets, None)}
+
+        adapted, without = scored(), scored(adapter=None)
+        return {at: (rows, without[at]) for at, rows in adapted.items() if len(rows) == len(without[at]) > 0}
 
     def _noise(self, plan: CheckPlan, evidence: Evidence) -> tuple[Noise | None, str]:
         """The noise, or why there is none."""

@@ -18,6 +18,8 @@ from harness.cases.clips import clip_grid, default_clip, edge_clips, own_clips, 
 from harness.cases.edge import sized_picture
 from harness.cases.rows import with_marks
 from harness.cases.suites import at_factors, default_pictures, grid, suite_cases
+from harness.checking.adapters import with_adapters
+from harness.checking.gates import passage_jobs
 from harness.checking.requests import JobMaker, numbered
 from harness.checking.videos import QUIRK_NOTES
 from harness.core.case import IMAGE_MARK, OWN_ANSWER, VIDEO_TAG, Case, Picture, Turn
@@ -49,6 +51,7 @@ def make_jobs(
     processor_args: dict[str, Any],
     spool: Path,
     notes: list[str],
+    is_merged: bool = False,
 ) -> list[Job]:
     factors, maker = options.size_factors, JobMaker(options, family, spool)
     cases = [(case, True) for case in _own_cases(options, *own, family)]
@@ -66,11 +69,14 @@ def make_jobs(
     if needs_blank_image(options, family):
         cases = [(case if case.images else _with_blank_image(case), is_own) for case, is_own in cases]
     jobs = [job for case, is_own in cases for job in maker.jobs(case, is_own)]
+    jobs += passage_jobs(options, family, maker, jobs)
     if maker.unread:
         notes.append(
             f"With no chat template, these fields were set aside: {', '.join(sorted(maker.unread))}."
         )
     notes += [QUIRK_NOTES[quirk] for quirk in sorted(maker.video_quirks)]
+    if not options.inputs_only:
+        jobs = with_adapters(jobs, family.checkpoint, is_merged, options.suite)
     jobs.sort(key=lambda job: job.is_extra)
     return select(numbered(jobs, options), options.only)
 

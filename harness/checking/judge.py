@@ -11,6 +11,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from harness.compare.adapters import left_out, only_base_differs, refused_adapter
+from harness.compare.closeness import closeness, gate_findings, undecided_gate
 from harness.compare.frames import frame_notes, frames_taken, with_frames
 from harness.compare.guards import ROUTED_CODES, routing_doubt
 from harness.compare.inputs import case_prompt_finding, tokenizer_findings
@@ -57,8 +59,13 @@ def judge(evidence: Evidence) -> Result:
         result.cases.append(case)
         if seen := observed.get(job.index):
             case.noise = noise[job.index].mean if job.index in noise else None
-            _judge_case(result, seen, terms, errors.get(job.index), limits.get(job.index))
-    unprompted = _judge_prompts(result, evidence) if result.figures and method.has_logprobs else None
+            _judge_case(result, seen, evidence, errors.get(job.index), limits.get(job.index))
+    unprompted = (
+        _judge_prompts(result, evidence)
+        if result.figures and method.has_logprobs and not terms.gates
+        else None
+    )
+    _judge_closeness(result, evidence, errors)
     # Where the logprobs differ, the draws would seem to as well.
     if not any(f.stage != "sampling" for f in result.findings) and (
         whole := method.over_run(evidence.observations)
@@ -71,7 +78,7 @@ def judge(evidence: Evidence) -> Result:
     _summarise_stages(result, evidence)
     method.summarise(result, evidence)
     result.notes = [*evidence.notes, *map(sentence, _notes(evidence, list(observed.values()))), *result.notes]
-    result.notes += [sentence(unprompted)] if unprompted else []
+    result.notes += map(sentence, filter(None, [unprompted, only_base_differs(evidence, result)]))
     if result.reference and result.candidate and (result.reference.recorded or result.candidate.recorded):
         changed = changes(result.reference, result.candidate)
         result.changes = [sentence(Remark("change", {"name": n, "old": a, "new": b})) for n, a, b in changed]
@@ -92,6 +99,8 @@ def compare_case(
     pair, method = seen.pair, METHODS[terms.method]
     if any(not trace.ran and trace.refusal is None for trace in (pair.reference, pair.candidate)):
         return {}
+    if refused := refused_adapter(seen):
+        return {"model": refused}
     found: dict[Stage, Finding | None] = {"prompt": case_prompt_finding(seen, terms.placeholder_id)}
     if seen.pixels_compared:
         found["pixels"] = seen.pixel_difference
@@ -112,13 +121,15 @@ def compare_case(
 
 
 def _judge_case(
-    result: Result, seen: Observation, terms: Terms, errors: Errors | None, limit: Limit | None
+    result: Result, seen: Observation, evidence: Evidence, errors: Errors | None, limit: Limit | None
 ) -> None:
     """Fill in the result's last case."""
-    case, number, pair = result.cases[-1], len(result.cases) - 1, seen.pair
+    case, number, pair, terms = result.cases[-1], len(result.cases) - 1, seen.pair, evidence.terms
     for stage, finding in compare_case(seen, terms, errors, result.allowance, limit).items():
         result.stages[stage].checked += 1
         if finding:
+            if finding.code == "logprobs" and result.allowance:
+                finding.remarks += filter(None, [left_out(evidence, seen, result.allowance)])
             result.stages[stage].differing += 1
             result.findings.append(in_words(replace(finding, case=number), result.tokens, side_names(result)))
             case.stage = case.stage or stage
@@ -175,6 +186,15 @@ def _judge_prompts(result: Result, evidence: Evidence) -> Remark | None:
             result.stages["model"].differing += 1
             case.verdict, case.stage = "different", min("model", case.stage or "model", key=STAGES.index)
     return Remark("prompts_refused", {"words": refusal}) if refusal else None
+
+
+def _judge_closeness(result: Result, evidence: Evidence, errors: Mapping[int, Errors]) -> None:
+    """With no gate, the figures are given where another checkpoint or a quantisation may be the cause."""
+    terms, result.gates = evidence.terms, dict(evidence.terms.gates)
+    may_be_meant = (terms.requantised or terms.other_checkpoint) and result.stages["model"].differing
+    if errors and METHODS[terms.method].has_logprobs and (terms.gates or may_be_meant):
+        result.closeness = closeness(evidence, errors)
+        result.findings += [in_words(f, result.tokens) for f in gate_findings(result.closeness, terms.gates)]
 
 
 def _withdraw(result: Result, doubt: Remark) -> None:
@@ -274,4 +294,4 @@ def _shortfall(
     objections = (
         guard(evidence, distinct, result.allowance) for guard in METHODS[evidence.terms.method].guards
     )
-    return next(filter(None, objections), None)
+    return next(filter(None, objections), None) or undecided_gate(result.closeness, result.gates)

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.cases.edge import LONGEST_THRESHOLD, length_thresholds
+from harness.checking.adapters import adapter_notes, fitting_adapters
+from harness.checking.gates import GATE_LOGPROBS, refuse_sampled
 from harness.checking.jobs import as_recorded, make_jobs, needs_blank_image, read_own_cases, select
 from harness.checking.pooling import as_told, may_pool, pooling_jobs, settle_task
 from harness.checking.requests import template_notes
@@ -62,7 +64,8 @@ class CheckPlan:
 
     @property
     def measures_noise(self) -> bool:
-        return self.method.runs_model and not self.is_retry and self.options.tolerance is None
+        is_stated = self.options.tolerance is not None or bool(self.options.gates)
+        return self.method.runs_model and not self.is_retry and not is_stated
 
     @property
     def noisy_dtype(self) -> str:
@@ -96,6 +99,9 @@ class CheckPlan:
             probes_media=self.method.runs_model and is_live and not self.follows,
             command=self.options.command(),
             labels=() if self.method.has_logprobs else tuple(PoolingModel(checkpoint).labels),
+            adapters=() if self.follows else tuple(adapter.name for adapter in checkpoint.adapters),
+            gates=self.options.gates,
+            other_checkpoint=bool(self.options.candidate_model),
         )
 
     def retry(self, jobs: Sequence[Job], **engine_args: Any) -> CheckPlan:
@@ -129,10 +135,15 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     loads = [engine is None or Capability.LOAD in engine.capabilities for engine in (reference, candidate)]
     needs_weights = (loads[0] and not one_sided) or (loads[1] and not options.candidate_model)
     served = options.candidate_model if candidate and Capability.SERVES in candidate.capabilities else None
-    family, candidate_family = find_families(
-        replace(options, candidate_model=None) if served else options, needs_weights
-    )
+    asked = replace(options, candidate_model=None) if served else options
+    family, candidate_family = find_families(asked, needs_weights, takes_adapters=True)
+    if recorded.adapters and not family.checkpoint.adapters:
+        asked = replace(asked, adapters=recorded.adapters)
+        family, candidate_family = find_families(asked, needs_weights, takes_adapters=True)
     task = settle_task(as_told(options, presets), family.checkpoint)
+    if task != "generate" and (options.gates or family.checkpoint.adapters):
+        raise InputError("Adapters and gates are for models that generate. Leave them out.")
+    is_merged = bool(served or not candidate_family.checkpoint.adapters)
     candidate = candidate or default_candidate(candidate_family, notes)
     processor_args = _processor_args(options, family, [recorded, *presets], all(loads), notes)
     if recorded.jobs and not options.names_cases:
@@ -140,11 +151,15 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     elif task != "generate":
         jobs = select(pooling_jobs(as_told(options, presets), family.checkpoint, task, notes), options.only)
     else:
-        jobs = make_jobs(options, own_cases, family, processor_args, folder, notes)
+        wide = GATE_LOGPROBS if options.gates and not recorded.jobs else None
+        sized = replace(options, num_logprobs=options.num_logprobs or wide)
+        jobs = make_jobs(sized, own_cases, family, processor_args, folder, notes, is_merged)
         if any(engine and Capability.SERVES in engine.capabilities for engine in (reference, candidate)):
             jobs = as_served(jobs, folder, notes)
         mode = options.engine_args.get("logprobs_mode") or candidate.preset.logprobs_mode
         jobs = as_recorded(_in_mode(jobs, mode or recorded.logprobs_mode), recorded.jobs, notes)
+    jobs = fitting_adapters(options, family.checkpoint, jobs, is_merged)
+    refuse_sampled(options, jobs)
 
     told = replace(options, processor_args=processor_args)
     dtype = default_dtype(options, candidate_family, recorded.dtype)
@@ -158,6 +173,7 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     method = method_for(options, jobs)
     _check_constraints(jobs, [theirs] if ours.can(Capability.EXACT_SCORES) else [theirs, ours])
     notes += [*_set_aside(options, ours, theirs, jobs), *template_notes(jobs, family)]
+    notes += adapter_notes(options, family.checkpoint, is_merged)
     notes += [] if one_sided else _notes(options, family, jobs, theirs)
     exact = _float32_reference(ours, family, told, task)
     return CheckPlan(options, method, family, tuple(jobs), ours, theirs, *exact, tuple(notes))

@@ -1,6 +1,6 @@
-"""A further small plan, which compares the logprobs of the prompts' own tokens on a sample.
+"""Samples of a run's cases, for what is checked after them: the adapters, and the prompts' own tokens.
 
-It runs after the cases, because vLLM does not read its prefix cache for a request that asks for these.
+Prompts come last, because vLLM does not read its prefix cache for a request that asks for their logprobs.
 """
 
 from __future__ import annotations
@@ -30,12 +30,14 @@ def prompt_plan(plan: CheckPlan, evidence: Evidence) -> CheckPlan | None:
     """Text prompts from the longest to the shortest, one that is split across steps, and one with images."""
     can = all(side.can(Capability.PROMPT_LOGPROBS) for side in (plan.reference, plan.candidate))
     config, placeholder = plan.family.checkpoint.config, evidence.terms.placeholder_id
-    if plan.follows or not can or config.get("is_encoder_decoder"):
+    if plan.follows or plan.options.gates or not can or config.get("is_encoder_decoder"):
         return None
     usable = [seen for seen in evidence.observations if _is_usable(plan, seen)]
     usable.sort(key=lambda seen: -len(seen.pair.reference.prompt_ids))
     texts = [seen for seen in usable if not seen.job.request.files]
-    distinct = list({tuple(seen.pair.reference.prompt_ids[:LONGEST_TEXT]): seen for seen in texts}.values())
+    distinct = list(
+        {(s.job.request.adapter, *s.pair.reference.prompt_ids[:LONGEST_TEXT]): s for s in texts}.values()
+    )
     chosen = [*_spread(distinct, TEXT_CASES), *[seen for seen in texts if seen.job.schedule == "split"][:1]]
     # vLLM looks up a logprob for each placeholder too, which must therefore be in the vocabulary.
     placeholders = {placeholder, plan.family.checkpoint.video_token_id}
@@ -49,6 +51,15 @@ def prompt_plan(plan: CheckPlan, evidence: Evidence) -> CheckPlan | None:
     return replace(plan, jobs=kept, notes=(), follows=True) if kept else None
 
 
+def cases_to_probe(plan: CheckPlan, evidence: Evidence) -> list[Observation]:
+    """For each adapter, a few cases with an image or a clip and a few without."""
+    groups: dict[tuple[int, bool], dict[str, Observation]] = {}
+    for seen in evidence.observations:
+        if (request := seen.job.request).adapter is not None and plan.method.measure(seen):
+            groups.setdefault((request.adapter, bool(request.files)), {})[request.key()] = seen
+    return [seen for group in groups.values() for seen in _spread(list(group.values()), TEXT_CASES)]
+
+
 def _is_usable(plan: CheckPlan, seen: Observation) -> bool:
     ours, theirs = seen.pair.reference, seen.pair.candidate
     has_values = plan.method.runs_model and plan.method.has_logprobs
@@ -60,7 +71,7 @@ def _job(seen: Observation, placeholders: set[int | None]) -> Job:
     request, ids = seen.job.request, seen.pair.reference.prompt_ids
     if not request.files:
         ids = ids[:LONGEST_TEXT]
-        request = Request(prompt_ids=ids, num_logprobs=request.num_logprobs)
+        request = Request(prompt_ids=ids, num_logprobs=request.num_logprobs, adapter=request.adapter)
     # What a model predicts inside an image means nothing, and no user reads it.
     places = [at for at in range(1, len(ids)) if placeholders.isdisjoint(ids[at - 1 : at + 1])]
     request = replace(request.for_one_token(), prompt_positions=_spread(places, POSITIONS))

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 from harness.checking.execute import CutShort, Executor, describe_failure
 from harness.checking.explain import explain
+from harness.checking.gates import quantised_run
 from harness.checking.history import with_histories
 from harness.checking.judge import judge
 from harness.checking.known import read_known
@@ -18,6 +19,7 @@ from harness.core.errors import EngineError
 from harness.core.evidence import Evidence
 from harness.core.options import Options
 from harness.core.result import Result
+from harness.engines.base import Capability
 from harness.engines.scratch import spool
 from harness.report.terminal import ReadableResult
 from harness.report.wording import sentence
@@ -59,6 +61,8 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
                 result.notes.append("Nothing differs, so there is no location to name.")
             if not result and not options.candidate_model and not plan.candidate.engine.preset.patched:
                 result.notes += _known_causes(result, plan, evidence)
+        if result.closeness and _has_own_quantised_checkpoint(plan):
+            result.quantised_run = quantised_run(options, run_check)
     except (EngineError, OSError, MemoryError) as error:
         result.verdict = "error"
         result.errors.append(describe_failure(error))
@@ -69,6 +73,12 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
     finally:
         result.seconds = time.monotonic() - began
     return result
+
+
+def _has_own_quantised_checkpoint(plan: CheckPlan) -> bool:
+    """And the reference is a Transformers that could load it too."""
+    is_other = plan.requantised and bool(plan.options.candidate_model)
+    return is_other and plan.candidate.checkpoint.quantised and plan.reference.can(Capability.NOISE)
 
 
 def _known_causes(result: Result, plan: CheckPlan, evidence: Evidence) -> list[str]:

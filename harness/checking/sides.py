@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from packaging.version import Version
 
+from harness.core.adapters import find_model
 from harness.core.checkpoint import MISTRAL_WEIGHTS, Checkpoint, one_layout
 from harness.core.errors import InputError
 from harness.core.hub import find_checkpoint
@@ -19,12 +21,19 @@ from harness.methods import method_for
 from harness.workers.settings import package_versions
 
 
-def find_families(options: Options, needs_weights: bool = True) -> tuple[Family, Family]:
+def find_families(
+    options: Options, needs_weights: bool = True, takes_adapters: bool = False
+) -> tuple[Family, Family]:
     """The model's and the candidate's, with their checkpoints on this machine."""
 
-    def find(model: str, revision: str | None, weights: bool) -> Family:
+    def find(
+        model: str, revision: str | None, weights: bool, adapters: Sequence[Any] = options.adapters
+    ) -> Family:
+        wanted = weights and method_for(options).runs_model
         family = family_for(
-            find_checkpoint(model, revision, weights=weights and method_for(options).runs_model)
+            find_model(model, revision, wanted, [*map(str, adapters)])
+            if takes_adapters
+            else find_checkpoint(model, revision, weights=wanted)
         )
         if weights and model == options.model and options.reference == "hf":
             _refuse_mistral_layout(family.checkpoint)
@@ -40,7 +49,7 @@ def find_families(options: Options, needs_weights: bool = True) -> tuple[Family,
     theirs = options.engine_args.get("revision")
     if options.candidate_model:
         return find(options.model, options.revision, needs_weights), find(
-            options.candidate_model, theirs, True
+            options.candidate_model, theirs, True, ()
         )
     family = find(options.model, options.revision or theirs, needs_weights)
     return family, find(options.model, theirs, True) if options.revision and theirs else family
@@ -104,6 +113,8 @@ def make_side(
         task=task,
     )
     method_for(options, jobs).accept(side)
+    if side.weights and family.checkpoint.adapters and Capability.ADAPTERS not in can:
+        raise InputError("One of the engines cannot take an adapter. Merge it, or use vLLM and Transformers.")
     return engine.accept(side, jobs)
 
 

@@ -87,7 +87,9 @@ def routing_doubt(evidence: Evidence, errors: Mapping[int, Errors], result: Resu
 
 def _routes_coarsely(evidence: Evidence) -> bool:
     terms = evidence.terms
-    return terms.has_experts and terms.noisy_dtype != "float32" and terms.tolerance is None
+    return (
+        terms.has_experts and terms.noisy_dtype != "float32" and terms.tolerance is None and not terms.gates
+    )
 
 
 def flat_logits(evidence: Evidence, measured: Sequence[Observation], *_: object) -> Remark | None:

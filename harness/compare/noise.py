@@ -94,6 +94,8 @@ def run_mean(evidence: Evidence, errors: Mapping[int, Errors]) -> float:
 def choose_allowance(evidence: Evidence, errors: Mapping[int, Errors]) -> Allowance:
     """`errors` are the run's own, by case index."""
     terms, noise = evidence.terms, evidence.noise
+    if terms.gates:
+        return Allowance(math.inf, math.inf, "gate", "a gate decides, so a logprob need only be a number")
     if (given := terms.tolerance) is not None:
         return Allowance(given, given, "tolerance", f"--tolerance {given:g}, for every logprob")
     kind = "quantised" if terms.quantised else terms.noisy_dtype

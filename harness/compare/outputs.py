@@ -20,7 +20,7 @@ TIE = 1e-5
 
 def model_finding(pair: Pair, errors: Errors, limit: Limit, k: int) -> Finding | None:
     """Describes the case's worst position, if the case is over its limit."""
-    if errors.worst <= limit.worst and errors.mean <= limit.mean:
+    if math.isfinite(errors.worst) and errors.worst <= limit.worst and errors.mean <= limit.mean:
         return None
     position = int(np.argmax(errors.worsts))
     token = int(errors.worst_tokens[position])
@@ -34,7 +34,7 @@ def model_finding(pair: Pair, errors: Errors, limit: Limit, k: int) -> Finding |
     facts |= {side: (value_of(row, token, k), token in row) for side, row in rows.items()}
     code = "not_finite" if broken else "logprobs"
     finding = Finding("model", "", None, position, errors.worst, limit.worst, code=code, facts=facts)
-    if errors.worst <= limit.worst:
+    if errors.worst <= limit.worst and not broken:
         finding.remarks.append(Remark("case_mean", {"mean": errors.mean, "allowed": limit.mean}))
     return finding
 

@@ -28,6 +28,8 @@ class Checkpoint:
     folder: Path
     revision: str | None = None
     """The Hub commit, or None for a user's own folder."""
+    adapters: tuple[Checkpoint, ...] = ()
+    """The files of PEFT adapters that run on top of it. They are no part of its `identity`."""
 
     def read(self, filename: str) -> dict[str, Any]:
         """One of its JSON files, or nothing if it has none of that name."""
@@ -181,8 +183,8 @@ class Checkpoint:
 
     @property
     def lacks_float32_on_gpu(self) -> bool:
-        """It has latent attention or Gated DeltaNet, whose GPU kernels in vLLM take only 16 bits."""
-        return bool(self._first("kv_lora_rank", "linear_key_head_dim"))
+        """vLLM's GPU kernels for LoRA, latent attention and Gated DeltaNet take only 16 bits."""
+        return bool(self.adapters or self._first("kv_lora_rank", "linear_key_head_dim"))
 
     @property
     def width(self) -> int:

@@ -51,6 +51,11 @@ class Terms:
     command: str = ""
     labels: tuple[str, ...] = ()
     """A classifier's."""
+    adapters: tuple[str, ...] = ()
+    """The names of those that must show their effect."""
+    gates: dict[str, float] = field(default_factory=dict)
+    other_checkpoint: bool = False
+    """The candidate has one of its own."""
 
     @property
     def noisy_dtype(self) -> str:
@@ -146,6 +151,8 @@ class Evidence:
     """The reference on one prompt, with two different images or clips. Or a pooling model on two texts."""
     video_probe: list[StoredTrace] | None = None
     """The reference on one prompt with a video, and then with each part of that video changed."""
+    adapter_probes: dict[int, tuple[Rows, Rows]] = field(default_factory=dict)
+    """By case index, one engine's logprobs along the case's tokens with its adapter, and without."""
     prompts: Evidence | None = None
     """Of a further small plan, which scores the prompts of some cases. Its jobs have their indices."""
     failure: str | None = None

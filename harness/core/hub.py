@@ -16,24 +16,27 @@ SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm
 LOOKUP_SECONDS = 10
 
 
-def find_checkpoint(
-    name: str, revision: str | None = None, *, weights: bool = True, config: bool = True
-) -> Checkpoint:
+def find_files(name: str, revision: str | None, weights: bool) -> Checkpoint:
     """Both engines read the one folder that this gives, so they cannot get different revisions."""
     path = Path(name).expanduser()
     if name and path.is_dir():
         if revision:
             raise InputError(f"{name} is a folder, so it has no revision {revision}. Leave the revision out.")
-        checkpoint = Checkpoint(name, path.resolve())
-    elif path.is_file():
+        return Checkpoint(name, path.resolve())
+    if path.is_file():
         raise InputError(f"{name} is a file. Give the checkpoint's folder, or its name on the Hub.")
-    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(
             f"There is no folder {name!r}. Give a checkpoint's folder, or a Hub name: org/model."
         )
-    else:
-        folder = _download(name, revision, weights)
-        checkpoint = Checkpoint(name, folder, folder.name)
+    folder = _download(name, revision, weights)
+    return Checkpoint(name, folder, folder.name)
+
+
+def find_checkpoint(
+    name: str, revision: str | None = None, *, weights: bool = True, config: bool = True
+) -> Checkpoint:
+    checkpoint = find_files(name, revision, weights)
     if config and not checkpoint.config and checkpoint.read("params.json"):
         raise InputError(
             f"{name} is only in Mistral's own format, which Transformers cannot read. Give a copy that has "
@@ -72,7 +75,7 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
 
 
 def _from_cache(name: str, revision: str | None, error: Exception) -> Path:
-    for file in ("config.json", "tokenizer_config.json"):
+    for file in ("config.json", "tokenizer_config.json", "adapter_config.json"):
         if isinstance(found := hub.try_to_load_from_cache(name, file, revision=revision), str):
             return Path(found).parent
     if isinstance(error, errors.GatedRepoError):

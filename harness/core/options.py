@@ -87,6 +87,8 @@ def _option(default: Any, *flag: Any, **details: Any) -> Any:
 _LIST: dict[str, Any] = {"repeatable": True}
 _PAIRS: dict[str, Any] = {"metavar": "KEY=VALUE", "repeatable": True, "parse": parse_arguments}
 _CHECK_ONLY: dict[str, Any] = {"recordable": False}
+_GATE: dict[str, Any] = {"kind": float, **_CHECK_ONLY}
+GATES = ("max_kl", "min_top1", "max_perplexity_ratio")
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,9 @@ class Options:
         None,
         "MODEL's branch, tag or commit on the Hub. The candidate has it too, unless it has its own.",
         "REV",
+    )
+    adapters: Sequence[str | Path] = _option(
+        (), "A PEFT adapter's folder or Hub name. MODEL may be one too.", "PATH", "adapter", **_LIST
     )
     dtype: str = _option(
         "auto",
@@ -170,6 +175,15 @@ class Options:
         kind=float,
         **_CHECK_ONLY,
     )
+    max_kl: float | None = _option(
+        None, "A gate for a candidate that is meant to differ: the most KL, in nats.", "X", **_GATE
+    )
+    min_top1: float | None = _option(
+        None, "A gate: the least share of positions with the same best token.", "X", bounds=(1e-9, 1), **_GATE
+    )
+    max_perplexity_ratio: float | None = _option(
+        None, "A gate: the most perplexity, as a multiple of the reference's.", "X", bounds=(1, 1e6), **_GATE
+    )
     trust_remote_code: bool = _option(False, "Run the Python code that the checkpoint brings.")
     explain: bool = _option(False, "On a difference, find the first module that differs.", **_CHECK_ONLY)
     no_cache: bool = _option(False, "Neither read nor keep the reference's results.")
@@ -211,11 +225,18 @@ class Options:
             raise InputError(f"There is no task {self.task!r}. Choose one of {', '.join(TASKS)}.")
         if self.suite not in (None, "quick", "edge", "full"):
             raise InputError(f"There is no suite {self.suite!r}. Choose quick, edge or full.")
+        if self.gates and (self.tolerance is not None or self.inputs_only):
+            other = "--inputs-only runs no model" if self.inputs_only else "so does --tolerance"
+            raise InputError(f"A gate decides the model stage, and {other}. Leave one of them out.")
         for name, remedy in (("dtype", "--dtype"), ("model", "--candidate-model")):
             if name in self.engine_args:
                 raise InputError(
                     f"{name} cannot be an engine argument, as the check must know it. Use {remedy}."
                 )
+
+    @property
+    def gates(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in GATES if getattr(self, name) is not None}
 
     @property
     def has_own_cases(self) -> bool:

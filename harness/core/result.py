@@ -71,7 +71,7 @@ class Allowance:
     mean: Number = math.nan
     worst: Number = math.nan
     source: str = ""
-    """`measured`, `default` or `tolerance`."""
+    """`measured`, `default`, `tolerance` or `gate`."""
     reason: str = ""
     noise: float | None = None
     """The mean error that rounding alone causes, where it was measured."""
@@ -91,6 +91,44 @@ class Figures:
     kl: Number = math.nan
     detectable: Number = math.nan
     """The smallest mean error that this run would have reported."""
+
+
+@dataclass
+class Estimate:
+    """A figure, and the 95% range of what it would be on more text of the same kind."""
+
+    value: Number = math.nan
+    low: Number = math.nan
+    high: Number = math.nan
+
+
+@dataclass
+class Closeness:
+    """For a candidate that is meant to differ a little, such as a quantised one."""
+
+    positions: Count = 0
+    top_k: Count = 0
+    kl: Estimate | None = None
+    """From the reference to the candidate, over the candidate's `top_k` tokens, with all others as one."""
+    top1_agreement: Estimate | None = None
+    perplexity_ratio: Estimate | None = None
+    """The candidate's over the reference's, on text that neither chose."""
+    perplexity_tokens: Count = 0
+    perplexity_text: str = ""
+    """`answers` or `prompts`."""
+
+
+@dataclass
+class QuantisedRun:
+    """The outcome of a second check, in which both sides ran the candidate's quantised checkpoint."""
+
+    verdict: Verdict = "error"
+    stage: Stage | None = None
+    mean_error: Number = math.nan
+    allowed: Number = math.nan
+    reason: str = ""
+    """Why it has no verdict."""
+    command: str = ""
 
 
 @dataclass
@@ -254,6 +292,10 @@ class Result:
     """The same two for the prompts' own tokens, where those were compared."""
     rollouts: RolloutFigures | None = None
     pooling: PooledFigures | None = None
+    gates: dict[str, float] = field(default_factory=dict)
+    """The limits that decided the `model` stage, by their options' names."""
+    closeness: Closeness | None = None
+    quantised_run: QuantisedRun | None = None
     findings: list[Finding] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -73,6 +73,10 @@ class Request:
     `prefix`, a prompt to put first, and `probabilities`, the activation if it makes those."""
     document: str | None = None
     """For the task `score`, where `prompt` is the query."""
+    adapter: int | None = 0
+    """Which of a side's adapters it runs with, if the side has any. None is the base model alone."""
+    adapter_files: dict[str, str] | None = None
+    """That adapter's `folder` and `identity` on one side. It is filled in on the way to a worker."""
 
     @property
     def samples(self) -> bool:
@@ -108,6 +112,11 @@ class Request:
     @property
     def generates(self) -> bool:
         return self.answer is None and not self.prompt_positions
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether vLLM is asked for prompt logprobs, which is also how it scores an answer."""
+        return not self.generates or self.num_prompt_logprobs is not None
 
     @property
     def files(self) -> list[str]:
@@ -265,6 +274,8 @@ class Trace:
     frames: list[Picked] | None = None
     """An entry for each video."""
     pooled: Pooled | None = None
+    about_adapter: bool = False
+    """What the engine refused, or broke on, is the request's adapter."""
 
     @property
     def ran(self) -> bool:

@@ -15,7 +15,7 @@ from harness.core.errors import EngineError
 from harness.core.evidence import Noise
 from harness.core.job import Job
 from harness.core.result import Setup
-from harness.core.trace import Capture, Target, Trace
+from harness.core.trace import Capture, Request, Target, Trace
 from harness.families import Family
 
 Traces = Iterator[tuple[Job, Trace]]
@@ -53,6 +53,8 @@ class Capability(Enum):
     """It lets a test call a function on its model."""
     POOL = auto()
     """It runs a request that has `pooling`."""
+    ADAPTERS = auto()
+    """It runs each request with the adapter that the request selects."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Preset:
     """A test has changed its model, so a fresh start would be another engine."""
     logprobs_mode: str = ""
     engine_args: dict[str, Any] = field(default_factory=dict)
+    adapters: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,10 @@ class Side:
     @property
     def checkpoint(self) -> Checkpoint:
         return self.family.checkpoint
+
+    def adapter_for(self, request: Request) -> Checkpoint | None:
+        adapters = self.checkpoint.adapters
+        return adapters[request.adapter] if adapters and request.adapter is not None else None
 
     def can(self, capability: Capability) -> bool:
         return capability in self.engine.capabilities

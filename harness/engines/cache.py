@@ -48,7 +48,7 @@ class CachedSession(Session):
             self._live.prepare(jobs)
 
     def setup(self) -> Setup:
-        path = self._path("setup")
+        path = self._path("setup", [adapter.name for adapter in self.side.checkpoint.adapters])
         with suppress(OSError, Damaged):
             return replace(Setup(**read_bundle(path, None)), model=self.side.checkpoint.name)
         setup = self._live.setup()
@@ -111,6 +111,7 @@ class CachedSession(Session):
     def _identity(self) -> list[Any]:
         engine = self._live.engine
         arguments = {**engine.load_arguments(self.side, Capacity()), "folder": self.side.checkpoint.identity}
+        arguments["adapters"] = [adapter.identity for adapter in self.side.checkpoint.adapters]
         variables = worker_variables(engine.environment)
         command = tuple(worker_command(engine.environment, "fingerprint"))
         on_gpu = variables.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")

@@ -30,6 +30,8 @@ class HfEngine(LocalEngine):
             require_extra("pooling", f"The reference for {side.checkpoint.name}")
         if not _pools(side) and any(job.request.pooling for job in jobs):
             raise InputError("An HfRunner cannot be a side in a check of a pooling model. Give hf instead.")
+        if side.weights and side.checkpoint.adapters and self.where is None:
+            require_extra("lora", "An adapter")
         return super().accept(side, jobs)
 
     @contextmanager

@@ -18,7 +18,7 @@ from harness.core.job import Job
 from harness.core.progress import say
 from harness.core.result import Setup
 from harness.core.secrets import hide
-from harness.core.trace import Capture, Target, Trace, load_array
+from harness.core.trace import Capture, Request, Target, Trace, load_array
 from harness.engines.base import Capability, Engine, Footprint, Session, Side, Traces
 from harness.engines.capacity import DTYPE_BYTES, GIB, ROOMY_VIDEOS, Capacity, round_up
 from harness.engines.pool import Memory, shared_pool
@@ -38,7 +38,7 @@ class LocalEngine(Engine):
     title: str
     capabilities = frozenset(
         {Capability.GENERATE, Capability.LOAD, Capability.SCORE, Capability.PROMPT_LOGPROBS}
-        | {Capability.PIXELS, Capability.ACTIVATIONS, Capability.POOL}
+        | {Capability.PIXELS, Capability.ACTIVATIONS, Capability.POOL, Capability.ADAPTERS}
     )
 
     def __init__(self, where: str | None = None) -> None:
@@ -142,6 +142,7 @@ class LocalSession(Session):
         if self._described is None:
             self.start()
         arguments = {"engine": self.side.engine_args, "processor": self.side.processor_args}
+        arguments["adapter"] = {adapter.name: adapter.identity for adapter in self.side.checkpoint.adapters}
         return Setup(
             **(self._described or {}),
             model=self.side.checkpoint.name,
@@ -204,7 +205,7 @@ class LocalSession(Session):
         self, jobs: Sequence[Job], target: Target | None, spool: Path, perturbed: bool = False
     ) -> Capture:
         options = {"schedule": jobs[0].schedule, **({"perturbed": True} if perturbed else {})}
-        requests, targets = [job.request for job in jobs], target and [target]
+        requests, targets = self._requests(jobs), target and [target]
         found = _value(
             self._stream("capture", requests=requests, targets=targets, spool=str(spool), **options)
         )
@@ -264,9 +265,17 @@ class LocalSession(Session):
         worker.send(method, self.side.timeout, **arguments)
         return (yield from self._answer(worker))
 
+    def _requests(self, jobs: Sequence[Job]) -> list[Request]:
+        found = ((job.request, self.side.adapter_for(job.request)) for job in jobs)
+        return [
+            replace(r, adapter_files={"folder": str(a.folder), "identity": a.identity}) if a else r
+            for r, a in found
+        ]
+
     def _traces(self, method: str, jobs: Sequence[Job], spool: Path | None, **options: Any) -> Traces:
-        requests = [job.request for job in jobs]
-        for item in self._stream(method, requests=requests, spool=spool and str(spool), **options):
+        for item in self._stream(
+            method, requests=self._requests(jobs), spool=spool and str(spool), **options
+        ):
             if isinstance(item, str):
                 self.notes.append(item)
             elif item is not None:

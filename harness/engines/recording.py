@@ -24,7 +24,7 @@ FORMAT = 1
 
 
 class RecordedEngine(Engine):
-    capabilities = frozenset({Capability.PIXELS})
+    capabilities = frozenset({Capability.PIXELS, Capability.ADAPTERS})
 
     def __init__(self, path: Path, folder: Path) -> None:
         self._path, self._folder = path, folder
@@ -39,6 +39,7 @@ class RecordedEngine(Engine):
         processor_args = setup.arguments.get("processor", {})
         preset = Preset(setup.model, None, setup.dtype, processor_args, recording.jobs, recording.noise)
         is_processed = any(job.request.reports_processed for job in recording.jobs)
+        preset = replace(preset, adapters=list(setup.arguments.get("adapter", ())))
         return replace(preset, logprobs_mode="processed_logprobs" if is_processed else "")
 
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:

@@ -21,6 +21,7 @@ from harness.core.result import Setup
 from harness.core.secrets import hide
 from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt
 from harness.engines.base import Capability, Engine, Session, Side, Traces
+from harness.engines.served_models import ServedModels
 from harness.engines.server_client import Client, Rejected, server_url
 from harness.engines.server_pooling import pool_on_server
 from harness.engines.server_video import check_videos, video_part
@@ -47,6 +48,7 @@ class ServerEngine(Engine):
             Capability.CONSTRAINTS,
             Capability.SERVES,
             Capability.POOL,
+            Capability.ADAPTERS,
         }
     )
 
@@ -86,7 +88,10 @@ class ServerSession(Session):
         version = ""
         with suppress(Rejected, EngineError, KeyError, TypeError):
             version = str(self._client.call("/version")["version"])
-        settings = {"served model": self._model["id"], "context": self._model.get("max_model_len")}
+        settings = {
+            "served model": self._served.base["id"],
+            "context": self._served.base.get("max_model_len"),
+        }
         arguments = {"processor": hide(self._processor_args)} if self._processor_args else {}
         name, url = self.side.served_name or self._checkpoint.name, self._client.url
         if (dtype := self.side.dtype) == "auto":
@@ -106,38 +111,23 @@ class ServerSession(Session):
     def generate(self, jobs: Sequence[Job], spool: Path | None) -> Traces:
         # A server's prefix cache cannot be reset, but a new salt finds nothing in it.
         salt = uuid.uuid4().hex
-        return self._each(jobs, lambda job: self._generate(job.request, salt))
+        scores = any(job.request.scores_prompt for job in jobs)
+        return self._each(jobs, lambda job: self._generate(job.request, salt), scores)
 
     def score(
         self, jobs: Sequence[Job], targets: Sequence[Target], spool: Path | None, perturbed: bool = False
     ) -> Traces:
         tokens = {job.index: target.output_ids for job, target in zip(jobs, targets, strict=True)}
-        return self._each(jobs, lambda job: self._score(job.request, tokens[job.index]))
+        return self._each(jobs, lambda job: self._score(job.request, tokens[job.index]), scores=True)
 
     @cached_property
-    def _model(self) -> dict[str, Any]:
-        try:
-            served = {model["id"]: model for model in self._client.call("/v1/models")["data"]}
-        except (Rejected, KeyError, TypeError) as error:
-            raise EngineError(
-                f"{self._client.url} lists no models ({error}). Is it a vLLM server's?"
-            ) from None
-        name = self.side.served_name or self._checkpoint.name
-        is_only = len(served) == 1 and not self.side.served_name
-        roots = (name, str(Path(name).absolute()))
-        fitting = [
-            model for key, model in served.items() if name == key or model.get("root") in roots or is_only
-        ]
-        if not fitting:
-            raise InputError(
-                f"The server has no model {name}, only {', '.join(served)}. Give one of those as "
-                "--candidate-model."
-            )
-        return served.get(name) or fitting[0]
+    def _served(self) -> ServedModels:
+        return ServedModels(self._client, self.side)
 
-    def _each(self, jobs: Sequence[Job], run: Callable[[Job], Trace]) -> Traces:
-        _ = self._model
-        threads = ThreadPoolExecutor(1 if jobs and jobs[0].schedule == "warm" else CONCURRENCY)
+    def _each(self, jobs: Sequence[Job], run: Callable[[Job], Trace], scores: bool = False) -> Traces:
+        # With LoRA on a CPU, a request for prompt logprobs that shares a batch ends the server.
+        in_turn = (self._served.has_loras and scores) or any(job.schedule == "warm" for job in jobs)
+        threads = ThreadPoolExecutor(1 if in_turn else CONCURRENCY)
         try:
             futures = {threads.submit(run, job): job for job in jobs}
             for future in as_completed(futures):
@@ -215,7 +205,8 @@ class ServerSession(Session):
                 body = {**rendered, "token_ids": ids, "sampling_params": sampling}
                 rows = self._client.call("/inference/v1/generate", body)["prompt_logprobs"]
             else:
-                body = {"model": self._model["id"], "prompt": ids, "max_tokens": 1, "prompt_logprobs": count}
+                body = {"prompt": ids, "max_tokens": 1, "prompt_logprobs": count}
+                body["model"] = self._served.name_for(request)
                 rows = self._client.call("/v1/completions", body)["choices"][0]["prompt_logprobs"]
             scored = [{int(k): _finite(v["logprob"]) for k, v in rows[at].items()} for at in places]
         except (Rejected, LookupError, TypeError, AttributeError):
@@ -227,7 +218,7 @@ class ServerSession(Session):
 
     def _body(self, request: Request) -> tuple[str, dict[str, Any]]:
         body: dict[str, Any] = {
-            "model": self._model["id"],
+            "model": self._served.name_for(request),
             "temperature": 0,
             "max_tokens": request.max_tokens,
             "stop": request.stop,

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.core.adapters import largest_rank
 from harness.core.errors import EngineError, InputError
 from harness.core.job import Job
 from harness.engines import vllm_tasks
@@ -21,6 +22,8 @@ from harness.environments.gpu import has_nvidia_gpu
 SECONDS_TO_IMPORT = 600
 SAMPLER_COPIES = 4
 GRAPH_BYTES = GIB
+LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
+"""Those that vLLM takes as its largest, from its default on."""
 
 
 class VllmEngine(LocalEngine):
@@ -100,6 +103,7 @@ class VllmEngine(LocalEngine):
         if side.checkpoint.state_values:
             # vLLM wants a state for each sequence that it might run, which is 1,024 on a large GPU.
             sized["max_num_seqs"] = capacity.sequences
+        sized |= _lora_arguments(side)
         sizing = {
             "arguments": sized,
             "can_grow": "max_model_len" in arguments or context != side.checkpoint.context,
@@ -115,6 +119,16 @@ def _is_listed(python: Path, architectures: Sequence[str]) -> bool:
     """By the text of vLLM's registry, as importing it takes many seconds. False if that is not found."""
     files = python.parent.parent.glob("lib/python*/site-packages/vllm/model_executor/models/registry.py")
     return any(f'"{name}": (' in file.read_text(errors="replace") for file in files for name in architectures)
+
+
+def _lora_arguments(side: Side) -> dict[str, Any]:
+    if not (adapters := side.checkpoint.adapters):
+        return {}
+    needed = max(map(largest_rank, adapters))
+    rank = next((rank for rank in LORA_RANKS if rank >= needed), LORA_RANKS[-1])
+    # On a CPU, vLLM gives a request with no adapter the one in its last slot, so that slot is left free.
+    slots = min(len(adapters) + 1, side.engine_args.get("max_cpu_loras") or len(adapters) + 1)
+    return {"enable_lora": True, "max_lora_rank": rank, "max_loras": slots}
 
 
 def _context(side: Side, capacity: Capacity) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.compare import guards
+from harness.compare.adapters import idle_adapter
 from harness.compare.noise import Limit
 from harness.compare.outputs import model_finding, sampling_finding, text_finding
 from harness.compare.pairing import generated_pair, parting, scored_pair
@@ -49,6 +50,7 @@ class Greedy(Method):
         guards.too_noisy,
         guards.flat_logits,
         guards.blind_to_media,
+        idle_adapter,
     )
 
     def is_chosen(self, options: Options, jobs: Sequence[Job]) -> bool:

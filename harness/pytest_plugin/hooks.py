@@ -75,12 +75,21 @@ def _asks_for_survey(config: pytest.Config) -> bool:
     return not is_theirs and bool(re.match(r"survey\b", config.known_args_namespace.markexpr or ""))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
+    """Given as a path, the survey's file would bring in each conftest.py of the folders above it."""
+    report = yield
+    if isinstance(collector, pytest.Session) and _asks_for_survey(collector.config):
+        path = Path(__file__).with_name("survey_tests.py")
+        report.result.append(pytest.Module.from_parent(collector, path=path, nodeid=path.name))
+    return report
+
+
 def pytest_configure(config: pytest.Config) -> None:
     if _asks_for_survey(config):
         from harness.checking.known import read_known
 
         config.addinivalue_line("markers", SURVEY)
-        config.args = [*dict.fromkeys([*config.args, str(Path(__file__).with_name("survey_tests.py"))])]
         try:
             read_known(config.getoption("parity_known"))
         except InputError as error:

@@ -17,7 +17,7 @@ import jinja2
 from markupsafe import Markup
 
 from harness.core.result import Result
-from harness.report import view, wording
+from harness.report import closeness, view, wording
 
 STYLES = ("base.css", "summary.css", "cases.css")
 SCRIPTS = ("dom.js", "charts.js", "tokens.js", "grid.js", "cases.js", "main.js")
@@ -39,6 +39,7 @@ def render_page(name: str, results: Sequence[Result], **context: Any) -> str:
     return template.render(
         **context,
         view=view,
+        closeness=closeness,
         wording=wording,
         results=results,
         data=view.script_data(results),

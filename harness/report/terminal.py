@@ -18,6 +18,7 @@ from harness.core.result import (
     Setup,
     Stage,
 )
+from harness.report.closeness import closeness_rows, gate_words, quantised_run_words
 from harness.report.pooling import model_lines
 from harness.report.wording import ONLY_DECODING, UNCONFIRMED, aligned, place, same_ids_only, side_names
 
@@ -50,7 +51,9 @@ def render(result: Result) -> str:
             lines += _stage(result, stage)
     if result.rollouts and result.rollouts.tokens:
         lines += _rollouts(result.rollouts)
-    if result.allowance and result.figures:
+    if result.quantised_run:
+        lines += _labelled("The quantised checkpoint", quantised_run_words(result))
+    if result.allowance and result.figures and not result.gates:
         lines += _labelled(
             "Allowance",
             f"{result.allowance.reason}. A mean error above {result.figures.detectable:.2g}"
@@ -73,7 +76,7 @@ def render(result: Result) -> str:
     lines = [line.replace("\n", "\n    ") for line in lines]
     if result.explanation:
         lines += _explanation(result.explanation)
-    elif result.verdict == "different" and result.command and not result.rollouts:
+    elif result.verdict == "different" and result.command and not (result.rollouts or result.gates):
         lines.append(f"Next: {result.command} --explain")
     return printable("\n".join(lines))
 
@@ -84,6 +87,7 @@ def headline(result: Result) -> str:
         title += f" at stage {result.stage}" + (f", {place(result.location)}" if result.location else "")
     elif result.verdict == "equivalent" and not result.stages["model"].checked:
         title += f" in {' and '.join(stage for stage in STAGES if result.stages[stage].checked)} only"
+    title += gate_words(result)
     if refused := sum(case.outcome == "refused" for case in result.cases):
         title += f" ({refused} of {len(result.cases)} cases refused by both sides)"
     sides = " against ".join(setup.label for setup in (result.candidate, result.reference) if setup)
@@ -120,12 +124,16 @@ def _stage(result: Result, stage: Stage) -> Iterator[str]:
     if stage == "model" and figures and allowance and result.pooling:
         first, *rest = model_lines(result.pooling, figures, allowance)
         yield from (start + first, *(INDENT + line for line in rest))
+    elif stage == "model" and figures and result.gates:
+        status = "within the gate;" if summary.status == "same" else f"{summary.status:<8}"
+        yield f"  {stage:<9} {status} mean error {figures.mean:.2g} nats, worst {figures.worst:.2g}"
     elif stage == "model" and figures and allowance:
         count = f"{figures.over} of {figures.positions}" if figures.over else figures.positions
         yield f"{start}{count} positions; mean {figures.mean:.2g} nats ({allowance.mean:.2g} allowed)"
         yield (
             f"{INDENT}p99 {figures.p99:.2g}, worst {figures.worst:.2g} ({allowance.worst:.2g} allowed)"
-            + f"; top-1 agreement {figures.top1_agreement:.1%}; KL {figures.kl:.1g}" * (not result.rollouts)
+            + f"; top-1 agreement {figures.top1_agreement:.1%}; KL {figures.kl:.1g}"
+            * (not (result.rollouts or result.closeness))
         )
         if (figures := result.prompt_figures) and (allowance := result.prompt_allowance):
             yield (
@@ -138,11 +146,16 @@ def _stage(result: Result, stage: Stage) -> Iterator[str]:
         yield (
             f"{start}({summary.detail})" if summary.detail and not summary.checked else start + summary.detail
         ).rstrip()
+    if stage == "model":
+        yield from (f"{INDENT}{name} {value} ({basis})" for name, value, basis in closeness_rows(result))
     if stage == result.stage:  # Later stages inherit the difference, so their findings would only distract.
         findings = [finding for finding in result.findings if finding.stage == stage]
         findings.sort(key=lambda finding: (finding.code == IN_PROMPT, -(finding.size or 0)))
-        for rank, finding in enumerate(findings[: 1 if stage == "model" else FINDINGS_SHOWN]):
-            yield from _finding(result, finding, "worst: " if rank == 0 and finding.size else "")
+        for rank, finding in enumerate(
+            findings[: 1 if stage == "model" and not result.gates else FINDINGS_SHOWN]
+        ):
+            is_worst = rank == 0 and finding.size and finding.code != "gate"
+            yield from _finding(result, finding, "worst: " if is_worst else "")
             if rank == 0 and finding.case is not None:
                 yield from (
                     INDENT + line for line in _outputs(result.cases[finding.case], side_names(result))

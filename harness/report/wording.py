@@ -49,6 +49,8 @@ SENTENCES = {
     **VIDEO_SENTENCES,
     # Findings. `ours` and `theirs` are the names of the reference and the candidate.
     "refusal": "the {side} refuses this input and the {other} takes it: {words}",
+    "adapter_refused": "the {side} refuses the adapter: {words}",
+    "gate": "the {figure:figure} is {size:.4g}, and --{gate} is {limit:.6g}",
     "prompt": f"the prompts {_PARTING}",
     "encoder_prompt": f"the encoder's prompts {_PARTING}",
     "pixel_shapes": "the tensors' shapes differ: {ours} {reference:shapes}, {theirs} {candidate:shapes}",
@@ -108,7 +110,10 @@ SENTENCES = {
     "`reasoning_content`, and Transformers does not.",
     "case_mean": "The case's mean error is {mean:.2g} nats, where {allowed:.2g} is allowed.",
     "requantised": "The candidate is quantised and the reference is not, or in another way, which changes "
-    "logprobs by design. State how much with --tolerance, or check the quantised checkpoint against itself.",
+    "logprobs by design. State how much you accept with --max-kl, --min-top1 or --max-perplexity-ratio.",
+    "adapter_left_out": "The candidate's logprobs are those of the base model, so the adapter had no effect "
+    "in it.",
+    "near_gate": "The limit lies within the figure's range, so other cases might pass.",
     "doubled_bos": f"A doubled {_BOS}",
     "extra_bos": f"An extra {_BOS}",
     "placeholders": "The reference has {reference} image placeholders and the candidate {candidate}.",
@@ -152,6 +157,15 @@ SENTENCES = {
     "flat": "The reference's logits are flat: its best token averages {best:.2f} nats, and a uniform guess "
     "{uniform:.2f}. Faults hide in such a model. Use trained weights, or `vllm-parity tiny`.",
     "not_probed": "The run did not show that the media matter to the model. Run the check again.",
+    "idle_adapter": "The adapter {name} changes too little to be checked: it moves logprobs by {effect:.2g} "
+    "nats, and an error of {allowed:.2g} would pass. Check that it was trained and saved. If it is only "
+    "weak, use --dtype float32, or prompts like those that it was trained on.",
+    "adapter_not_probed": "The run did not show that the adapter {name} changes anything. Give it a case "
+    "that runs, and an engine that can score it.",
+    "gate_undecided": "The {figure:figure} is {value:.4g}, but its range of {low:.4g} to {high:.4g} reaches "
+    "past --{gate} {limit:.6g}. Add cases or raise --max-tokens to narrow it.",
+    "gate_unmeasured": "--{gate} could not be applied, since no case measures the {figure:figure}. Give "
+    "cases that run. For a perplexity they must bring their answers.",
     "blind": "The reference's output does not depend on the {medium}: a very different one moved no logprob "
     "by {response} nats. Agreement would say nothing about that path. Check the checkpoint, the prompt's "
     "placeholders, and whether this version of the reference supports the model.",
@@ -183,6 +197,9 @@ SENTENCES = {
     "model with no separate encoder, and a prompt that both sides tokenise alike.",
     "prompts_refused": "The logprobs of some prompts' own tokens were not compared: {words}",
     "tokenizer_overridden": "The tokenizer departs from tokenizer.json, as tokenizer_config.json asks it to.",
+    "only_base": "The adapters agree, and only requests with no adapter differ. On a CPU, vLLM 0.32.0 gives "
+    "those the adapter in its last slot. If that is the cause, a max_loras above the number of adapters "
+    "avoids it.",
     "not_split": "The candidate's prefill budget cannot be lowered, so no prompt was split across steps.",
     "front_end_pixels": "In {count} cases the tensors that reached vLLM's model could not be seen, so the "
     "pixels stage used those that its processor made. A later change to them shows only in the logprobs.",
@@ -285,6 +302,9 @@ class _Speller(string.Formatter):
 
     def row(self, position: int | None) -> str:
         return "" if position is None else f"token {position}: "
+
+    def figure(self, name: str) -> str:
+        return {"kl": "KL", "top1_agreement": "top-1 agreement"}.get(name, name.replace("_", " "))
 
     def rival(self, name: str) -> str:
         return RIVALS.get(name, f"{name} ignored")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ import transformers
 
 from harness.core.trace import Logprobs, Request, Target, Trace, save_array
 from harness.families.shared import loading
-from harness.workers import activations, hf_inputs, hf_video
+from harness.workers import activations, hf_adapters, hf_inputs, hf_video
 from harness.workers.draws import DrawScorer
 from harness.workers.precision import full_float32, perturbing
 from harness.workers.rollouts import score_rollout
@@ -50,8 +52,9 @@ class Backend:
         self.dtype = getattr(torch, dtype)
         if own_process and loading.device() == "cuda" and options["gpus"]:
             torch.cuda.set_device(options["gpus"][0])
-        load = pkgutil.resolve_name(loader)
-        self.config, self.processor, self.model = load(folder, self.dtype, loading.Asked(**options))
+        self._load = partial(pkgutil.resolve_name(loader), folder, self.dtype, loading.Asked(**options))
+        self.config, self.processor, self.model = self._load()
+        self._adapters = hf_adapters.Adapters(self)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.tokenizer_file = TokenizerFile(folder, self.tokenizer, hub_name)
         self.processor_args = processor_args or {}
@@ -85,7 +88,7 @@ class Backend:
 
     def generate(self, requests: list[Request], spool: str | None, **_schedule: Any) -> Iterator[Any]:
         """One case at a time and with no cache between them, so every schedule is the same here."""
-        for index, request in enumerate(requests):
+        for index, request in hf_adapters.by_adapter(requests):
             trace, inputs = self._prepare(request, spool)
             if trace.ran and self.model is not None:
                 if request.generates:
@@ -99,8 +102,8 @@ class Backend:
     def score(
         self, requests: list[Request], targets: list[Target], spool: str | None, perturbed: bool = False
     ) -> Iterator[Any]:
-        for index, (request, target) in enumerate(zip(requests, targets, strict=True)):
-            trace, inputs = self._prepare(request, spool)
+        for index, request in hf_adapters.by_adapter(requests):
+            (trace, inputs), target = self._prepare(request, spool), targets[index]
             if trace.ran and target.output_ids:
                 with perturbing(self.model) if perturbed else nullcontext():
                     trace = self._score(request, trace, inputs, target)
@@ -127,12 +130,19 @@ class Backend:
                 found = recorder.finish(spool)
         return {**found, "trace": trace}
 
+    def reload_model(self) -> None:
+        self.model = None
+        gc.collect()  # Two copies may not fit.
+        self.model = self._load()[2]
+
     def _special(self, name: str) -> Any:
         text = self.config.get_text_config() if hasattr(self.config, "get_text_config") else self.config
         owners = (getattr(self.model, "generation_config", None), self.config, text)
         return next((value for owner in owners if (value := getattr(owner, name, None)) is not None), None)
 
     def _prepare(self, request: Request, spool: str | None) -> tuple[Trace, dict[str, Any]]:
+        if self.model is not None:
+            self._adapters.switch(request.adapter_files)
         processor = self.tokenizer if self.text_skips_processor and not request.files else self.processor
         if request.processor_args and request.files:
             hf_inputs.check_arguments(self.processor, request.processor_args)

@@ -212,7 +212,7 @@ def _preprocessor(llm: Any) -> Any:
     return getattr(engine, "input_preprocessor", None) or owner.input_preprocessor
 
 
-def add_request(llm: Any, name: str, rendered: Rendered, **sampling: Any) -> None:
+def add_request(llm: Any, name: str, rendered: Rendered, lora: Any = None, **sampling: Any) -> None:
     from vllm.sampling_params import RequestOutputKind
 
     if given := sampling.pop("response_format", None):
@@ -233,10 +233,10 @@ def add_request(llm: Any, name: str, rendered: Rendered, **sampling: Any) -> Non
         **{"temperature": 0.0, "output_kind": RequestOutputKind.FINAL_ONLY, **sampling}
     )
     if HAS_RENDERER:
-        llm.llm_engine.add_request(name, rendered.inputs, parameters)
+        llm.llm_engine.add_request(name, rendered.inputs, parameters, lora_request=lora)
         return
     with mock.patch.object(_preprocessor(llm), "preprocess", return_value=rendered.inputs):
-        llm.llm_engine.add_request(name, rendered.prompt, parameters)
+        llm.llm_engine.add_request(name, rendered.prompt, parameters, lora_request=lora)
 
 
 def _as_grammar(response_format: dict[str, Any]) -> dict[str, Any]:

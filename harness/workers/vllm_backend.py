@@ -15,7 +15,15 @@ import vllm
 from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt, save_array
 from harness.families.shared.loading import read_json
 from harness.media import media_of
-from harness.workers import vllm_api, vllm_model, vllm_probes, vllm_registry, vllm_steps, vllm_video
+from harness.workers import (
+    vllm_adapters,
+    vllm_api,
+    vllm_model,
+    vllm_probes,
+    vllm_registry,
+    vllm_steps,
+    vllm_video,
+)
 from harness.workers.precision import turn_off_tf32
 from harness.workers.serve import ContextTooShort, not_run
 from harness.workers.settings import config_settings, package_versions
@@ -29,8 +37,8 @@ UNSPLIT = (
     "image that attends both ways in one step, and a recurrent model's prompt in whole blocks."
 )
 NO_FLOAT32 = (
-    "on a GPU, vLLM has no float32 kernels for latent attention or Gated DeltaNet, and this model has one of "
-    "them. Use --dtype bfloat16, or check it in float32 on a CPU"
+    "on a GPU, vLLM has no float32 kernels for LoRA, latent attention or Gated DeltaNet, and this check "
+    "needs one of them. Use --dtype bfloat16, or check it in float32 on a CPU"
 )
 
 
@@ -73,7 +81,9 @@ class Backend:
             **arguments,
         }
         if dtype == "float32" and vllm_api.on_gpu():
-            if sizing["lacks_float32_on_gpu"] and os.environ.get("VLLM_MLA_DISABLE") != "1":
+            if sizing["lacks_float32_on_gpu"] and (
+                arguments.get("enable_lora") or os.environ.get("VLLM_MLA_DISABLE") != "1"
+            ):
                 raise ValueError(NO_FLOAT32)
             self.running["TF32"] = turn_off_tf32()
         if vllm_api.on_cpu() and arguments.get("enforce_eager"):
@@ -81,6 +91,7 @@ class Backend:
             os.environ["TORCH_COMPILE_DISABLE"] = "1"
             torch.compiler.set_stance("force_eager")
         self.llm = vllm_api.start(arguments)
+        self.adapters = vllm_adapters.Adapters(self.llm, vllm_api.on_cpu())
         self.normalisation = vllm_api.on_workers(self.llm, vllm_probes.install, normalisation)[0]
         self.running |= vllm_api.on_workers(self.llm, vllm_model.how_it_runs)[0]
 
@@ -100,7 +111,7 @@ class Backend:
         self, requests: list[Request], spool: str | None, schedule: str = "batch", cold: bool = True
     ) -> Iterator[Any]:
         if cold:
-            self._reset()
+            self._reset(requests)
         if not self.weights:
             for index, request in enumerate(requests):
                 pending, _ = self._render(index, request, None, spool)
@@ -113,7 +124,7 @@ class Backend:
         yield from self._run(requests, [None] * len(requests), spool, SPLIT_BUDGET if splits else None)
 
     def score(self, requests: list[Request], targets: list[Target], spool: str | None) -> Iterator[Any]:
-        self._reset()
+        self._reset(requests)
         yield from self._run(requests, [target.output_ids for target in targets], spool)
 
     def capture(
@@ -140,23 +151,35 @@ class Backend:
     def shut_down(self) -> None:
         vllm_api.shut_down(self.llm)
 
-    def _reset(self) -> None:
+    def _reset(self, requests: list[Request]) -> None:
         self.media.clear()
         if self.weights:
+            self.adapters.keep_only(requests)
             vllm_api.reset_caches(self.llm)
 
     def _run(
         self, requests: list[Request], scored: list[Any], spool: str | None, budget: int | None = None
     ) -> Iterator[Any]:
+        everything = [(at, *pair) for at, pair in enumerate(zip(requests, scored, strict=True))]
+        batches = self.adapters.batches(everything)
+        for batch in batches:
+            yield from self._run_together(batch, spool, budget)
+        if len(batches) > 1:
+            yield vllm_adapters.ONE_AT_A_TIME
+
+    def _run_together(self, batch: list[Any], spool: str | None, budget: int | None) -> Iterator[Any]:
         vllm_api.on_workers(self.llm, vllm_probes.drain, spool)
         running = {}
-        for index, (request, tokens) in enumerate(zip(requests, scored, strict=True)):
+        for index, request, tokens in batch:
             name = str(self.requests_made)
             self.requests_made += 1
             pending, rendered = self._render(index, request, tokens, spool)
+            lora = request.adapter_files and self.adapters.request_for(request.adapter_files)
             try:
-                if rendered is not None:
-                    vllm_api.add_request(self.llm, name, rendered, **self._sampling(pending))
+                if isinstance(lora, Trace):
+                    pending.trace = lora
+                elif rendered is not None:
+                    vllm_api.add_request(self.llm, name, rendered, lora, **self._sampling(pending))
                     running[name] = pending
             except Exception as error:
                 pending.trace = not_run(error)

@@ -53,7 +53,7 @@ def test_a_default_allowance_is_not_diluted_either():
 def test_a_quantised_candidate_is_held_to_the_noise_that_was_measured(requantised):
     result = judge(evidence([pair(0.034)], quantised=True, requantised=requantised))
     assert (result.stage, result.allowance.source) == ("model", "measured")
-    assert ("--tolerance" in str(result)) == requantised
+    assert ("--max-kl" in str(result)) == requantised
 
 
 def test_a_difference_in_a_prompt_belongs_to_its_case_and_has_its_place_in_the_prompt(tmp_path):

@@ -15,6 +15,7 @@ from PIL import Image
 import harness
 from benchmarks import edits
 from benchmarks.faults import where_found
+from benchmarks.lora_faults import write_adapter
 from harness.cases.assets import IMAGE_ASSETS
 from harness.environments.recipes import Recipe, install
 from harness.environments.store import provide
@@ -123,3 +124,10 @@ def test_a_model_with_no_float32_kernels_is_told_the_dtype_to_use(check, tiny, s
     result = check(tiny(source), **SHORT)
     assert result.verdict == "error"
     assert "Use --dtype bfloat16" in result.errors[0]
+
+
+def test_an_adapter_runs_in_16_bits_and_is_refused_in_float32(check, llama, tmp_path):
+    adapter = write_adapter(llama, tmp_path / "adapter", size=0.05)
+    assert "no float32 kernels for LoRA" in str(check(adapter, **SHORT))
+    result = check(adapter, dtype="float16", prompts=["Hello there"], max_tokens=32, only=["prompt 1"])
+    assert result, str(result)

@@ -14,7 +14,7 @@ ENGINE_ARGUMENTS = """
     mm_processor_kwargs mm_processor_cache_gb generation_config skip_mm_profiling enforce_eager
     kv_cache_memory_bytes gpu_memory_utilization enable_prefix_caching tensor_parallel_size
     pipeline_parallel_size distributed_executor_backend quantization chat_template logprobs_mode
-    config_format load_format tokenizer_mode
+    config_format load_format tokenizer_mode enable_lora max_lora_rank max_loras
 """
 # For each class, its attributes, and in brackets the arguments that a method is given by name.
 USED = {
@@ -33,14 +33,15 @@ USED = {
     "vllm.sampling_params:RequestOutputKind": "FINAL_ONLY",
     "vllm.engine.arg_utils:EngineArgs": "create_model_config",
     "vllm.platforms.interface:Platform": "is_cpu is_cuda_alike get_device_name",
-    "vllm.config:VllmConfig": "model_config cache_config scheduler_config device_config",
+    "vllm.config:VllmConfig": "model_config cache_config scheduler_config device_config lora_config",
     "vllm.config:ModelConfig": "dtype hf_config max_model_len max_logprobs enforce_eager quantization",
     "vllm.config:CacheConfig": "block_size enable_prefix_caching cache_dtype",
     "vllm.config:SchedulerConfig": "enable_chunked_prefill",
     "vllm.config:DeviceConfig": "device",
     "vllm.renderers:registry": "renderer_from_config",
     "vllm.renderers.base:BaseRenderer": "tokenizer",
-    "vllm.v1.engine.llm_engine:LLMEngine": "add_request step has_unfinished_requests reset_prefix_cache "
+    "vllm.v1.engine.llm_engine:LLMEngine": "add_request(lora_request) add_lora remove_lora step "
+    "has_unfinished_requests reset_prefix_cache "
     "reset_mm_cache reset_encoder_cache vllm_config engine_core",
     "vllm.v1.engine.core_client:InprocClient": "engine_core shutdown",
     "vllm.v1.engine.core:EngineCore": "scheduler",

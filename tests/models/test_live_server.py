@@ -16,6 +16,7 @@ from commands import run, start, wait_for
 import harness
 from benchmarks import edits
 from benchmarks.faults import ONE_TILE
+from benchmarks.lora_faults import write_adapter
 from harness.cases.assets import VIDEO_ASSETS
 from harness.core.hub import find_checkpoint
 from harness.engines.process import worker_variables
@@ -175,3 +176,18 @@ def test_a_server_takes_video_files_and_exact_frames(find_model, tmp_path, monke
         result = harness.check(model, candidate=url, videos=clip, processor_args={"fps": 1})
         assert result.stage == "prompt"
         assert "The reference took 4 of 48 frames" in " ".join(result.findings[0].causes)
+
+
+def test_a_servers_adapters_are_found_by_their_paths(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    one, two, absent = (write_adapter(llama, tmp_path / f"a{seed}", seed) for seed in range(3))
+    lora = ["--enable-lora", "--max-loras", "2", "--lora-modules", f"first={one}", f"second={two}"]
+    with serving(llama, tmp_path / "server.log", "--dtype", "float32", *lora) as (url, _):
+        few = {"candidate": url, "prompts": ["Why is the sky blue?", "Name three rivers."], "max_tokens": 8}
+        result = harness.check(llama, adapters=[two, one], **few)
+        assert result, str(result)
+        assert result.prompt_figures.positions
+        assert harness.check(one, candidate_model="first", **few)
+        assert harness.check(one, candidate_model="second", **few).stage == "model"
+        with pytest.raises(harness.InputError, match="lists first, second"):
+            harness.check(absent, **few)

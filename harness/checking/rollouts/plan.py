@@ -23,6 +23,7 @@ APPLY = {
     "rollouts",
     "reference",
     "revision",
+    "adapters",
     "dtype",
     "only",
     "temperature",
@@ -58,8 +59,10 @@ def plan_rollouts(options: Options, folder: Path) -> RolloutPlan:
     if Capability.EXACT_SCORES not in engine.capabilities:
         raise InputError("Rollouts are checked against Transformers. Give hf or hf@VERSION as --reference.")
     next(rollouts_of(options), None)  # A wrong file is named before a download.
-    family = find_families(options)[0]
+    family = find_families(options, takes_adapters=True)[0]
     settle_task(options, family.checkpoint)
+    if len(family.checkpoint.adapters) > 1:
+        raise InputError("Rollouts do not say which adapter drew them. Give one adapter, and its rollouts.")
     checkpoint, count, empty = family.checkpoint, 0, 0
     notes: list[str] = []
     if checkpoint.config.get("is_encoder_decoder"):

@@ -1,0 +1,54 @@
+"""What a check plans differently for a candidate that is meant to differ a little."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from harness.cases.passages import passage_cases
+from harness.checking.requests import JobMaker
+from harness.core.errors import InputError
+from harness.core.job import Job
+from harness.core.options import GATES, Options
+from harness.core.result import QuantisedRun, Result
+from harness.families import Family
+
+GATE_LOGPROBS = 20
+"""KL is taken over this many tokens. It is the most that a server gives by default."""
+
+
+def passage_jobs(options: Options, family: Family, maker: JobMaker, jobs: Sequence[Job]) -> list[Job]:
+    """The built-in suites gain them under any gate. A user's own cases do only if a perplexity needs them."""
+    has_answers = any(job.request.answer is not None for job in jobs)
+    is_wanted = options.max_perplexity_ratio and not has_answers if options.has_own_cases else options.gates
+    if not is_wanted or family.needs_media or not family.takes_conversations:
+        return []
+    answered = (next(maker.jobs(case, score_answers=True)) for case in passage_cases())
+    return [replace(job, name=job.name.partition(",")[0], is_extra=options.has_own_cases) for job in answered]
+
+
+def refuse_sampled(options: Options, jobs: Sequence[Job]) -> None:
+    if options.gates and (job := next((job for job in jobs if job.request.has_rule), None)):
+        raise InputError(
+            f"{job.name} samples or steers its output, and a gate needs plain greedy cases: with other "
+            "logprobs, the reference cannot tell whether a choice was right. Take its sampling settings out."
+        )
+
+
+def quantised_run(options: Options, check: Callable[[Options], Result]) -> QuantisedRun:
+    """The other question: whether the candidate runs its quantised checkpoint as the reference does."""
+    assert options.candidate_model
+    alone = replace(options, model=options.candidate_model, candidate_model=None, revision=None, adapters=())
+    unset: dict[str, Any] = dict.fromkeys([*GATES, "tolerance"])
+    alone = replace(alone, explain=False, only=(), **unset)
+    try:
+        result = check(alone)
+    except InputError as error:
+        return QuantisedRun(reason=str(error), command=alone.command())
+    run = QuantisedRun(
+        result.verdict, result.stage, reason="".join(result.errors[:1]), command=result.command
+    )
+    if result.figures and result.allowance:
+        run.mean_error, run.allowed = result.figures.mean, result.allowance.mean
+    return run

@@ -1,0 +1,143 @@
+"""LoRA in vLLM against PEFT."""
+
+import json
+from pathlib import Path
+
+import pytest
+from commands import run
+
+import harness
+from benchmarks import edits
+from benchmarks.faults import where_found
+from benchmarks.lora_faults import ADAPTER_CONFIG, EVERY_PROJECTION, LORA_FAULTS, write_adapter
+from benchmarks.models import REAL
+from harness.checking.record import record
+from harness.core.options import Options
+
+pytestmark = pytest.mark.engine
+extended = pytest.mark.extended
+FEW = {"prompts": ["Why is the sky blue?", "Name three rivers."], "max_tokens": 16}
+KINDS = {
+    "rslora": {"use_rslora": True},
+    "patterns": {"rank_pattern": {"v_proj": 20}, "alpha_pattern": {"down_proj": 40}},
+    "ends": {"target_modules": ["embed_tokens", "lm_head"]},
+}
+
+
+@pytest.fixture(scope="module")
+def adapters(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    return [write_adapter(llama, folder / name, seed, **KINDS[name]) for seed, name in enumerate(KINDS)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=extended)])
+def test_several_adapters_agree_in_one_batch_and_on_warm_caches(llama, adapters, dtype):
+    result = harness.check(llama, adapters=adapters, dtype=dtype, **FEW)
+    assert result, str(result)
+    names = [case.name for case in result.cases]
+    assert {"warm cache, base model", "prompt 2, adapter ends", "warm cache, adapter rslora"} <= set(names)
+
+
+def test_an_adapter_that_changes_nothing_gives_no_verdict(llama, adapters, tmp_path):
+    untrained = write_adapter(llama, tmp_path / "untrained", size=0)
+    result = harness.check(llama, adapters=[*adapters[:2], untrained], **FEW)
+    assert result.verdict == "error", str(result)
+    assert f"The adapter {untrained} changes too little" in result.errors[0]
+
+
+def test_what_vllm_refuses_is_a_finding(llama, adapters, tmp_path):
+    dora = write_adapter(llama, tmp_path / "dora", use_dora=True)
+    saved = write_adapter(llama, tmp_path / "saved", modules_to_save=["lm_head"])
+    result = harness.check(llama, adapters=[dora, adapters[1], saved], explain=True, **FEW)
+    assert (result.verdict, result.stage, result.location) == ("different", "model", None), str(result)
+    assert {finding.code for finding in result.findings} == {"adapter_refused"}
+    for word in ("DoRA", "modules_to_save"):
+        assert any(word in finding.message for finding in result.findings)
+    assert {case.verdict for case in result.cases if "patterns" in case.name} == {"equivalent"}
+
+
+@extended
+@pytest.mark.parametrize("fault", LORA_FAULTS, ids=lambda fault: fault.name)
+def test_each_fault_is_caught_and_placed(fault, models):
+    result = fault.check(models, explain=True, **FEW)
+    assert result.stage == "model", str(result)
+    assert where_found(result) == (None if fault.where == "model" else fault.where), str(result)
+
+
+@extended
+def test_the_edge_suite_agrees_and_finds_that_the_base_model_gets_the_last_slots_adapter(adapters):
+    result = harness.check(adapters[0], suite="edge")
+    assert result, str(result)
+    full = harness.check(adapters[0], suite="edge", engine_args={"max_loras": 1})
+    assert full.stage == "model"
+    assert "only requests with no adapter differ" in str(full.notes)
+
+
+@extended
+def test_the_model_may_be_an_adapter_and_a_changed_one_is_read_again(llama, tmp_path):
+    adapter = write_adapter(llama, tmp_path / "adapter")
+    first = harness.check(adapter, **FEW)
+    edits.set_config(ADAPTER_CONFIG, lora_alpha=32)(Path(adapter))
+    second = harness.check(adapter, **FEW)
+    assert first, str(first)
+    assert second, str(second)
+    assert first.cases[0].reference_top.rows() != second.cases[0].reference_top.rows()
+
+
+@extended
+def test_a_merged_checkpoint_is_checked_against_base_and_adapter(llama, tmp_path):
+    adapter = write_adapter(llama, tmp_path / "dora", merged=tmp_path / "merged", use_dora=True)
+    merged = harness.check(adapter, candidate_model=tmp_path / "merged", **FEW)
+    assert merged, str(merged)
+    forgotten = harness.check(adapter, candidate_model=llama, **FEW)
+    assert forgotten.stage == "model"
+    assert "those of the base model" in str(forgotten)
+
+
+@extended
+def test_trained_embeddings_that_vllm_leaves_out_are_found_and_touch_no_other_adapter(
+    llama, adapters, tmp_path
+):
+    from safetensors.torch import load_file, save_file
+
+    path = Path(write_adapter(llama, tmp_path / "copy", **KINDS["ends"]), "adapter_model.safetensors")
+    save_file({k: 1.1 * v if "base_layer" in k else v.clone() for k, v in load_file(path).items()}, path)
+    result = harness.check(llama, adapters=[path.parent, *adapters[:2]], **FEW)
+    assert {case.name.split()[-1] for case in result.cases if case.verdict == "different"} == {"copy"}
+    assert "holds a copy of the embeddings" in str(result.notes)
+
+
+@extended
+def test_an_adapter_of_another_model_never_passes(llama, find_model, tmp_path):
+    result = harness.check(llama, adapters=[write_adapter(find_model("tiny phi3"), tmp_path / "a")], **FEW)
+    assert result.verdict == "error"
+    assert "PEFT cannot put the adapter" in result.errors[0]
+
+
+@extended
+def test_a_vision_model_agrees_until_its_tower_has_an_adapter(llava, tmp_path):
+    text = write_adapter(llava, tmp_path / "text", target_modules=r".*language_model.*\.(q|v|down)_proj")
+    result = harness.check(text, size_factors=[0.25])
+    assert result, str(result)
+    result = harness.check(write_adapter(llava, tmp_path / "all"), size_factors=[0.25])
+    assert result.stage == "model"
+    assert "vision tower" in str(result.notes)
+
+
+@extended
+def test_a_recording_brings_its_adapters(llama, adapters, tmp_path):
+    record(Options(llama, adapters=adapters, candidate="hf", **FEW), tmp_path / "peft.parity")
+    result = harness.check(llama, reference=tmp_path / "peft.parity")
+    assert result, str(result)
+    assert len(result.cases) == 10
+
+
+@extended
+def test_real_weights_from_the_command(tmp_path):
+    adapter = write_adapter(
+        REAL["SmolLM2"], tmp_path / "a", size=0.005, r=32, target_modules=EVERY_PROJECTION
+    )
+    words = ["--prompt", "Why is the sky blue?", "--max-tokens", 16, "--json", tmp_path / "result.json"]
+    code, output = run("check", REAL["SmolLM2"], "--adapter", adapter, *words)
+    assert code == 0, output
+    assert adapter in json.loads((tmp_path / "result.json").read_text())["candidate"]["arguments"]["adapter"]
