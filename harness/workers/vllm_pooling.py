@@ -46,7 +46,7 @@ class Backend(vllm_backend.Backend):
         if not vllm_api.HAS_RENDERER:
             raise ValueError(f"vLLM {vllm.__version__} is too old for a check of a pooling model")
         if cold:
-            self._reset()
+            self._reset(requests)
         calls: dict[str, dict[int, Request]] = {}
         for index, request in enumerate(requests):
             # `score` takes one set of parameters for all of its pairs, and `encode` one for each input.
@@ -61,7 +61,7 @@ class Backend(vllm_backend.Backend):
 
     def capture(self, requests: list[Request], spool: str, **_: Any) -> dict[str, Any]:  # type: ignore[override]
         """The activations of the first request, alone."""
-        self._reset()
+        self._reset(requests)
         vllm_api.on_workers(self.llm, _begin_capture, self.is_encoder)
         try:
             [trace] = self._traces(requests[:1])
