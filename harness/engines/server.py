@@ -137,7 +137,7 @@ class ServerSession(Session):
 
     def _generate(self, request: Request, salt: str) -> Trace:
         if request.pooling:
-            return pool_on_server(self._client, self._model["id"], request, salt)
+            return pool_on_server(self._client, self._served.base["id"], request, salt)
         if request.prompt_positions:
             return self._score(request, [])
         if request.answer is not None:
