@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import jinja2
 from harness.cases.settings import settled
 from harness.cases.suites import TOKENS
 from harness.cases.templates import parse_template, template_variables
-from harness.checking.videos import check_video_fit, loader_settings
+from harness.checking.videos import check_video_fit, loader_settings, most_picked
 from harness.core.case import IMAGE_MARK, MORE_THAN_TEXT, OWN_ANSWER, VIDEO_MARK, VIDEO_TAG, Case, Turn
 from harness.core.errors import InputError
 from harness.core.job import Job
@@ -33,7 +34,9 @@ class JobMaker:
         self._options, self._family, self._spool = options, family, spool
         self._prepare = picture_preparer(options.raw_images, spool)
         self.video_quirks: set[str] = set()
-        self._prepare_clip = clip_preparer(spool, self.video_quirks)
+        self._prepare_clip = clip_preparer(
+            spool, self.video_quirks, partial(most_picked, family, options.engine_args)
+        )
         self.unread: set[str] = set()
         """Fields of messages that no template was there to read."""
         self.template = read_template(options.chat_template) if options.chat_template else ""

@@ -17,10 +17,20 @@ from harness.core.job import Job
 from harness.core.trace import Picked, Trace
 from harness.engines.base import Session
 from harness.families import Family
+from harness.media.decoding import Facts
 from harness.media.frames import count_frames, describe, is_frames, store_frames
-from harness.media.video import PROBE_FRAMES, some_frames, store_altered
+from harness.media.video import (
+    PROBE_FRAMES,
+    VLLM_FPS,
+    VLLM_FRAMES,
+    VLLM_MOST_FRAMES,
+    some_frames,
+    store_altered,
+)
 
 SAMPLING_KEYS = ("num_frames", "fps", "min_frames", "max_frames")
+BY_COUNT = ("llava_onevision", "llava_next_video", "internvl", "interns1")
+"""For these, vLLM takes a fixed number of frames however long the video is."""
 QUIRK_NOTES = {
     "sound": "A video has a sound track, which neither side's model was given.",
     "rotation": "A video is stored turned, as phones store them. The reference got it upright.",
@@ -53,6 +63,16 @@ def loader_settings(engine_args: Mapping[str, Any]) -> dict[str, Any]:
         if all(isinstance(value, int | float) for value in settings.values()):
             return settings
     raise InputError("""media_io_kwargs is not as vLLM takes it. Write it as '{"video": {"fps": 1}}'.""")
+
+
+def most_picked(family: Family, engine_args: Mapping[str, Any], facts: Facts) -> float:
+    """A bound on the frames that vLLM's loader takes. It runs first, and has no limit on their size."""
+    given = loader_settings(engine_args)
+    count = given.get("num_frames", VLLM_FRAMES)
+    if family.checkpoint.config.get("model_type") in BY_COUNT:
+        return min(count, facts.frames) if count > 0 else facts.frames
+    by_rate = given.get("fps", VLLM_FPS) * facts.frames / facts.fps
+    return min(facts.frames, max(count if count > 0 else facts.frames, min(by_rate, VLLM_MOST_FRAMES)))
 
 
 def as_served(jobs: list[Job], folder: Path, notes: list[str]) -> list[Job]:

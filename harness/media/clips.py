@@ -13,14 +13,19 @@ from PIL import Image
 from harness.core.case import Clip
 from harness.core.errors import InputError
 from harness.core.files import store
-from harness.media.decoding import inspect_video, read_frames
+from harness.media.decoding import Facts, inspect_video, read_frames
 from harness.media.frames import as_picture, check_size, checked, describe, spread, store_frames
 from harness.media.pixels import rescale_image_size
 from harness.media.video import store_video
 
 
-def clip_preparer(folder: Path, quirks: set[str]) -> Callable[[Clip, int | None, float], Path]:
-    """For a clip, a frame count and a size factor: the stored video. Files add to `quirks`."""
+def clip_preparer(
+    folder: Path, quirks: set[str], most: Callable[[Facts], float]
+) -> Callable[[Clip, int | None, float], Path]:
+    """For a clip, a frame count and a size factor: the stored video. Files add to `quirks`.
+
+    `most` tells how many frames of a file an engine may pick.
+    """
 
     @functools.cache
     def prepare(clip: Clip, count: int | None, factor: float) -> Path:
@@ -36,9 +41,7 @@ def clip_preparer(folder: Path, quirks: set[str]) -> Callable[[Clip, int | None,
         quirks.update(facts.quirks)
         size = 3 * facts.width * facts.height
         if count is None:
-            # The most that vLLM's loaders take by default, which is 32 frames or 2 a second.
-            most = min(facts.frames, max(32, 2 * facts.frames / facts.fps), 768)
-            check_size(most * size, f"Sampled by the engines, video {clip.name}")
+            check_size(most(facts) * size, f"Sampled by the engines, video {clip.name}")
             return store_video(source, folder)
         indices = spread(facts.frames, count)
         check_size(len(indices) * size * factor * factor, f"Video {clip.name}")

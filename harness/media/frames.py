@@ -19,7 +19,7 @@ from harness.core.files import store
 from harness.media.pixels import normalise
 
 SUFFIX = ".frames"
-MAX_FRAME_BYTES = 2 << 30
+MAX_FRAME_BYTES = 1 << 30
 """Of the frames that one side holds of one video, as 8-bit RGB."""
 
 _FORMS = "Give a path, an asset, an array of frames, a list of Pillow images, or (frames, metadata)."
@@ -77,7 +77,7 @@ def checked(video: Any) -> tuple[Any, dict[str, Any] | None]:
 def check_size(size: float, label: str) -> None:
     if size > MAX_FRAME_BYTES:
         raise InputError(
-            f"{label} comes to {size / 2**30:.3g} GiB of frames, and the limit is {MAX_FRAME_BYTES >> 30}. "
+            f"{label} comes to {size / 2**30:.3g} GiB of frames, and the limit is {MAX_FRAME_BYTES >> 30} GiB. "
             "Take fewer with --frame-counts, or smaller ones with --size-factors."
         )
 

@@ -19,6 +19,8 @@ from harness.media.base import Medium
 from harness.media.decoding import inspect_video, read_frames
 from harness.media.image import thumbnail
 
+VLLM_FRAMES, VLLM_FPS, VLLM_MOST_FRAMES = 32, 2, 768
+"""By default, vLLM's loaders take a number of frames, or else some a second up to a limit."""
 PROBE_FRAMES = 4
 SHEET_SIDE = 240
 

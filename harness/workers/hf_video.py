@@ -5,6 +5,7 @@ Its own decoder, torchcodec, needs the system's FFmpeg. PyAV brings one, so it d
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,9 +18,7 @@ from harness.core.errors import InputError
 from harness.core.trace import Picked, Request
 from harness.media.decoding import inspect_video, read_frames
 from harness.media.frames import check_size, is_frames, spread
-
-VLLM_FRAMES, VLLM_QWEN2_FPS = 32, 2
-"""What vLLM's loaders take by default."""
+from harness.media.video import VLLM_FPS, VLLM_FRAMES
 
 
 def sampling_options(request: Request, processor_args: Mapping[str, Any], options: dict[str, Any]) -> None:
@@ -89,7 +88,7 @@ def _as_vllm(video_processor: Any, metadata: Any, given: Mapping[str, Any]) -> A
     total = metadata.total_num_frames
     if type(video_processor).__name__ == "Qwen2VLVideoProcessor" and total > 1:
         limits = {name: given[name] for name in ("min_frames", "max_frames") if name in given}
-        return video_processor.sample_frames(metadata, fps=given.get("fps", VLLM_QWEN2_FPS), **limits)
+        return video_processor.sample_frames(metadata, fps=given.get("fps", VLLM_FPS), **limits)
     limits = {
         "num_frames": given.get("num_frames", VLLM_FRAMES),
         "fps": given.get("fps", 0) * metadata.duration,
@@ -106,12 +105,19 @@ def _read(path: str, sample: Any, pick: Picked) -> tuple[np.ndarray, Any]:
         metadata = VideoMetadata(facts.frames, facts.fps, facts.width, facts.height, duration, "pyav")
         # Qwen2-VL's arithmetic in float32 can give one past the end.
         indices = [min(int(index), facts.frames - 1) for index in sample(metadata=metadata)]
-        check_size(len(indices) * 3 * facts.width * facts.height, "What Transformers picks")
-        frames = np.empty((len(indices), facts.height, facts.width, 3), np.uint8)
-        for at, frame in zip(np.argsort(indices), read_frames(path, sorted(indices)), strict=True):
-            frames[at] = frame
+        frames = _decoded(path, tuple(indices))
     except InputError as error:
         raise RuntimeError(str(error)) from None  # It is our limit, and no refusal by Transformers.
     metadata.frames_indices = indices
     pick.update(Picked(indices=indices, total=facts.frames, fps=facts.fps))
     return frames, metadata
+
+
+@functools.lru_cache(maxsize=1)  # A check prepares a case several times, and a long file is slow to decode.
+def _decoded(path: str, indices: tuple[int, ...]) -> np.ndarray:
+    facts = inspect_video(path)
+    check_size(len(indices) * 3 * facts.width * facts.height, "What Transformers picks")
+    frames = np.empty((len(indices), facts.height, facts.width, 3), np.uint8)
+    for at, frame in zip(np.argsort(indices), read_frames(path, sorted(indices)), strict=True):
+        frames[at] = frame
+    return frames

@@ -134,6 +134,7 @@ def test_a_file_too_large_to_sample_still_gives_a_few_frames_in_little_memory(pl
     monkeypatch.setattr(frames, "MAX_FRAME_BYTES", whole // 20)
     with pytest.raises(InputError, match="--frame-counts"):
         plan(videos=path)
+    assert plan({"model_type": "llava_onevision", "vision_config": {}}, videos=path).jobs
     tracemalloc.start()
     try:
         [job] = plan(videos=path, frame_counts=[4]).jobs
