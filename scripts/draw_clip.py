@@ -12,9 +12,9 @@ from pathlib import Path
 import av
 from PIL import Image, ImageDraw, ImageFont
 
-WIDTH, HEIGHT, FRAMES, FPS = 256, 192, 48, 12
-FINE = 3
-"""It is drawn this many times as large, and scaled down for smooth edges."""
+WIDTH, HEIGHT, FRAMES, FPS = 256, 192, 48, 16
+FINE, SIZE = 5, (640, 480)
+"""It is drawn `FINE` times as large as its coordinates, and scaled down to `SIZE` for smooth edges."""
 SKIN, PAGES = "#f2c29b", ("#e5484d", "#3e8ed0", "#46a758", "#f5a623")
 
 
@@ -52,13 +52,13 @@ def draw(number: int) -> Image.Image:
 
     oval(14 + 228 * time, 176 - 14 * abs(math.sin(11 * time)), 11, 11, "#d6336c")
     pen.text((6 * FINE, 4 * FINE), str(number), "#1d3557", ImageFont.load_default(20 * FINE))
-    return image.resize((WIDTH, HEIGHT), Image.Resampling.LANCZOS)
+    return image.resize(SIZE, Image.Resampling.LANCZOS)
 
 
 def main() -> None:
     with av.open(Path(__file__).parent.parent / "assets" / "baby_reading.mp4", "w") as container:
-        stream = container.add_stream("libx264rgb", FPS, {"crf": "24", "threads": "1"})
-        stream.width, stream.height, stream.pix_fmt = WIDTH, HEIGHT, "rgb24"
+        stream = container.add_stream("libx264rgb", FPS, {"crf": "28", "threads": "1"})
+        stream.width, stream.height, stream.pix_fmt = *SIZE, "rgb24"
         for number in range(FRAMES):
             container.mux(stream.encode(av.VideoFrame.from_image(draw(number))))
         container.mux(stream.encode())

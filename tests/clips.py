@@ -1,10 +1,10 @@
 """Video files of the kinds that people have, written with PyAV."""
 
 from fractions import Fraction
+from functools import cache
 
 import av
 import numpy as np
-from PIL import Image
 
 from harness.cases.assets import VIDEO_ASSETS
 
@@ -27,6 +27,11 @@ KINDS = {
 }
 
 
+@cache
+def small_frames():
+    return [image.reduce(4) for image in VIDEO_ASSETS[0].pil_images]
+
+
 def write_clip(
     path,
     count=40,
@@ -41,7 +46,7 @@ def write_clip(
     **muxing,
 ):
     """The built-in clip, repeated as needed. If `varying`, the second half is at a third of the rate."""
-    frames = [image.resize(size, Image.Resampling.BILINEAR) for image in VIDEO_ASSETS[0].pil_images[:count]]
+    frames = [image.resize(size) for image in small_frames()[:count]]
     with av.open(str(path), "w", container_options=muxing) as container:
         stream = container.add_stream(codec, fps, {"preset": "veryfast", "cpu-used": "8"})
         (stream.width, stream.height), stream.pix_fmt = size, pixels

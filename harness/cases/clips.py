@@ -15,7 +15,7 @@ from harness.core.errors import InputError
 from harness.media.decoding import inspect_video
 from harness.media.frames import checked
 
-SCALED_FRAMES = 8
+SCALED_FRAMES = 4
 """A file cannot be scaled, so at a size factor both sides get this many of its frames."""
 
 
@@ -82,15 +82,16 @@ def edge_clips() -> Iterator[Case]:
     clip, sign = default_clip(), IMAGE_ASSETS[0].picture
     whole = Case("video", (Turn("user", VIDEO_MARK),), videos=(clip,), is_extra=True)
     yield whole
-    # Many models take frames in pairs. Smaller sizes would meet the fault of Transformers in docs/video.md.
-    for count, factor in ((1, 0.3), (5, 0.9), (8, 1.0)):
+    # Many models take frames in pairs.
+    for count, factor in ((1, 0.1), (5, 0.3), (8, 0.5)):
         yield from swept(whole, [count], [factor])
-    small = replace(whole, frame_count=4, size_factor=0.5)
+    small = replace(whole, frame_count=4, size_factor=0.25)
     turns = (Turn("user", f"{IMAGE_MARK}Is that also in this?{VIDEO_MARK}Say why."),)
     yield replace(small, name="an image and a video", turns=turns, images=(sign,))
     turns = (Turn("user", f"First:{VIDEO_MARK}Second:{VIDEO_MARK}How do they differ?"),)
-    frames, metadata = VIDEO_ASSETS[0].np_ndarrays, VIDEO_ASSETS[0].metadata
-    backwards = Clip("the clip backwards", (frames[::-1], metadata))
+    some = replace(VIDEO_ASSETS[0], num_frames=4)
+    metadata = {**some.metadata, "total_num_frames": VIDEO_ASSETS[0].metadata["total_num_frames"]}
+    backwards = Clip("the clip backwards", (some.np_ndarrays[::-1], metadata))
     yield replace(small, name="two videos", turns=turns, videos=(clip, backwards))
     yield replace(small, name="video split across steps", schedule="split")
     yield replace(small, name="video forwards", schedule="warm")

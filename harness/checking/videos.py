@@ -75,6 +75,21 @@ def most_picked(family: Family, engine_args: Mapping[str, Any], facts: Facts) ->
     return min(facts.frames, max(count if count > 0 else facts.frames, min(by_rate, VLLM_MOST_FRAMES)))
 
 
+def kept_apart(jobs: list[Job], family: Family, notes: list[str]) -> list[Job]:
+    """The jobs, with no batch of videos that is known to crash vLLM."""
+    batched = [path for job in jobs if job.schedule == "batch" for path in job.request.videos]
+    if (
+        family.batches_videos
+        or len({count_frames(path) if is_frames(path) else path for path in batched}) < 2
+    ):
+        return jobs
+    notes.append(
+        f"vLLM 0.32.0 crashes on a batch of {family.name} whose videos have different numbers of frames, so "
+        "each case with video ran alone. Videos with one --frame-counts value do share a batch."
+    )
+    return [replace(j, schedule="alone") if j.request.videos and j.schedule == "batch" else j for j in jobs]
+
+
 def as_served(jobs: list[Job], folder: Path, notes: list[str]) -> list[Job]:
     """A request to a server can bring exact frames, but not their times. It takes them as one a second."""
 

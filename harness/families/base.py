@@ -51,6 +51,8 @@ class Family:
     takes_audio: ClassVar[bool] = False
     vllm_lacks_video: ClassVar[bool] = False
     """Its checkpoints may take video, and vLLM's implementation takes only images."""
+    batches_videos: ClassVar[bool] = True
+    """False if vLLM crashes on a batch whose videos have different numbers of frames."""
     takes_conversations: ClassVar[bool] = True
     """False where a prompt is one task or instruction, so that suites leave out turns and free text."""
     skip_special_tokens: ClassVar[bool] = True

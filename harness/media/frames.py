@@ -77,7 +77,7 @@ def checked(video: Any) -> tuple[Any, dict[str, Any] | None]:
 def check_size(size: float, label: str) -> None:
     if size > MAX_FRAME_BYTES:
         raise InputError(
-            f"{label} comes to {size / 2**30:.3g} GiB of frames, and the limit is {MAX_FRAME_BYTES >> 30} GiB. "
+            f"{label} comes to {size / 2**30:.3g} GiB of frames, and {MAX_FRAME_BYTES >> 30} is the limit. "
             "Take fewer with --frame-counts, or smaller ones with --size-factors."
         )
 

@@ -60,7 +60,12 @@ def picking(llm: Any, paths: Sequence[str]) -> Iterator[list[Picked]]:
 
     watched.__signature__ = inspect.signature(fetch)  # type: ignore[attr-defined]
     with mock.patch.object(_connector(), "fetch_video", watched):
-        yield picks
+        try:
+            yield picks
+        except Exception as error:
+            if any(pick.get("indices") == [] for pick in picks):
+                raise ValueError("vLLM's video loader read no frames from the file") from error
+            raise
 
 
 def with_steps(picks: list[Picked], rendered: vllm_api.Rendered) -> list[Picked] | None:

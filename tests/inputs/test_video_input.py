@@ -51,7 +51,7 @@ def read(tmp_path):
 
 def test_the_asset_has_the_shape_of_vllms():
     some = VideoAsset("baby_reading", num_frames=3)
-    assert CLIP.np_ndarrays.shape == (48, 192, 256, 3)
+    assert CLIP.np_ndarrays.shape == (48, 480, 640, 3)
     assert len({frame.tobytes() for frame in CLIP.np_ndarrays}) == 48
     assert np.array_equal(np.stack(some.pil_images), CLIP.np_ndarrays[[0, 23, 47]])
     assert (some.metadata["frames_indices"], some.metadata["do_sample_frames"]) == ([0, 23, 47], False)
@@ -86,7 +86,7 @@ def test_each_kind_of_file_is_read_as_a_viewer_shows_it(name, tmp_path):
         "varying" in kind,
         "sound" in kind,
     )
-    expected = CLIP.pil_images[kind["count"] - 1].resize(kind.get("size", (128, 96)))
+    expected = clips.small_frames()[kind["count"] - 1].resize(kind.get("size", (128, 96)))
     expected = expected.rotate(kind.get("rotation", 0), expand=True)
     assert (facts.width, facts.height) == expected.size
     assert np.abs(last - np.asarray(expected, int)).mean() < (24 if name.endswith("gif") else 6)
@@ -152,11 +152,22 @@ def test_a_missing_pyav_is_named(plan, monkeypatch):
 
 def test_sweeps_give_the_same_frames_to_both_and_leave_a_whole_file_alone(plan):
     small, whole = plan(videos=CLIP, size_factors=[0.5, 1]).jobs
-    assert (small.name, whole.name) == ("baby_reading, 8 frames x0.5", "baby_reading x1")
-    assert VIDEO.load(small.request.videos[0])[0].shape == (8, 96, 128, 3)
+    assert (small.name, whole.name) == ("baby_reading, 4 frames x0.5", "baby_reading x1")
+    assert VIDEO.load(small.request.videos[0])[0].shape == (4, 240, 320, 3)
     assert whole.request.videos[0].endswith(".mp4")
-    counts = [len(VIDEO.load(job.request.videos[0])[0]) for job in plan(frame_counts=[1, 5, 99]).jobs]
+    counts = [
+        len(VIDEO.load(job.request.videos[0])[0])
+        for job in plan(frame_counts=[1, 5, 99], size_factors=[0.1]).jobs
+    ]
     assert counts == [1, 5, 48]
+
+
+def test_onevisions_videos_share_a_batch_only_if_they_have_as_many_frames(plan):
+    for counts, schedule in (([4], "batch"), ([2, 4], "alone")):
+        config = {"model_type": "llava_onevision", "vision_config": {}}
+        made = plan(config, frame_counts=counts, size_factors=[0.1, 0.2])
+        assert {job.schedule for job in made.jobs} == {schedule}
+        assert ("crashes on a batch" in str(made.notes)) == (schedule == "alone")
 
 
 def test_one_videos_frames_may_stand_for_the_list(plan):

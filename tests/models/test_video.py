@@ -24,7 +24,7 @@ def causes(result):
 def test_a_healthy_model_passes_and_is_told_how_frames_were_picked(parity, find_model):
     result = parity.check(find_model(QWEN2), videos=[CLIP, CLIP.pil_images[::16]], max_tokens=8)
     assert result.stages["pixels"].checked == 2
-    assert result.cases[0].note.startswith("Both sides took 8 of 48 frames: 0 (0.00 s), 6 (0.50 s)")
+    assert result.cases[0].note.startswith("Both sides took 6 of 48 frames: 0 (0.00 s), 8 (0.50 s)")
     assert any("Transformers takes all 48 frames" in note for note in result.notes)
     assert all(case.thumbnails for case in result.cases)
 
@@ -32,8 +32,8 @@ def test_a_healthy_model_passes_and_is_told_how_frames_were_picked(parity, find_
 def test_frames_one_off_are_named_and_pictured(models):
     result = VIDEO_FAULTS[0].check(models, max_tokens=4)
     assert result.stage == "pixels"
-    assert "reference: 8 of 48 frames: 0 (0.00 s), 6 (0.50 s)" in result.findings[0].message
-    assert "candidate: 8 of 48 frames: 1 (0.08 s), 7 (0.58 s)" in result.findings[0].message
+    assert "reference: 6 of 48 frames: 0 (0.00 s), 8 (0.50 s)" in result.findings[0].message
+    assert "candidate: 6 of 48 frames: 1 (0.06 s), 9 (0.56 s)" in result.findings[0].message
     assert result.cases[0].pixel_views.keys() == {"reference", "candidate", "difference"}
 
 
@@ -48,18 +48,18 @@ def test_each_fault_is_found_where_it_is(fault, models):
 @extended
 @pytest.mark.parametrize("model", [ONEVISION, QWEN2_5, QWEN3, "tiny internvl"])
 def test_the_suites_videos_pass(parity, find_model, model):
-    only = ["video", "video, 5 frames x0.9", "an image and a video", "two videos", "video split across steps"]
+    only = ["video", "video, 5 frames x0.3", "an image and a video", "two videos", "video split across steps"]
     result = parity.check(find_model(model), suite="edge", only=only, max_tokens=8)
     assert result.stages["pixels"].checked == len(only)
 
 
 @extended
-def test_files_as_people_have_them_agree_unless_vllm_miscounts_their_frames(find_model, tmp_path):
+def test_files_as_people_have_them_agree_unless_vllm_reads_no_frames(find_model, tmp_path):
     files = [clips.write_clip(tmp_path / name, **kind) for name, kind in clips.KINDS.items()]
     result = harness.check(find_model(ONEVISION), videos=files, inputs_only=True)
     differing = [file.name for file, case in zip(files, result.cases, strict=True) if case.stage]
-    assert (result.verdict, differing) == ("different", ["varying.webm", "ntsc.mkv"])
-    assert "The reference counts 100 frames in the file and the candidate 102" in causes(result)
+    assert (result.verdict, differing) == ("different", ["one-frame.mp4", "broadcast.ts"])
+    assert all("read no frames" in finding.message for finding in result.findings), result
 
 
 @extended
@@ -89,7 +89,7 @@ def number_text_as_transformers_does(model):
 
 @extended
 def test_a_long_narrow_video_differs_only_by_the_cause_that_is_named(find_model):
-    options = {"videos": CLIP, "size_factors": [0.25], "max_tokens": 8}
+    options = {"frame_counts": [8], "size_factors": [0.1], "max_tokens": 8}
     result = harness.check(model := find_model(QWEN2), **options)
     assert result.stage == "model"
     assert "more steps in time than patches across" in causes(result)

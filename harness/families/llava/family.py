@@ -151,6 +151,7 @@ class LlavaOnevision(LlavaNext):
 
     name = "llava-onevision"
     recipe_takes_several = False
+    batches_videos = False
     model_types = ("llava_onevision",)
     tiny_writer = "harness.families.llava.tiny:write_llava_onevision"
 
