@@ -30,6 +30,7 @@ _FILES = {
     "coffee": "coffee.png",
     "rocket": "rocket.jpg",
 }
+_CLIPS = ("mary_had_lamb", "winning_call")
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,25 @@ class VideoAsset:
         return describe(indices, facts.frames, facts.fps) | taken
 
 
-_Asset = TypeVar("_Asset", ImageAsset, VideoAsset)
+@dataclass(frozen=True)
+class AudioAsset:
+    """Our synthesised speech, under the names that vLLM's tests know. The second is its later half."""
+
+    name: str
+
+    def __post_init__(self) -> None:
+        if self.name not in _CLIPS:
+            raise InputError(f"There is no audio asset {self.name!r}. Choose from: {', '.join(_CLIPS)}.")
+
+    @property
+    def audio_and_sample_rate(self) -> tuple[np.ndarray, int]:
+        from harness.media.audio import load_audio
+
+        samples, rate = load_audio(SPEECH)
+        return samples[0 if self.name == _CLIPS[0] else len(samples) // 2 :], rate
+
+
+_Asset = TypeVar("_Asset", ImageAsset, VideoAsset, AudioAsset)
 
 
 class _Assets(list[_Asset]):
@@ -126,10 +145,18 @@ class VideoTestAssets(_Assets[VideoAsset]):
         super().__init__([VideoAsset("baby_reading")])
 
 
+class AudioTestAssets(_Assets[AudioAsset]):
+    """`mary_had_lamb`, then `winning_call`."""
+
+    def __init__(self) -> None:
+        super().__init__(map(AudioAsset, _CLIPS))
+
+
 _ImageAssets = ImageTestAssets
 
 IMAGE_ASSETS = ImageTestAssets()
 VIDEO_ASSETS = VideoTestAssets()
+AUDIO_ASSETS = AudioTestAssets()
 PAGE = ImageAsset("page")
 PHOTOS = (ImageAsset("cat"), ImageAsset("coffee"), ImageAsset("rocket"))
 SPEECH = _FOLDER / "speech.wav"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import base64
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from harness.core.errors import EngineError, InputError
 from harness.core.job import Job
@@ -24,6 +25,7 @@ from harness.engines.capacity import DTYPE_BYTES, GIB, ROOMY_VIDEOS, Capacity, r
 from harness.engines.pool import Memory, shared_pool
 from harness.engines.process import Launcher, Worker, WorkerError
 from harness.environments import Environment, resolve_environment, validate_where
+from harness.workers import pickles
 
 SECONDS_TO_SHUT_DOWN = 20
 CRASHES_IN_A_ROW = 4
@@ -48,6 +50,11 @@ class LocalEngine(Engine):
     @cached_property
     def environment(self) -> Environment:
         return resolve_environment(self.backend, self.where, say)
+
+    @property
+    def search_path(self) -> list[str]:
+        """Where its worker may look for a test's modules. Another Python must not see this one's packages."""
+        return list(sys.path) if str(self.environment.python) == sys.executable else []
 
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
         self._key(side)
@@ -124,6 +131,7 @@ class LocalSession(Session):
         self.engine, self.capacity = engine, Capacity()
         self.worker: Worker | None = None
         self.loading = False
+        self._variables = dict(os.environ)
         self._taken: Footprint = {}
         self._described: dict[str, Any] | None = None
 
@@ -141,7 +149,7 @@ class LocalSession(Session):
     def setup(self) -> Setup:
         if self._described is None:
             self.start()
-        arguments = {"engine": self.side.engine_args, "processor": self.side.processor_args}
+        arguments = {"engine": pickles.shown(self.side.engine_args), "processor": self.side.processor_args}
         arguments["adapter"] = {adapter.name: adapter.identity for adapter in self.side.checkpoint.adapters}
         return Setup(
             **(self._described or {}),
@@ -214,26 +222,23 @@ class LocalSession(Session):
         return Capture(values, modules, found["settings"], Trace.from_json(found["trace"]))
 
     def apply_model(self, function: Callable[[Any], Any]) -> list[Any]:
-        import cloudpickle
+        pickled, search_path = pickles.dumps(function, [function]), self.engine.search_path
+        self.hand_over()
+        return pickles.loads(_value(self._stream("apply_model", function=pickled, search_path=search_path)))
 
-        # The worker may be unable to import a test's module, so its functions travel whole.
-        module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", None) or "")
-        by_value = module is not None and "site-packages" not in (getattr(module, "__file__", None) or "")
-        if by_value:
-            cloudpickle.register_pickle_by_value(module)
-        try:
-            pickled = base64.b64encode(cloudpickle.dumps(function)).decode()
-        finally:
-            if by_value:
-                cloudpickle.unregister_pickle_by_value(module)
+    def hand_over(self) -> None:
+        """A test is about to change it."""
         if self.side.checkpoint.takes_video and self.side.family.has_place_for_video():
             # Once it is patched, it cannot be started again for a case with video.
             self._resize(replace(self.capacity, videos=max(ROOMY_VIDEOS, self.capacity.videos)))
         self.start()
         self.patched = True
-        search_path = sys.path if str(self.engine.environment.python) == sys.executable else []
-        results = _value(self._stream("apply_model", function=pickled, search_path=search_path))
-        return cloudpickle.loads(base64.b64decode(results))
+
+    def remote(self, message: str, resets: bool) -> dict[str, Any]:
+        """Pass a message of `harness.workers.remote`, after resetting the caches if asked to."""
+        return _value(
+            self._stream("remote", message=message, search_path=self.engine.search_path, resets=resets)
+        )
 
     def _begin(self) -> Worker:
         engine, pool = self.engine, shared_pool()
@@ -243,7 +248,9 @@ class LocalSession(Session):
         arguments = engine.load_arguments(self.side, self.capacity) | engine.placement(
             self._taken, pool.memory()
         )
-        self.worker, self.loading = Worker(engine.warm_up(), engine.title), True
+        # A later start is under the variables of the first, which a test may have taken back by then.
+        with mock.patch.dict(os.environ, self._variables, clear=True):
+            self.worker, self.loading = Worker(engine.warm_up(), engine.title), True
         self.worker.send("load", self.side.timeout, **arguments)
         return self.worker
 

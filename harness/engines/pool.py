@@ -54,6 +54,7 @@ class Pool:
         self._idle: list[tuple[str, Any]] = []
         self._leased: list[Tenant] = []
         self._launchers: dict[str, Launcher] = {}
+        self._inherited: list[Any] = []
 
     @contextmanager
     def lease(self, key: str, environment: Environment, fresh: _T) -> Iterator[_T]:
@@ -68,7 +69,7 @@ class Pool:
         try:
             yield engine
         finally:
-            self._leased.remove(engine)
+            self._leased = [other for other in self._leased if other is not engine]
             if engine.patched or engine.worker is None or engine.loading:
                 engine.stop()
             else:
@@ -125,6 +126,11 @@ class Pool:
         while self._idle:
             self._idle.pop()[1].stop()
 
+    def disown(self) -> None:
+        """In a forked child. The parent's engines are not the child's to use, change or stop."""
+        self._inherited = [self._inherited, self._idle, self._launchers]  # Dropped, they would warn.
+        self._idle, self._leased, self._launchers = [], [], {}
+
     def close(self) -> None:
         self.stop_idle()
         for engine in self._leased:
@@ -152,4 +158,8 @@ def shared_pool() -> Pool:
     scratch_folder()  # First, so that it is removed after the workers that write to it have ended.
     pool = Pool()
     atexit.register(pool.close)
+    # vLLM's tests fork. A child could not stop an idle engine of ours to make room on a GPU.
+    os.register_at_fork(
+        before=lambda: pool.stop_idle() if has_nvidia_gpu() else None, after_in_child=pool.disown
+    )
     return pool

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -38,6 +38,9 @@ if __name__ == "__main__":
 
 
 class WorkerError(EngineError):
+    kinds: Sequence[str] = ()
+    """The classes of the error that the engine raised, if it raised one."""
+
     def __init__(self, cause: str, log: Path, *, needs: int | None = None, hung: bool = False) -> None:
         if _is_full(log.parent):
             cause += f" The disk that holds {log.parent} is full: free some space."
@@ -173,7 +176,11 @@ class Worker:
                 raise self._death()
             message = json.loads(line)
             if "error" in message:
-                raise WorkerError(f"{self.name} failed: {message['error']}", self.log, needs=message["needs"])
+                error = WorkerError(
+                    f"{self.name} failed: {message['error']}", self.log, needs=message["needs"]
+                )
+                error.kinds = message["kinds"]
+                raise error
             if "done" in message:
                 return message["done"]
             yield message["item"]

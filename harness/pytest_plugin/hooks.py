@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +12,10 @@ import pytest
 
 from harness.core.errors import InputError
 from harness.core.options import FLAGS, given_options
+from harness.vllm_compat.pytest_run import STRICT_VARIABLE, pytest_options
 
 if TYPE_CHECKING:
-    from harness.cases.assets import ImageTestAssets
+    from harness.cases.assets import AudioTestAssets, ImageTestAssets, VideoTestAssets
     from harness.pytest_plugin.fixture import Parity
     from harness.vllm_compat.hf import HfRunner
     from harness.vllm_compat.vllm import VllmRunner
@@ -42,6 +43,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--parity-shard",
         metavar="I/N",
         help="Run the Ith of N shares of the tests, split by model. I counts from 1.",
+    )
+    add(
+        "--parity-strict",
+        action="store_true",
+        help="Also give the full check to whatever a vllm_runner generates greedily.",
     )
     add("--parity-known", metavar="FILE", help="With -m survey: differences that do not fail, or `default`.")
     add("--parity-variants", action="store_true", help="With -m survey: also check each config's variants.")
@@ -109,12 +115,29 @@ def pytest_configure(config: pytest.Config) -> None:
             validate(config.stash[OPTIONS], {} if hasattr(config, "workerinput") else files)
         except InputError as error:
             raise pytest.UsageError(str(error)) from None
+    _tell_runners(config)
     if hasattr(config, "workerinput"):
         config.option.loadgroup |= config.workerinput.get("parity_groups", False)
     else:
         from harness.pytest_plugin.summary import Summary
 
         config.pluginmanager.register(Summary(config), "vllm-parity-summary")
+
+
+def _tell_runners(config: pytest.Config) -> None:
+    """Not through a fixture, since a conftest may have its own that gives our classes, as vLLM's does."""
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    # This run may have been started by a test of another.
+    patch.delenv(STRICT_VARIABLE, raising=False)
+    for name in list(pytest_options):
+        patch.delitem(pytest_options, name)
+    for name, value in config.stash[OPTIONS].items():
+        patch.setitem(pytest_options, name, value)
+    if config.getoption("parity_strict"):
+        from harness.pytest_plugin.strict import Strict
+
+        config.pluginmanager.register(Strict(patch, RESULTS), "vllm-parity-strict")
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -187,16 +210,7 @@ def parity(request: pytest.FixtureRequest) -> Parity:
 
 
 @pytest.fixture(scope="session")
-def _parity_runner_options(request: pytest.FixtureRequest) -> Iterator[None]:
-    from harness.vllm_compat.base import pytest_options
-
-    pytest_options.update(request.config.stash[OPTIONS])
-    yield
-    pytest_options.clear()
-
-
-@pytest.fixture(scope="session")
-def hf_runner(_parity_runner_options: None) -> type[HfRunner]:
+def hf_runner() -> type[HfRunner]:
     """Use it as `with hf_runner(model) as hf_model:`."""
     from harness.vllm_compat.hf import HfRunner
 
@@ -204,7 +218,7 @@ def hf_runner(_parity_runner_options: None) -> type[HfRunner]:
 
 
 @pytest.fixture(scope="session")
-def vllm_runner(_parity_runner_options: None) -> type[VllmRunner]:
+def vllm_runner() -> type[VllmRunner]:
     """Use it as `with vllm_runner(model) as vllm_model:`."""
     from harness.vllm_compat.vllm import VllmRunner
 
@@ -217,6 +231,22 @@ def image_assets() -> ImageTestAssets:
     from harness.cases.assets import IMAGE_ASSETS
 
     return IMAGE_ASSETS
+
+
+@pytest.fixture(scope="session")
+def video_assets() -> VideoTestAssets:
+    """baby_reading."""
+    from harness.cases.assets import VIDEO_ASSETS
+
+    return VIDEO_ASSETS
+
+
+@pytest.fixture(scope="session")
+def audio_assets() -> AudioTestAssets:
+    """mary_had_lamb, then winning_call."""
+    from harness.cases.assets import AUDIO_ASSETS
+
+    return AUDIO_ASSETS
 
 
 @pytest.fixture

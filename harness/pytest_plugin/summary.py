@@ -13,6 +13,10 @@ import pytest
 
 WORST_FIRST = ("error", "different", "equivalent")
 JOB_SUMMARY_CHARACTERS = 200_000
+NOTHING_CHECKED = (
+    "--parity-strict checked nothing, so the run fails. It checks what harness.VllmRunner generates "
+    "greedily. If a conftest has a runner of its own, end it with: from harness import HfRunner, VllmRunner"
+)
 
 
 class Summary:
@@ -20,6 +24,9 @@ class Summary:
         self._files = {name: config.getoption(f"parity_{name}") for name in ("json", "html")}
         self._entries: list[dict[str, Any]] = []
         self._lines: list[str] = []
+        self._is_strict = config.getoption("parity_strict") and not config.getoption("collectonly")
+        self._unchecked: list[dict[str, str]] = []
+        self._strict_checks = 0
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         """CI cancels a job with SIGTERM. Treated as Ctrl-C, it leaves time to save the finished results."""
@@ -33,10 +40,17 @@ class Summary:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._entries += map(json.loads, getattr(report, "parity_results", ()))
+        self._unchecked += getattr(report, "parity_unchecked", ())
+        self._strict_checks += getattr(report, "parity_strict_checks", 0)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         # Workers finish in any order, and the files must not depend on it.
         self._entries.sort(key=lambda entry: entry["test"])
+        self._unchecked.sort(key=lambda entry: entry["test"])
+        self._lines += [f"Not checked: {entry['what']} ({entry['test']})" for entry in self._unchecked]
+        if self._is_strict and not self._strict_checks:
+            self._lines.append(NOTHING_CHECKED)
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         try:
             self._write_files(passed=session.exitstatus == pytest.ExitCode.OK)
             if self._entries and (path := os.environ.get("GITHUB_STEP_SUMMARY")):
@@ -82,6 +96,7 @@ class Summary:
                 for case in result["cases"]
             ]
             run = {"format": FORMAT, "verdict": verdict, "stage": stage, "cases": cases, "results": results}
+            run |= {"unchecked": self._unchecked} if self._is_strict else {}
             write_atomic(Path(path), json.dumps(run).encode())
             self._lines.append(f"JSON: {path}")
         if path := self._files["html"]:
@@ -93,5 +108,6 @@ class Summary:
 
         entries = sorted(self._entries, key=lambda entry: WORST_FIRST.index(entry["verdict"]))
         body = "\n\n".join(f"{entry['test']}\n{entry['text']}" for entry in entries)[:JOB_SUMMARY_CHARACTERS]
+        body += "".join(f"\n\n{line}" for line in self._lines[:100] if line.startswith("Not checked"))
         with path.open("a", encoding="utf-8") as file:
             file.write(f"## vllm-parity: {self._counts()}\n\n{fenced(body)}\n")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -19,29 +19,34 @@ from harness.engines.lent import LentEngine
 from harness.engines.registry import find_engine
 from harness.engines.scratch import scratch_folder, spool
 from harness.families import Family
-from harness.media import MEDIA
-
-pytest_options: dict[str, Any] = {}
-"""The `--parity-...` options of the pytest run that is under way. They win over a test's own arguments."""
+from harness.vllm_compat.prompts import Input, as_inputs, as_request
+from harness.vllm_compat.proxy import engine_error
+from harness.vllm_compat.pytest_run import pytest_options
 
 
 class Runner:
-    def __init__(self, model: str | Path, **options: Any) -> None:
+    def __init__(self, model: str, **options: Any) -> None:
+        self.model_name = model
         self._stack = ExitStack()
         # A runner that is used with no `with` gives its engine back when it is dropped.
         self._close = weakref.finalize(self, self._stack.close)
-        self._options = Options(str(model), **overridden(options, pytest_options))
-        self._family, self._candidate_family = find_families(self._options)
+        self._options = Options(model, **overridden(options, pytest_options))
         self._session: Session | None = None
+
+    def _find_families(self, needs_weights: bool = True) -> None:
+        self._family, self._candidate_family = find_families(self._options, needs_weights)
 
     @property
     def _engine(self) -> Engine | None:
         """What a check takes when it is given this runner as a side."""
         return LentEngine(self._session) if self._session else None
 
-    def _side(self, engine: Any, family: Family) -> Side:
+    def _live(self, engine: Any) -> Engine:
+        return require_live(find_engine(engine, scratch_folder()))
+
+    def _side(self, engine: Any, family: Family, options: Options | None = None) -> Side:
         dtype = default_dtype(self._options, self._candidate_family)
-        return make_side(require_live(find_engine(engine, scratch_folder())), family, dtype, self._options)
+        return make_side(self._live(engine), family, dtype, options or self._options)
 
     def _start(self, side: Side) -> Session:
         return self._stack.enter_context(side.engine.start(side))
@@ -53,31 +58,19 @@ class Runner:
         self._session = None
         self._close()
 
-    def _run(self, prompts: Sequence[Any], given: tuple[Any, Any, Any], **fields: Any) -> list[Trace]:
-        media = dict(zip(("image", "video", "audio"), given, strict=True))
+    def _inputs(self, prompts: Sequence[Any], images: Any, videos: Any, audios: Any) -> list[Input]:
         if not self._close.alive:
             raise InputError("This runner is closed. Use it inside its `with` block.")
-        if isinstance(prompts, str):
-            raise InputError("The prompts are one string. Give a list of them.")
-        if media.pop("video", None) is not None:
-            raise InputError("Video is not supported. Give images or audio.")
-        for name, items in media.items():
-            if items is not None and len(items) != len(prompts):
-                raise InputError(
-                    f"There are {len(prompts)} prompts and {len(items)} entries of {name}. Give one each."
-                )
+        return as_inputs(prompts, images, videos, audios, self._options.raw_images)
+
+    def _run(self, inputs: Sequence[Input], **fields: Any) -> list[Trace]:
+        """Run the prompts as requests, which is what any engine takes."""
         with spool() as folder:
-            requests = [
-                self._request(
-                    prompt, {name: items[at] for name, items in media.items() if items}, folder, fields
-                )
-                for at, prompt in enumerate(prompts)
-            ]
-            traces = self._generate(requests)
+            traces = self._generate([self._request(one, folder, fields) for one in inputs])
         for number, trace in enumerate(traces):
             if not trace.ran:
-                why = trace.refusal or trace.failure or trace.skipped
-                raise EngineError(f"Prompt {number} could not be run: {why}")
+                why = f"Prompt {number} could not be run: {trace.refusal or trace.failure or trace.skipped}"
+                raise engine_error(why, ["builtins:ValueError"] if trace.refusal else [])
         return traces
 
     def _generate(self, requests: list[Request]) -> list[Trace]:
@@ -94,45 +87,16 @@ class Runner:
             raise EngineError(" ".join([*failed, engine.incidents.pop()]))
         return [traces[job.index] for job in jobs]
 
-    def _request(self, prompt: Any, media: dict[str, Any], folder: Path, fields: dict[str, Any]) -> Request:
-        """From any form in which vLLM takes a prompt."""
-        decoder_prompt = None
-        if isinstance(prompt, Mapping) and "encoder_prompt" in prompt:
-            _refuse_processor_args(prompt)
-            prompt, decoder_prompt = prompt["encoder_prompt"], _content(prompt.get("decoder_prompt"))
-        if isinstance(prompt, Mapping):
-            _refuse_processor_args(prompt)
-            media = {**(prompt.get("multi_modal_data") or {}), **media}
-        if unknown := media.keys() - MEDIA.keys():
-            raise InputError(
-                f"A prompt has {', '.join(unknown)}, which is not supported. Give images or audio."
-            )
-        content = _content(prompt)
-        for name, items in media.items():
-            stored = [MEDIA[name].store(item, folder, self._options.raw_images) for item in _listed(items)]
-            fields = {**fields, MEDIA[name].field: list(map(str, stored))}
-        request = Request(decoder_prompt=self._decoder_prompt(decoder_prompt), **fields)
-        if isinstance(content, list):
-            return replace(request, prompt_ids=content)
-        if request.audio and content and self._family.checkpoint.config.get("is_encoder_decoder"):
-            # The encoder takes only the audio, so the text is what the decoder starts from.
-            return replace(request, prompt="", decoder_prompt=decoder_prompt or content)
-        return replace(request, prompt=content)
+    def _request(self, one: Input, folder: Path, fields: dict[str, Any]) -> Request:
+        request = as_request(one, self._family, folder, self._options.raw_images, **fields)
+        return replace(request, decoder_prompt=self._decoder_prompt(request.decoder_prompt))
 
     def _decoder_prompt(self, given: Any) -> Any:
         return self._family.decoder_prompt() if given is None else given
 
 
-def _content(prompt: Any) -> Any:
-    if isinstance(prompt, Mapping):
-        return list(prompt["prompt_token_ids"]) if "prompt_token_ids" in prompt else prompt["prompt"]
-    return prompt
-
-
-def _listed(items: Any) -> list[Any]:
-    return [] if items is None else items if isinstance(items, list) else [items]
-
-
-def _refuse_processor_args(prompt: Mapping[str, Any]) -> None:
-    if prompt.get("mm_processor_kwargs"):
-        raise InputError("A prompt has its own mm_processor_kwargs. Give them to the runner instead.")
+def model_named(model: str | Path | None, model_name: str | Path | None) -> str:
+    """vLLM's runners call their first argument `model_name`."""
+    if (model is None) == (model_name is None):
+        raise InputError("A runner takes one model. Give it first, or as `model` or `model_name`.")
+    return str(model_name if model is None else model)

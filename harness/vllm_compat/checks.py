@@ -90,13 +90,38 @@ def check_logprobs_close(
         warnings.warn("The outputs have no tokens, so nothing was compared.", stacklevel=2)
 
 
+def check_embeddings_close(
+    *,
+    embeddings_0_lst: Sequence[Any],
+    embeddings_1_lst: Sequence[Any],
+    name_0: str,
+    name_1: str,
+    tol: float = 1e-3,
+) -> None:
+    """The cosine of each pair of vectors must be at least `1 - tol`. Their lengths are not compared."""
+    __tracebackhide__ = True
+    for number, *pair in _paired(embeddings_0_lst, embeddings_1_lst, name_0, name_1):
+        one, other = ([float(value) for value in vector] for vector in pair)
+        if len(one) != len(other):
+            raise AssertionError(
+                f"Embedding {number} has {len(one)} values from {name_0} and {len(other)} from {name_1}"
+            )
+        lengths = math.hypot(*one) * math.hypot(*other)
+        cosine = sum(a * b for a, b in zip(one, other, strict=True)) / lengths if lengths else math.nan
+        if not cosine >= 1 - tol:
+            raise AssertionError(
+                f"Embedding {number}: the cosine is {cosine:.6f}, and the least allowed is {1 - tol:g}"
+                f"\n  {name_0}: {one[:8]}\n  {name_1}: {other[:8]}"
+            )
+
+
 def _paired(
     ours: Sequence[Any], theirs: Sequence[Any], name_0: str, name_1: str
 ) -> Iterator[tuple[int, Any, Any]]:
     __tracebackhide__ = True
     if len(ours) != len(theirs):
         raise AssertionError(f"{name_0} gave {len(ours)} outputs and {name_1} gave {len(theirs)}")
-    if not ours:
+    if not len(ours):
         warnings.warn("There are no outputs, so nothing was compared.", stacklevel=3)
     for number, (one, other) in enumerate(zip(ours, theirs, strict=True)):
         yield number, one, other

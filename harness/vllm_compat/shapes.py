@@ -5,6 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
+import numpy as np
+from PIL import Image
+
+# For each prompt, one item or a list of them.
+PromptImageInput = list[Image.Image] | list[list[Image.Image]]
+PromptAudioInput = list[tuple[np.ndarray, int]] | list[list[tuple[np.ndarray, int]]]
+PromptVideoInput = list[np.ndarray] | list[list[np.ndarray]]
+
 
 class TextPrompt(TypedDict):
     prompt: str

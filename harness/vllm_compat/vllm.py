@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.checking.sides import default_candidate
-from harness.core.errors import InputError
 from harness.core.trace import Logprobs, Trace
-from harness.engines.base import Capability
-from harness.vllm_compat.base import Runner
+from harness.vllm_compat.base import model_named
+from harness.vllm_compat.prompts import Input
+from harness.vllm_compat.proxy import Made
 from harness.vllm_compat.shapes import Logprob, Output, OutputWithPrompt, SampleLogprobs
+from harness.vllm_compat.vllm_driver import VllmDriver
+
+SAMPLING = "vllm:SamplingParams"
 
 
-class VllmRunner(Runner):
-    """vLLM in a worker process. Runners with the same arguments share one start, on caches that are reset."""
+class VllmRunner(VllmDriver):
+    """vLLM in a worker process. Runners with the same arguments share one start, on caches that are reset.
+
+    Further keywords of a method go to the method of `LLM` that it calls, as `lora_request` does.
+    """
 
     def __init__(
         self,
-        model: str | Path,
+        model: str | Path | None = None,
         *,
         tokenizer_name: str | Path | None = None,
         dtype: Any = "auto",
@@ -28,35 +34,84 @@ class VllmRunner(Runner):
         tensor_parallel_size: int = 1,
         distributed_executor_backend: str | None = None,
         enforce_eager: bool | None = None,
+        model_name: str | Path | None = None,
+        default_torch_num_threads: int | None = None,
         **engine_args: Any,
     ) -> None:
+        """`default_torch_num_threads` changes nothing: it guards against a hang in the test's own process."""
+        name = model_named(model, model_name)
         named = {
-            "tokenizer": tokenizer_name and str(tokenizer_name),
+            "tokenizer": None
+            if tokenizer_name is None or str(tokenizer_name) == name
+            else str(tokenizer_name),
             "max_model_len": max_model_len,
             "max_num_seqs": max_num_seqs,
             "tensor_parallel_size": None if tensor_parallel_size == 1 else tensor_parallel_size,
             "distributed_executor_backend": distributed_executor_backend,
             "enforce_eager": enforce_eager,
         }
-        super().__init__(
-            model,
-            dtype=dtype,
-            trust_remote_code=engine_args.pop("trust_remote_code", False),
-            processor_args=engine_args.pop("mm_processor_kwargs", None),
-            engine_args={
-                **{name: value for name, value in named.items() if value is not None},
-                **engine_args,
-            },
+        super().__init__(name, dtype, {key: v for key, v in named.items() if v is not None} | engine_args)
+
+    def get_llm(self) -> Any:
+        return self.llm
+
+    def get_inputs(
+        self, prompts: Sequence[Any], images: Any = None, videos: Any = None, audios: Any = None
+    ) -> list[Input]:
+        """A prompt is text, token ids, embeddings, or a dictionary as vLLM takes it."""
+        return self._inputs(prompts, images, videos, audios)
+
+    def generate(
+        self,
+        prompts: Sequence[Any],
+        sampling_params: Any,
+        images: Any = None,
+        videos: Any = None,
+        audios: Any = None,
+        return_logprobs: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """For each prompt, its samples as ids and as texts, each with the prompt in front."""
+        results = self._outputs(
+            "generate", self.get_inputs(prompts, images, videos, audios), sampling_params, **kwargs
         )
-        family = self._candidate_family
-        try:
-            self._session = self._start(
-                self._side(self._options.candidate or default_candidate(family, []), family)
+        samples = [
+            (
+                [[*(result.prompt_token_ids or ()), *one.token_ids] for one in result.outputs],
+                [(result.prompt or "") + one.text for one in result.outputs],
             )
-            self._session.setup()
-        except BaseException:
-            self._close()
-            raise
+            for result in results
+        ]
+        if not return_logprobs:
+            return samples
+        parts = ([result.prompt_logprobs, *(one.logprobs for one in result.outputs)] for result in results)
+        return samples, [[row for part in some for row in _own_rows(part) or ()] for some in parts]
+
+    def generate_w_logprobs(
+        self,
+        prompts: Sequence[Any],
+        sampling_params: Any,
+        images: Any = None,
+        audios: Any = None,
+        videos: Any = None,
+        include_prompt_token_ids: bool = False,
+        **kwargs: Any,
+    ) -> list[Any]:
+        """`(token_ids, text, logprobs)` of each prompt's last sample. What is asked of the prompt follows."""
+        results = self._outputs(
+            "generate", self.get_inputs(prompts, images, videos, audios), sampling_params, **kwargs
+        )
+        return [
+            _output(result, include_prompt_token_ids, result.prompt_logprobs is not None)
+            for result in results
+        ]
+
+    @staticmethod
+    def _final_steps_generate_w_logprobs(
+        req_outputs: Sequence[Any], include_prompt_token_ids: bool = False
+    ) -> list[Any]:
+        """vLLM's tests call this on what `llm.chat` gives."""
+        return [_output(result, include_prompt_token_ids, True) for result in req_outputs]
 
     def generate_greedy(
         self,
@@ -65,15 +120,19 @@ class VllmRunner(Runner):
         images: Any = None,
         videos: Any = None,
         audios: Any = None,
+        **kwargs: Any,
     ) -> list[tuple[list[int], str]]:
         """Each prompt with its output, as ids and as text."""
-        traces = self._run(prompts, (images, videos, audios), max_tokens=max_tokens)
+        inputs = self.get_inputs(prompts, images, videos, audios)
+        if self._needs_llm(inputs, bool(kwargs)):
+            greedy = Made(SAMPLING, temperature=0.0, max_tokens=max_tokens)
+            return [(ids[0], texts[0]) for ids, texts in self.generate(inputs, greedy, **kwargs)]
         return [
             (
                 trace.prompt_ids + trace.output_ids,
                 (prompt if isinstance(prompt, str) else "") + (trace.text or ""),
             )
-            for prompt, trace in zip(prompts, traces, strict=True)
+            for prompt, trace in zip(prompts, self._run(inputs, max_tokens=max_tokens), strict=True)
         ]
 
     def generate_greedy_logprobs(
@@ -88,17 +147,25 @@ class VllmRunner(Runner):
         stop_token_ids: Sequence[int] | None = None,
         stop: str | Sequence[str] | None = None,
         skip_special_tokens: bool = True,
+        **kwargs: Any,
     ) -> list[Any]:
         """`(token_ids, text, logprobs)` for each prompt, and the prompt's logprobs too if asked for."""
+        inputs = self.get_inputs(prompts, images, videos, audios)
+        asked = {
+            "max_tokens": max_tokens,
+            "stop": [stop] if isinstance(stop, str) else list(stop or ()),
+            "stop_token_ids": list(stop_token_ids or ()),
+            "skip_special_tokens": skip_special_tokens,
+        }
+        # Only vLLM knows the rank of a prompt's token that is not among the best.
+        if self._needs_llm(inputs, bool(kwargs), prefers=num_prompt_logprobs is not None):
+            asked |= {"logprobs": num_logprobs, "prompt_logprobs": num_prompt_logprobs}
+            greedy = Made(
+                SAMPLING, temperature=0.0, spaces_between_special_tokens=skip_special_tokens, **asked
+            )
+            return self.generate_w_logprobs(inputs, greedy, **kwargs)
         traces = self._run(
-            prompts,
-            (images, videos, audios),
-            max_tokens=max_tokens,
-            num_logprobs=num_logprobs or 0,
-            num_prompt_logprobs=num_prompt_logprobs,
-            stop=[stop] if isinstance(stop, str) else list(stop or ()),
-            stop_token_ids=list(stop_token_ids or ()),
-            skip_special_tokens=skip_special_tokens,
+            inputs, num_logprobs=num_logprobs or 0, num_prompt_logprobs=num_prompt_logprobs, **asked
         )
         return [self._output(trace, num_logprobs, num_prompt_logprobs) for trace in traces]
 
@@ -115,13 +182,71 @@ class VllmRunner(Runner):
             prompts, max_tokens, num_logprobs, num_prompt_logprobs, skip_special_tokens=skip_special_tokens
         )
 
+    def generate_prompt_perplexity(
+        self, prompts: Sequence[str], mask: Sequence[str] | None = None
+    ) -> list[float]:
+        """`mask` has the beginning of each prompt that is left out, with the token that follows it."""
+        encode = self.llm.get_tokenizer().encode if mask else None
+        starts = [len(encode(prefix)) + 1 for prefix in mask] if encode and mask else [1] * len(prompts)
+        perplexities = []
+        for start, output in zip(starts, self.generate_greedy_logprobs(prompts, 1, None, 0), strict=True):
+            values = [entry.logprob for row in output.prompt_logprobs[start:] for entry in row.values()]
+            perplexities.append(math.exp(-math.fsum(values) / len(values)))
+        return perplexities
+
+    def generate_beam_search(
+        self,
+        prompts: Sequence[Any],
+        beam_width: int,
+        max_tokens: int,
+        images: Any = None,
+        videos: Any = None,
+        audios: Any = None,
+        **kwargs: Any,
+    ) -> list[tuple[list[list[int]], list[str]]]:
+        """For each prompt, its beams as ids and as texts, best first."""
+        search = Made("vllm.sampling_params:BeamSearchParams", beam_width=beam_width, max_tokens=max_tokens)
+        results = self._outputs(
+            "beam_search", self.get_inputs(prompts, images, videos, audios), search, **kwargs
+        )
+        return [([beam.tokens for beam in r.sequences], [beam.text for beam in r.sequences]) for r in results]
+
+    def embed(
+        self,
+        prompts: Sequence[Any],
+        images: Any = None,
+        videos: Any = None,
+        audios: Any = None,
+        **kwargs: Any,
+    ) -> list[list[float]]:
+        inputs = self.get_inputs(prompts, images, videos, audios)
+        return [result.outputs.embedding for result in self._outputs("embed", inputs, **kwargs)]
+
+    def classify(self, prompts: Any, **kwargs: Any) -> list[list[float]]:
+        return [result.outputs.probs for result in self._outputs("classify", prompts, **kwargs)]
+
+    def score(self, text_1: Any, text_2: Any, **kwargs: Any) -> list[float]:
+        return [result.outputs.score for result in self._outputs("score", text_1, text_2, **kwargs)]
+
+    def encode(self, prompts: Any, pooling_task: str = "embed", **kwargs: Any) -> list[Any]:
+        """A tensor for each prompt, from any of vLLM's pooling tasks."""
+        results = self._outputs("encode", prompts, pooling_task=pooling_task, **kwargs)
+        return [result.outputs.data for result in results]
+
+    def token_embed(self, prompts: Any, **kwargs: Any) -> list[Any]:
+        return self.encode(prompts, "token_embed", **kwargs)
+
+    def token_classify(self, prompts: Any, **kwargs: Any) -> list[Any]:
+        return self.encode(prompts, "token_classify", **kwargs)
+
+    reward = token_classify
+
     def apply_model(self, func: Callable[[Any], Any]) -> list[Any]:
         """Call `func` with the model on each rank, in the worker. No later test gets this engine."""
-        if not (self._session and self._session.side.can(Capability.APPLY_MODEL)):
-            raise InputError(
-                "apply_model needs an open runner with a local vLLM. Leave out --parity-candidate."
-            )
-        return self._session.apply_model(func)
+        return self._apply_model(func)
+
+    def collective_rpc(self, *args: Any, **kwargs: Any) -> list[Any]:
+        return self.llm.collective_rpc(*args, **kwargs)
 
     def _output(self, trace: Trace, num_logprobs: int | None, num_prompt_logprobs: int | None) -> Any:
         output = Output(
@@ -142,3 +267,18 @@ class VllmRunner(Runner):
             }
             for row in logprobs.rows()
         ]
+
+
+def _output(result: Any, with_prompt_ids: bool, with_prompt_logprobs: bool) -> tuple[Any, ...]:
+    last = result.outputs[-1]
+    output = Output(list(last.token_ids), last.text, _own_rows(last.logprobs))
+    rest = [_own_rows(result.prompt_logprobs)] if with_prompt_logprobs else []
+    if with_prompt_ids:
+        return (*output, result.prompt_token_ids, *rest)
+    return OutputWithPrompt(*output, *rest) if rest else output
+
+
+def _own_rows(rows: Any) -> list[Any] | None:
+    if rows is None:
+        return None
+    return [row and {t: Logprob(e.logprob, e.rank, e.decoded_token) for t, e in row.items()} for row in rows]

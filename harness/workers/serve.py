@@ -68,7 +68,7 @@ def serve(module: str, descriptor: int) -> None:
             send(done=value)
         except Exception as error:
             print(hide(traceback.format_exc(), _secrets), file=sys.stderr)
-            send(error=describe_error(error), needs=getattr(error, "needs", None))
+            send(error=describe_error(error), needs=getattr(error, "needs", None), kinds=error_kinds(error))
 
 
 class ContextTooShort(Exception):
@@ -121,6 +121,11 @@ def describe_error(error: BaseException) -> str:
         root = root.__cause__
     ours, first = (f"{type(each).__name__}: {hide(_words(each), _secrets)[:1500]}" for each in (error, root))
     return ours if root is error else f"{ours} (from {first})"
+
+
+def error_kinds(error: BaseException) -> list[str]:
+    """The names of its classes, from the nearest on."""
+    return [f"{kind.__module__}:{kind.__qualname__}" for kind in type(error).__mro__[:-3]]
 
 
 def _words(error: BaseException) -> str:

@@ -16,6 +16,8 @@ from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt, sav
 from harness.families.shared.loading import read_json
 from harness.media import media_of
 from harness.workers import (
+    pickles,
+    remote,
     vllm_adapters,
     vllm_api,
     vllm_model,
@@ -70,7 +72,7 @@ class Backend:
         self.media: dict[str, dict[str, Any]] = {}
         self.requests_made = 0
         self.running: dict[str, Any] = {}
-        arguments = {"model": folder, "dtype": dtype, **sizing["arguments"], **arguments}
+        arguments = {"model": folder, "dtype": dtype, **sizing["arguments"], **pickles.unpacked(arguments)}
         if vllm_api.on_cpu():
             vllm_registry.inspect_here(read_json(folder, "config.json").get("architectures") or [])
         if not weights:
@@ -141,12 +143,16 @@ class Backend:
 
     def apply_model(self, function: str, search_path: list[str]) -> str:
         """A user's function crosses as a pickle, and so do its results. Traces never do."""
-        import cloudpickle
-
         results = vllm_api.on_workers(
             self.llm, vllm_probes.apply_function, base64.b64decode(function), search_path
         )
-        return base64.b64encode(cloudpickle.dumps(results)).decode()
+        return pickles.dumps(results)
+
+    def remote(self, message: str, search_path: list[str], resets: bool) -> dict[str, Any]:
+        if resets:
+            self._reset([])
+            vllm_api.on_workers(self.llm, vllm_probes.drain, None)
+        return remote.answer(self.llm, message, search_path)
 
     def shut_down(self) -> None:
         vllm_api.shut_down(self.llm)

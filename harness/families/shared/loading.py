@@ -56,16 +56,22 @@ def load(folder: str, dtype: torch.dtype, asked: Asked) -> tuple[Any, Any, Any]:
     return config, processor, _load_model(folder, config, dtype, asked) if asked.weights else None
 
 
-def _load_model(folder: str, config: Any, dtype: torch.dtype, asked: Asked) -> Any:
-    arguments: dict[str, Any] = {DTYPE_ARGUMENT: dtype}
+def plain_kernels(config: Any) -> dict[str, Any]:
+    """The arguments that have a model compute all of what its config says, with Transformers' own code."""
+    arguments: dict[str, Any] = {}
     if getattr(getattr(config, "text_config", config), "attn_logit_softcapping", None):
         arguments["attn_implementation"] = "eager"  # The default kernel leaves the soft cap out.
     if hasattr(transformers.PreTrainedModel, "set_use_kernels"):
         arguments["use_kernels"] = False  # The reference is Transformers' own code, and none from the Hub.
+    return arguments
+
+
+def _load_model(folder: str, config: Any, dtype: torch.dtype, asked: Asked) -> Any:
+    arguments = {DTYPE_ARGUMENT: dtype, **plain_kernels(config)}
     if len(asked.gpus) > 1:
         arguments.update(spread_over(asked.gpus))
     arguments.update(asked.model_kwargs or {})
-    model, report = (asked.auto_cls or _model_class(config, asked.trust_remote_code)).from_pretrained(
+    model, report = (asked.auto_cls or model_class(config, asked.trust_remote_code)).from_pretrained(
         folder, trust_remote_code=asked.trust_remote_code, output_loading_info=True, **arguments
     )
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(asked.unused)):
@@ -86,7 +92,7 @@ def spread_over(gpus: Sequence[int]) -> dict[str, Any]:
     return {"device_map": "auto", "max_memory": {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus}}
 
 
-def _model_class(config: Any, trust_remote_code: bool) -> Any:
+def model_class(config: Any, trust_remote_code: bool) -> Any:
     remote = (getattr(config, "auto_map", None) or {}) if trust_remote_code else {}
     for name in AUTO_CLASSES:
         auto = getattr(transformers, name, None)
