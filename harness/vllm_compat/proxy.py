@@ -195,6 +195,8 @@ def engine_error(message: str, kinds: Sequence[str]) -> EngineError:
     """An `EngineError` that is also of the class that vLLM raised, which is what a test may expect."""
     plain = {"__init__": BaseException.__init__, "__str__": BaseException.__str__}
     for kind in filter(None, map(_imported, kinds)):
+        if issubclass(kind, SyntaxError | BaseExceptionGroup):
+            break  # Python prints these from fields that ours would lack.
         with suppress(TypeError):  # Some classes cannot be extended, and some are EngineError's own bases.
             return type("EngineError", (EngineError, kind), {**plain, "__module__": "harness"})(message)
     return EngineError(message)

@@ -14,7 +14,7 @@ import vllm
 from vllm.config import PoolerConfig
 
 from harness.core.trace import Pooled, Request, Trace
-from harness.workers import vllm_api, vllm_backend, vllm_model
+from harness.workers import pickles, vllm_api, vllm_backend, vllm_model
 from harness.workers.pooling_activations import PoolingRecorder
 from harness.workers.serve import not_run
 
@@ -24,6 +24,7 @@ _OF_POOLING = ("use_activation", "dimensions")
 
 class Backend(vllm_backend.Backend):
     def __init__(self, *given: Any, arguments: dict[str, Any], is_encoder: bool, **options: Any) -> None:
+        arguments = pickles.unpacked(arguments)
         if isinstance(arguments.get("pooler_config"), dict):
             arguments = {**arguments, "pooler_config": PoolerConfig(**arguments["pooler_config"])}
         self.is_encoder = is_encoder

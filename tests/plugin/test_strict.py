@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.lora_faults import write_adapter
+
 # As vLLM's: fixtures of its own, which give our classes. It also places the fault, so that the test need not.
 CONFTEST = """
 import pytest
@@ -37,10 +39,11 @@ def test_model(hf_runner, vllm_runner, example_prompts):
 """
 OTHER_WAYS = """
 import os, pytest
-from harness import IMAGE_ASSETS, VllmRunner
+from harness import IMAGE_ASSETS, VideoAsset, VllmRunner
 from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
 
-LLAMA, LLAVA = {models!r}
+LLAMA, LLAVA, QWEN, ADAPTER = {models!r}
 IMAGE = IMAGE_ASSETS[0].pil_image
 
 def flatten(model):
@@ -59,6 +62,24 @@ def test_images_and_chat():
         model.generate_greedy_logprobs(["<image>What is it?"], 8, 5, images=[IMAGE])
         content = [{{"type": "image_pil", "image_pil": IMAGE}}, {{"type": "text", "text": "And this?"}}]
         model.llm.chat([{{"role": "user", "content": content}}], SamplingParams(temperature=0, logprobs=2))
+
+def test_video(hf_runner):
+    from transformers import AutoModelForImageTextToText
+    clip, prompts = VideoAsset("baby_reading", 4), ["<|vision_start|><|video_pad|><|vision_end|>What moves?"]
+    videos, outputs = [(clip.np_ndarrays[:, ::4, ::4], clip.metadata)], []
+    with VllmRunner(QWEN) as model:
+        for keywords in (dict(), dict(use_tqdm=False)):
+            outputs += model.generate_greedy_logprobs(prompts, 4, 5, videos=videos, **keywords)
+    for auto_cls in (None, AutoModelForImageTextToText):
+        with hf_runner(QWEN, auto_cls=auto_cls) as model:
+            outputs += model.generate_greedy_logprobs_limit(prompts, 4, 5, videos=videos)
+    assert len(set(tuple(output.token_ids) for output in outputs)) == 1
+
+def test_adapter():
+    with VllmRunner(LLAMA, enable_lora=True, max_loras=2) as model:
+        base = model.generate_greedy_logprobs(["The tide"], 8, 5)
+        tuned = model.generate_greedy_logprobs(["The tide"], 8, 5, lora_request=LoRARequest("a", 1, ADAPTER))
+    assert base != tuned
 
 def test_checked_before_it_is_changed():
     with VllmRunner(LLAMA) as model:
@@ -129,12 +150,13 @@ def test_a_strict_run_that_checked_nothing_fails(pytester):
 
 
 @pytest.mark.extended
-def test_the_other_ways_to_generate(pytester, llama, llava):
-    pytester.makepyfile(test_it=OTHER_WAYS.format(models=(llama, llava)))
+def test_the_other_ways_to_generate(pytester, llama, llava, find_model):
+    models = (llama, llava, find_model("tiny qwen2-vl"), str(write_adapter(llama, pytester.path / "adapter")))
+    pytester.makepyfile(test_it=OTHER_WAYS.format(models=models))
     result = pytester.runpytest_subprocess("--parity-strict", "--parity-json=run.json")
-    result.assert_outcomes(passed=5, failed=3)
+    result.assert_outcomes(passed=7, failed=3)
     run = json.loads(Path("run.json").read_text())
-    assert len(run["results"]) == 7
+    assert len(run["results"]) == 9
     for one in run["results"]:
         assert one["verdict"] == ("different" if "fault" in one["test"] else "equivalent"), one["test"]
     [with_images] = [one for one in run["results"] if "images" in one["test"]]
