@@ -196,6 +196,7 @@ class Executor:
             for tensor in self._spool.glob("*.npy"):
                 tensor.unlink()
         evidence.reference = reference.setup()
+        observer.name_end_tokens()
         if plan.measures_noise:
             evidence.noise, evidence.unmeasured = self._noise(plan, evidence)
         if evidence.terms.probes_media:

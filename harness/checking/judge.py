@@ -18,6 +18,7 @@ from harness.compare.guards import ROUTED_CODES, routing_doubt
 from harness.compare.inputs import case_prompt_finding, tokenizer_findings
 from harness.compare.noise import Limit, case_limits, choose_allowance, own_noise, run_mean
 from harness.compare.outputs import stop_finding
+from harness.compare.processors import with_causes
 from harness.compare.setups import changes
 from harness.compare.values import Errors
 from harness.core.evidence import Evidence, Observation, Terms
@@ -131,6 +132,7 @@ def _judge_case(
             if finding.code == "logprobs" and result.allowance:
                 finding.remarks += filter(None, [left_out(evidence, seen, result.allowance)])
             result.stages[stage].differing += 1
+            finding = with_causes(finding, seen.job.request, result.reference, result.candidate)
             result.findings.append(in_words(replace(finding, case=number), result.tokens, side_names(result)))
             case.stage = case.stage or stage
     if failure := METHODS[terms.method].failure(pair):

@@ -24,7 +24,7 @@ from harness.core.trace import Trace, load_array
 from harness.families.base import Prepared
 from harness.media import media_of
 from harness.media.image import open_image
-from harness.report.pictures import pixel_views
+from harness.report.pictures import pixel_views, unpatched
 
 VIEWS = 20
 """So many cases get pictures of their differing pixels."""
@@ -57,6 +57,11 @@ class Observer:
         tokens.update({token: self._family.checkpoint.token_text(token) for token in shown - tokens.keys()})
         self._evidence.observations.append(seen)
 
+    def name_end_tokens(self) -> None:
+        for setup in filter(None, (self._evidence.reference, self._evidence.candidate)):
+            for token in setup.settings.get("end tokens") or ():
+                self._evidence.tokens.setdefault(token, self._family.checkpoint.token_text(token))
+
     def _aligned(self, trace: Trace) -> Trace:
         trace = one_spelling(trace, self._family)
         return replace(
@@ -80,14 +85,20 @@ class Observer:
                 if job.request.images and finding.size is not None and few_levels_apart(ours, theirs):
                     finding.remarks.append(Remark("resize_back_end"))
                 self._views_left -= 1
-                views = (
-                    pixel_views(*parted_frames(job, pair) or (ours, theirs)) if self._views_left >= 0 else {}
-                )
+                views = self._views(job, pair, finding, ours, theirs) if self._views_left >= 0 else {}
                 return finding, {name: self._keep(picture) for name, picture in views.items()}
         # In 16 bits, rounding alone moves some cells to a neighbouring code, so the logprobs must tell.
         if pair.reference.codes and pair.candidate.codes and self._plan.noisy_dtype == "float32":
             return code_finding(pair.reference.codes, pair.candidate.codes), {}
         return None, {}
+
+    def _views(self, job: Job, pair: Pair, finding: Finding, *sides: Sequence[np.ndarray]) -> dict[str, str]:
+        if frames := parted_frames(job, pair):
+            return pixel_views(*frames)
+        images = job.request.images if job.request.files == job.request.images else []
+        sizes = [open_image(path).size for path in images]
+        ours, theirs = unpatched(sides, self._family.checkpoint.image_processor_config, sizes)
+        return pixel_views(ours, theirs, finding.size)
 
     def _against_recipe(self, job: Job, *sides: Sequence[np.ndarray]) -> list[Remark]:
         if not (expected := [prepared.pixels for prepared in self._recipe(job)]):

@@ -12,6 +12,7 @@ from harness.checking.gates import quantised_run
 from harness.checking.history import with_histories
 from harness.checking.judge import judge
 from harness.checking.known import read_known
+from harness.checking.own_output import add_own_output
 from harness.checking.plan import CheckPlan, make_plan
 from harness.checking.retry import Retrier
 from harness.checking.rollouts import check_rollouts
@@ -98,8 +99,9 @@ def _at_one_time(executor: Executor, plan: CheckPlan) -> Evidence:
 def _investigate(retrier: Retrier) -> None:
     """The verdict stands whatever happens here."""
     try:
+        add_own_output(retrier)
         retrier.name_conditions()
         if retrier.plan.options.explain:
             explain(retrier)
-    except (EngineError, OSError) as error:
+    except (EngineError, OSError, MemoryError) as error:
         retrier.result.notes.append(f"The difference could not be looked into further: {error}")

@@ -264,7 +264,13 @@ class Options:
 
     def command(self) -> str:
         """The shell command that asks for the same, less what only Python can pass."""
-        words, defaults = ["vllm-parity", "check", self.model], Options("")
+        arguments = {
+            name: hide(getattr(self, name)) for name, flag in FLAGS.items() if flag.parse is parse_arguments
+        }
+        return " ".join(map(_quoted, ["vllm-parity", "check", *replace(self, **arguments)._words()]))
+
+    def _words(self) -> list[str]:
+        words, defaults = [self.model], Options("")
         for name, flag in FLAGS.items():
             value = getattr(self, name)
             if value == getattr(defaults, name) or name == "explain":
@@ -276,10 +282,10 @@ class Options:
             if flag.parse in (parse_factors, parse_counts):
                 values = [",".join(f"{factor:g}" for factor in value)]
             elif flag.parse is parse_arguments:
-                values = [f"{key}={json.dumps(entry, default=repr)}" for key, entry in hide(value).items()]
+                values = [f"{key}={json.dumps(entry, default=repr)}" for key, entry in value.items()]
             for entry in values:
                 words += [f"--{flag.name}", str(entry)] if isinstance(entry, str | Path | Real) else []
-        return " ".join(map(_quoted, words))
+        return words
 
 
 FLAGS: dict[str, Flag] = {
@@ -300,6 +306,18 @@ def given_options(values: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in given.items()
         if value is not None and value is not False and value != ()
     }
+
+
+def retyped(options: Options) -> Options:
+    """What the command would make of `options.command()`, once its secrets were filled in again."""
+    words = (word.partition("\0")[0] for word in options._words())  # No argument of a process holds a NUL.
+    model, names = next(words), {f"--{flag.name}": name for name, flag in FLAGS.items()}
+    values: dict[str, Any] = {}
+    for word in words:
+        flag = FLAGS[name := names[word]]
+        value = True if flag.metavar is None else flag.kind(next(words))
+        values[name] = (*values.get(name, ()), value) if flag.repeatable else value
+    return Options(model, **given_options(values))
 
 
 def _quoted(word: str) -> str:

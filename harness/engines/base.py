@@ -167,6 +167,10 @@ class Session(ABC):
     def apply_model(self, function: Callable[[Any], Any]) -> list[Any]:
         raise EngineError("This engine does not hand out its model.")
 
+    def grown_arguments(self) -> dict[str, Any]:
+        """The engine arguments that we raised to fit its cases, and would not raise for smaller ones."""
+        return {}
+
     @property
     def footprint(self) -> Footprint:
         return {}

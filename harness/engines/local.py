@@ -108,6 +108,10 @@ class LocalEngine(Engine):
         """For its worker's `Backend`."""
         return {"folder": str(side.checkpoint.folder), "dtype": side.dtype, "weights": side.weights}
 
+    def sized_arguments(self, side: Side, capacity: Capacity) -> dict[str, Any]:
+        """The engine arguments that follow from the capacity."""
+        return {}
+
     def placement(self, footprint: Footprint, devices: Sequence[Memory]) -> dict[str, Any]:
         """More arguments for the `Backend`, which say where it goes and change nothing that it computes."""
         return {}
@@ -145,6 +149,10 @@ class LocalSession(Session):
         self._resize(self.capacity.covering([job.request for job in jobs]))
         if self.worker is None and shared_pool().has_room(self.footprint):
             self._begin()
+
+    def grown_arguments(self) -> dict[str, Any]:
+        least, now = (self.engine.sized_arguments(self.side, size) for size in (Capacity(), self.capacity))
+        return {name: value for name, value in now.items() if value != least.get(name)}
 
     def setup(self) -> Setup:
         if self._described is None:

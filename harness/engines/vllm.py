@@ -120,6 +120,10 @@ def _is_listed(python: Path, architectures: Sequence[str]) -> bool:
     files = python.parent.parent.glob("lib/python*/site-packages/vllm/model_executor/models/registry.py")
     return any(f'"{name}": (' in file.read_text(errors="replace") for file in files for name in architectures)
 
+    def sized_arguments(self, side: Side, capacity: Capacity) -> dict[str, Any]:
+        loading = self.load_arguments(side, capacity)
+        return {k: v for k, v in loading["sizing"]["arguments"].items() if k not in loading["arguments"]}
+
 
 def _lora_arguments(side: Side) -> dict[str, Any]:
     if not (adapters := side.checkpoint.adapters):

@@ -17,10 +17,10 @@ import jinja2
 from markupsafe import Markup
 
 from harness.core.result import Result
-from harness.report import closeness, view, wording
+from harness.report import closeness, lead, view, wording
 
 STYLES = ("base.css", "summary.css", "cases.css")
-SCRIPTS = ("dom.js", "charts.js", "tokens.js", "grid.js", "cases.js", "main.js")
+SCRIPTS = ("dom.js", "links.js", "charts.js", "tokens.js", "grid.js", "cases.js", "main.js")
 
 
 def render_html(results: Sequence[Result]) -> str:
@@ -41,6 +41,7 @@ def render_page(name: str, results: Sequence[Result], **context: Any) -> str:
         view=view,
         closeness=closeness,
         wording=wording,
+        lead=lead,
         results=results,
         data=view.script_data(results),
         style=Markup(style),

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import textwrap
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from harness.compare.pairing import common_length
 from harness.core.result import (
-    IN_PROMPT,
     STAGES,
-    CaseResult,
     Explanation,
     Finding,
     Result,
@@ -19,6 +16,7 @@ from harness.core.result import (
     Stage,
 )
 from harness.report.closeness import closeness_rows, gate_words, quantised_run_words
+from harness.report.lead import leading_findings, outputs
 from harness.report.pooling import model_lines
 from harness.report.wording import ONLY_DECODING, UNCONFIRMED, aligned, place, same_ids_only, side_names
 
@@ -26,8 +24,6 @@ FINDINGS_SHOWN = 3
 ERRORS_SHOWN = 6
 WIDTH = 110
 UNPRINTABLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
-TEXT_BEFORE, TEXT_SHOWN = 24, 64
-"""Characters of an output: before the two sides part, and in all."""
 INDENT = " " * 12
 BARS = "▁▂▃▄▅▆▇█"
 IMPLEMENTATIONS = {
@@ -149,33 +145,16 @@ def _stage(result: Result, stage: Stage) -> Iterator[str]:
     if stage == "model":
         yield from (f"{INDENT}{name} {value} ({basis})" for name, value, basis in closeness_rows(result))
     if stage == result.stage:  # Later stages inherit the difference, so their findings would only distract.
-        findings = [finding for finding in result.findings if finding.stage == stage]
-        findings.sort(key=lambda finding: (finding.code == IN_PROMPT, -(finding.size or 0)))
-        for rank, finding in enumerate(
-            findings[: 1 if stage == "model" and not result.gates else FINDINGS_SHOWN]
-        ):
+        shown = leading_findings(result)[: 1 if stage == "model" and not result.gates else FINDINGS_SHOWN]
+        for rank, finding in enumerate(shown):
+            said = {cause for earlier in shown[:rank] for cause in earlier.causes}
             is_worst = rank == 0 and finding.size and finding.code != "gate"
-            yield from _finding(result, finding, "worst: " if is_worst else "")
+            yield from _finding(result, finding, "worst: " if is_worst else "", said)
             if rank == 0 and finding.case is not None:
+                written = outputs(result.cases[finding.case], side_names(result))
                 yield from (
-                    INDENT + line for line in _outputs(result.cases[finding.case], side_names(result))
+                    INDENT + line for line in aligned({k: repr("".join(v)) for k, v in written.items()})
                 )
-
-
-def _outputs(case: CaseResult, names: tuple[str, str]) -> list[str]:
-    """What each side writes when it chooses for itself, around the place where they part."""
-    ours, theirs = case.reference_own_text, case.candidate_text
-    if ours is None or theirs is None or case.stage == "text":
-        return []
-    start = 0 if ours == theirs else max(0, common_length(ours, theirs) - TEXT_BEFORE)
-
-    def quoted(text: str) -> str:
-        end = start + TEXT_SHOWN
-        return repr("..." * (start > 0) + text[start:end] + "..." * (len(text) > end))
-
-    if ours == theirs:
-        return [f"{names[0]} would write the same: {quoted(ours)}"]
-    return aligned({f"{names[0]} would write:": quoted(ours), f"{names[1]} wrote:": quoted(theirs)})
 
 
 def _rollouts(figures: RolloutFigures) -> Iterator[str]:
@@ -193,11 +172,11 @@ def _rollouts(figures: RolloutFigures) -> Iterator[str]:
     yield f"  mean error at positions 0 to {last}: {bars} (tallest {max(errors):.2g})"
 
 
-def _finding(result: Result, finding: Finding, prefix: str) -> Iterator[str]:
+def _finding(result: Result, finding: Finding, prefix: str, said: Collection[str]) -> Iterator[str]:
     name = "" if finding.case is None else f"{one_line(result.cases[finding.case].name)}, "
     first, *rest = finding.message.splitlines()
     yield f"{INDENT}{prefix}{name}{first}"
-    for line in [*rest, *finding.causes]:
+    for line in [*rest, *(cause for cause in finding.causes if cause not in said)]:
         yield f"{INDENT}  {line}"
 
 

@@ -13,6 +13,7 @@ from itertools import zip_longest
 from typing import Any
 
 from harness.core.result import (
+    IN_PROMPT,
     STAGES,
     CaseResult,
     Finding,
@@ -23,6 +24,8 @@ from harness.core.result import (
     Verdict,
 )
 from harness.core.serial import plain
+from harness.report.lead import leading_findings
+from harness.report.wording import side_names
 
 VERDICTS: tuple[Verdict, ...] = ("different", "error", "equivalent")
 """Worst first."""
@@ -84,13 +87,28 @@ def result_severity(result: Result) -> tuple[int, float, int]:
     return _severity(result.verdict, result.stage, error)
 
 
+def _leading_case(result: Result) -> int | None:
+    """The one that the page calls the worst. It comes first in every list."""
+    return next((finding.case for finding in leading_findings(result)), None)
+
+
 def ordered_findings(result: Result) -> list[Finding]:
     """The earliest stage first, since later ones inherit it; then the whole run's; then by case."""
-    worst = dict(enumerate(map(worst_error, result.cases)))
+    worst, first = dict(enumerate(map(worst_error, result.cases))), _leading_case(result)
     return sorted(
         result.findings,
-        key=lambda item: (_stage_rank(item.stage), item.case is not None, -worst.get(item.case or 0, 0.0)),
+        key=lambda item: (
+            _stage_rank(item.stage),
+            item.case is not None,
+            item.case != first,
+            -worst.get(item.case or 0, 0.0),
+        ),
     )
+
+
+def summary_of(finding: Finding) -> str:
+    """Its message, less the lines that its excerpts show better."""
+    return finding.message.partition("\n")[0] if finding.excerpts else finding.message
 
 
 def case_name(result: Result, index: int | None) -> str | None:
@@ -98,6 +116,22 @@ def case_name(result: Result, index: int | None) -> str | None:
     if index is None or not 0 <= index < len(result.cases):
         return None
     return result.cases[index].name or f"case {index}"
+
+
+def worst_position(case: CaseResult) -> int | None:
+    sizes = [*map(_size, case.errors)][: len(case.token_ids)]
+    return sizes.index(max(sizes)) if sizes else None
+
+
+def token_of(result: Result, finding: Finding) -> int | None:
+    """Which of its case's generated tokens a finding is about, if any."""
+    if finding.case is None or not case_name(result, finding.case) or finding.position is None:
+        return None
+    case = result.cases[finding.case]
+    if finding.stage == "model" and finding.code != IN_PROMPT:
+        return worst_position(case)  # A rollout's positions also count tokens that were not compared.
+    position = finding.position - (finding.code == "stop")
+    return position if finding.stage == "sampling" and 0 <= position < len(case.token_ids) else None
 
 
 def stages_of(result: Result) -> dict[Stage, StageSummary]:
@@ -125,15 +159,20 @@ def stages_of_run(results: Sequence[Result]) -> dict[Stage, StageSummary]:
 
 def setup_rows(result: Result) -> list[tuple[str, str, str]]:
     """Each fact's name, and its value for the reference and for the candidate."""
-    reference, candidate = _facts(result.reference), _facts(result.candidate)
+    reference, candidate = _facts(result.reference, result), _facts(result.candidate, result)
     return [(name, reference.get(name, ""), candidate.get(name, "")) for name in reference | candidate]
 
 
-def _facts(setup: Setup | None) -> dict[str, str]:
+def _facts(setup: Setup | None, result: Result) -> dict[str, str]:
     if setup is None:
         return {}
     facts = {name: getattr(setup, name) for name in ("model", "checkpoint", "dtype", "device")}
     facts |= {f"setting {name}": value for name, value in setup.settings.items()}
+    if isinstance(ends := setup.settings.get("end tokens"), list):
+        texts = ((end, result.tokens.get(end) if isinstance(end, int) else None) for end in ends)
+        facts["setting end tokens"] = (
+            ", ".join(f"{end} {text!r}" if text else str(end) for end, text in texts) or "none"
+        )
     facts |= {f"argument {name}": value for name, value in setup.arguments.items()}
     facts |= {f"package {name}": value for name, value in setup.packages.items()}
     return {
@@ -159,14 +198,16 @@ def _result_data(result: Result, pictures: dict[str, int]) -> dict[str, Any]:
     findings = defaultdict(list)
     for finding in result.findings:
         findings[finding.case].append(finding)
+    first = _leading_case(result)
     order = sorted(
         enumerate(result.cases),
-        key=lambda item: _severity(item[1].verdict, item[1].stage, worst_error(item[1])),
+        key=lambda item: (item[0] != first, _severity(item[1].verdict, item[1].stage, worst_error(item[1]))),
     )
     explanation, rollouts = result.explanation, result.rollouts
     return {
         "reference": visible(label(result.reference, "reference")),
         "candidate": visible(label(result.candidate, "candidate")),
+        "names": [*map(visible, side_names(result))],
         "allowed": {"mean": result.allowance.mean, "worst": result.allowance.worst}
         if result.allowance
         else {},
@@ -200,12 +241,18 @@ def _case_data(
     detail = {
         **{
             name: None if (text := getattr(case, name)) is None else visible(text)
-            for name in ("reference_text", "candidate_text", "error", "note")
+            for name in ("reference_text", "reference_own_text", "candidate_text", "error", "note")
         },
         "findings": [
-            {"stage": item.stage, "message": visible(item.message), "causes": [*map(visible, item.causes)]}
+            {
+                "stage": item.stage,
+                "message": visible(summary_of(item)),
+                "excerpts": [[*map(visible, (name, *parts))] for name, parts in item.excerpts.items()],
+                "causes": [*map(visible, item.causes)],
+            }
             for item in findings
         ],
+        "gap": next((number(item.size) for item in findings if item.code == "pixel_values"), "most"),
         "views": {name: pictures[key] for name, key in case.pixel_views.items() if key in pictures},
         "ids": case.token_ids,
         "errors": case.errors,
@@ -223,6 +270,7 @@ def _case_data(
         "thumbnails": [pictures[key] for key in case.thumbnails if key in pictures],
         "compared": worst >= 0,
         "worst": worst,
+        "at": worst_position(case),
         "mean": case.mean_error,
         # The bulk of a report. The browser unpacks it only for a case that is opened.
         "detail": base64.b64encode(

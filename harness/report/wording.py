@@ -120,8 +120,14 @@ SENTENCES = {
     "both_follow": "Both sides are within resampling error of the authors' recipe ({what}).",
     "neither_follows": "Neither side follows the authors' recipe ({what}).",
     "one_follows": "The {side} follows the authors' recipe ({what}), and the {other} does not.",
-    "resize_back_end": "The resize back end, perhaps: Transformers 5 resizes with torchvision and earlier "
-    "ones with Pillow, which round a level or two apart. --processor-arg backend=pil tells if that is it.",
+    "resize_back_end": "A side's processor settings could not be read, so check its resample and image_mean. "
+    "If they agree, it may be the resize back end: torchvision and Pillow round a level or two apart. "
+    "--processor-arg backend=pil tells if that is it.",
+    "processor_setting": "The image processors' {name} differs: {ours} {reference}, {theirs} {candidate}.",
+    "other_back_end": "The resize back end, most likely: {ours} uses {reference} and {theirs} {candidate}, "
+    "which round a level or two apart. --processor-arg backend=pil tells if that is it.",
+    "other_resizer": "The two sides have other versions of Pillow or torchvision, which may resize a level "
+    "or two apart.",
     "transparency": "Transparency: vLLM blends it onto white, and most processors of Transformers drop it.",
     "EXIF orientation": "EXIF orientation: vLLM turns the image upright, and Transformers does not.",
     "16-bit depth": "16-bit depth: Pillow clips such values where it converts them to RGB.",
@@ -220,8 +226,8 @@ def sentence(remark: Remark, tokens: Mapping[int, str] | None = None, size: floa
 
 def in_words(finding: Finding, tokens: Mapping[int, str], names: tuple[str, str] = ROLES) -> Finding:
     """The finding with its sentences. `tokens` has the text of each id, and `names` are `side_names`."""
-    facts = {**finding.facts, "position": finding.position, "size": finding.size}
-    facts |= {"ours": names[0], "theirs": names[1]}
+    named = {"ours": names[0], "theirs": names[1]}
+    facts = {**finding.facts, "position": finding.position, "size": finding.size, **named}
     lines, excerpts = [sentence(Remark(finding.code, facts), tokens, finding.size)], {}
     if finding.code in EXCERPTS:
         sides = [facts[role] for role in ROLES]
@@ -229,7 +235,7 @@ def in_words(finding: Finding, tokens: Mapping[int, str], names: tuple[str, str]
         excerpts = dict(zip(EXCERPTS[finding.code] or names, quoted, strict=True))
         lines += aligned({f"{name}:": "{}[{}]{}".format(*parts) for name, parts in excerpts.items()})
     remarks = list(finding.remarks)
-    causes = [sentence(remark, tokens) for remark in remarks]
+    causes = [sentence(Remark(remark.code, named | remark.facts), tokens) for remark in remarks]
     return replace(finding, message="\n".join(lines), causes=causes, remarks=remarks, excerpts=excerpts)
 
 
@@ -284,7 +290,8 @@ class _Speller(string.Formatter):
         return getattr(self, spec)(value) if spec.isalpha() else format(value, spec)
 
     def token(self, token: int) -> str:
-        return repr(self._tokens.get(token, f"<{token}>"))
+        text = self._tokens.get(token, "\ufffd")
+        return repr(text if text.strip("\ufffd") else f"<{token}>")  # Parts of characters all look alike.
 
     def logprob(self, known: tuple[float, bool]) -> str:
         """With enough digits to show the finding's size."""

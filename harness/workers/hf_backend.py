@@ -22,7 +22,7 @@ from harness.workers.draws import DrawScorer
 from harness.workers.precision import full_float32, perturbing
 from harness.workers.rollouts import score_rollout
 from harness.workers.serve import not_run
-from harness.workers.settings import config_settings, package_versions
+from harness.workers.settings import config_settings, package_versions, processor_settings
 from harness.workers.tensors import media_tensors, to_array, watch_codes
 from harness.workers.text import answer_ids, find_end
 from harness.workers.tokenizer_file import TokenizerFile
@@ -78,7 +78,12 @@ class Backend:
             "dtype": str(self.dtype).removeprefix("torch."),
             "device": torch.cuda.get_device_name() if device == "cuda" else device,
             "packages": {name: found for name, found in package_versions().items() if "vllm" not in name},
-            "settings": {**config_settings(self.config), "end tokens": sorted(self.end_tokens), **tf32},
+            "settings": {
+                **config_settings(self.config),
+                **processor_settings(self.processor, self.processor_args),
+                "end tokens": sorted(self.end_tokens),
+                **tf32,
+            },
         }
 
     @property

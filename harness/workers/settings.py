@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
+
+from harness.families.shared.settings import flat_args
 
 PACKAGES = (
     "vllm",
@@ -20,6 +23,10 @@ PACKAGES = (
     "sentence-transformers",
     "av",
 )
+FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
+"""By Pillow's numbers."""
+PIXEL_SETTINGS = ("resample", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+"""Those of an image processor that change the values of its pixels, and not how many there are."""
 
 
 def package_versions() -> dict[str, str]:
@@ -55,6 +62,29 @@ def config_settings(config: Any) -> dict[str, Any]:
         "vision activation": _first(vision, "hidden_act"),
         "vision feature layer": _first(config, "vision_feature_layer"),
     }
+
+
+def processor_settings(processor: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Of its image processor, when called with these arguments. What cannot be read is left out."""
+    if (images := getattr(processor, "image_processor", None)) is None:
+        return {}
+    given = flat_args(arguments)
+    found = {name: given.get(name, getattr(images, name, None)) for name in PIXEL_SETTINGS}
+    resample = getattr(found["resample"], "value", found["resample"])
+    found["resample"] = FILTERS.get(resample, resample) if isinstance(resample, int) else resample
+    # Before Transformers 5, only the class's name told.
+    older = "torchvision" if type(images).__name__.endswith("Fast") else "pil"
+    is_known = type(images).__module__.startswith("transformers.")
+    found["backend"] = getattr(images, "backend", older if is_known else None)
+    return {f"processor {name}": _as_data(value) for name, value in found.items() if value is not None}
+
+
+def _as_data(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_as_data(item) for item in value]
+    return value if isinstance(value, bool | int | float | str) else str(value)
 
 
 def _first(config: Any, *names: str) -> Any:

@@ -25,6 +25,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 from harness.media import MEDIA
+from harness.workers.settings import processor_settings
 from harness.workers.tensors import media_tensors
 
 HAS_RENDERER = hasattr(vllm.LLM, "_preprocess_chat")
@@ -279,6 +280,20 @@ def engine_settings(llm: Any) -> dict[str, Any]:
         "splits prefills": scheduler(llm) is not None
         and bool(config.scheduler_config.enable_chunked_prefill),
     }
+
+
+def input_settings(llm: Any) -> dict[str, Any]:
+    """Its end tokens and its image processor's settings. They are for show, so what it hides is left out."""
+    found: dict[str, Any] = {}
+    config = model_config(llm)
+    with suppress(Exception):
+        listed = config.try_get_generation_config().get("eos_token_id")
+        ends = {tokenizer(llm).eos_token_id, *(listed if isinstance(listed, list) else [listed])}
+        found["end tokens"] = sorted(ends - {None})
+    with suppress(Exception):
+        processor = llm.renderer.get_mm_processor().info.get_hf_processor()
+        found |= processor_settings(processor, config.get_multimodal_config().mm_processor_kwargs or {})
+    return found
 
 
 def scheduler(llm: Any) -> Any:

@@ -106,7 +106,12 @@ class Backend:
             "dtype": str(config.dtype).removeprefix("torch."),
             "device": vllm_api.device_name() if self.weights else "cpu",
             "packages": package_versions(),
-            "settings": {**config_settings(config.hf_config), **engine, **self.running},
+            "settings": {
+                **config_settings(config.hf_config),
+                **vllm_api.input_settings(self.llm),
+                **engine,
+                **self.running,
+            },
         }
 
     def generate(

@@ -168,6 +168,8 @@ def test_stored_evidence_is_judged_as_the_run_was(models, tmp_path, name):
     check = partial(BY_NAME[name].check, models, max_tokens=8)
     live, again = (Store(tmp_path, rejudges).result(name, check).to_json() for rejudges in (False, True))
     assert live["stage"] == BY_NAME[name].stage
+    for case in live["cases"]:
+        case["reference_own_text"] = None  # It is asked for after the verdict.
     assert {**live, "seconds": 0} == again
 
 

@@ -107,7 +107,7 @@ def test_one_report_covers_a_parallel_run_and_equals_a_serial_ones(pytester, lla
     result = pytester.runpytest_subprocess("-m", "core_model", "-n", "2", "--parity-explain", *files)
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(
-        ["*AssertionError: DIFFERENT at stage model*", "*first difference is at the head*"]
+        ["*AssertionError: DIFFERENT at stage model, head: *", "*first difference is at the head*"]
     )
     result.stdout.fnmatch_lines(["1 equivalent, 1 different, 0 error"])
     properties = ElementTree.parse(pytester.path / "junit.xml").iter("property")

@@ -1,54 +1,16 @@
-"""The HTML report in headless Chromium. Every test also fails on a request or a console error."""
-
-import shutil
+"""The HTML report in headless Chromium."""
 
 import numpy as np
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from report_samples import explained, make_case, make_result, many
 
 from harness.core.result import CaseResult, Finding, Result
 from harness.core.survey import Row, Surveyed
 from harness.report import survey
 from harness.report.html import render_html
-from harness.report.stored import read_result
 
 HOSTILE = "</script></pre><b id=injected>&amp;\"'<!--<script>{{ 7*7 }}\x1b[31m\x00\u202e\ud800"
 SHOWN = "</script></pre><b id=injected>&amp;\"'<!--<script>{{ 7*7 }}\\x1b[31m\\x00\\u202e\\ud800"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    if chromium is None:
-        pytest.fail("chromium is not on PATH. Install it, as with `apt-get install chromium`.", pytrace=False)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    path, problems = tmp_path / "report.html", []
-    page = browser.new_page(offline=True)
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(str(error)))
-    page.on(
-        "request", lambda sent: sent.url.startswith(("data:", path.as_uri())) or problems.append(sent.url)
-    )
-
-    def open_report(*results, titles=None, html=None):
-        loaded = [
-            read_result(result.to_json() if isinstance(result, Result) else result) for result in results
-        ]
-        for result, title in zip(loaded, titles or (), strict=False):
-            result.test = title
-        path.write_text(html or render_html(loaded), encoding="utf-8")
-        page.goto(path.as_uri())
-        return page
-
-    yield open_report
-    page.close()
-    assert problems == []
 
 
 def test_a_difference_from_verdict_to_case(show):
@@ -68,7 +30,7 @@ def test_a_difference_from_verdict_to_case(show):
     expect(page.locator(".cell .sign")).to_have_text(["4e-5", "0.09", "1.06", "2e-5", "9e-4", "0.01", "3e-5"])
     levels = [cell.get_attribute("class")[-1] for cell in page.locator(".cell").all()]
     assert levels == list("0340120")
-    expect(page.locator(".pixels figcaption")).to_have_text(["reference", "candidate", "difference"])
+    expect(page.locator(".pixels figcaption")).to_have_text(["transformers", "vllm", "difference"])
     expect(page.locator(".pixels img").last).to_have_js_property("naturalWidth", 96)
 
     page.locator(".cell").nth(4).click()
@@ -93,7 +55,7 @@ def test_hover_and_keyboard_show_both_sides(show):
     page.mouse.move(0, 0)
     expect(tip).to_be_hidden()
 
-    page.locator(".case > summary").focus()
+    page.get_by_text("Link to this case").focus()
     for key, position in [("Tab", 0), ("ArrowRight", 1), ("End", 31)]:
         page.keyboard.press(key)
         expect(tip).to_contain_text(f"Position {position}:")
@@ -109,7 +71,7 @@ def test_an_error_that_is_not_finite_is_the_worst(show):
     expect(page.locator(".case .name")).to_contain_text(["broken", "large"])
     expect(page.locator(".cell.level-4 .sign")).to_have_text("not finite")
     expect(page.locator(".figures dd").first).to_have_text("not finite")
-    expect(page.locator(".token").nth(3)).to_have_class("token level-4")
+    expect(page.locator(".token").nth(3)).to_have_class("token level-4 worst")
     expect(page.locator(".detail svg")).to_contain_text("∞")
     page.locator(".token").nth(3).focus()
     expect(page.locator("#tip")).to_contain_text("error not finite, over the allowance")
@@ -119,7 +81,8 @@ def test_hostile_text_stays_text(show):
     result = explained()
     result.errors, result.notes, result.changes = ["a"], ["a"], ["a"]
     result.cases[5].error = result.cases[5].note = "a"
-    result.findings.append(Finding("prompt", "a", 5, causes=["a"]))
+    result.findings.append(Finding("prompt", "a", 5, causes=["a"], excerpts={HOSTILE: ("a", "a", "a")}))
+    result.cases[5].reference_own_text = "a"
 
     def poisoned(value, key=None):
         if isinstance(value, dict):
@@ -135,6 +98,8 @@ def test_hostile_text_stays_text(show):
         ".subject strong",
         ".notice",
         ".token",
+        ".excerpts mark",
+        ".detail .excerpts dt",
         ".detail pre",
         ".copyable pre",
         ".grid tbody th",
@@ -169,7 +134,7 @@ def test_a_run_lists_the_worst_first_and_opens_sparse_results(show):
     titles = ["healthy", "failed", "unscored", "least", "faulty"]
     page = show(healthy, failed, unscored, least, explained(), titles=titles)
     expect(page.locator("h1")).to_have_text("Different in 2 of 5 checks")
-    expect(page.locator(".check > summary .name")).to_have_text(
+    expect(page.locator(".check > summary .name")).to_contain_text(
         ["faulty", "least", "failed", "unscored", "healthy"]
     )
     expect(page.locator(".case")).to_have_count(0)
@@ -197,7 +162,7 @@ def test_a_thousand_cases(show, tmp_path):
     expect(page.locator(".case")).to_have_count(1)
     page.locator(".case > summary").click()
     expect(page.locator(".token")).to_have_count(64)
-    page.locator(".findings .link").nth(1).click()
+    page.locator(".findings .link:not(.small)").nth(1).click()
     expect(page.locator(".case", has_text="case 0998").locator(".tokens")).to_be_in_viewport()
 
 

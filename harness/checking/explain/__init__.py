@@ -9,11 +9,11 @@ import numpy as np
 
 from harness.checking.explain.locate import Placement, locate, rms, row_errors
 from harness.checking.explain.pooling import locate_pooled
+from harness.checking.explain.reproduce import reproduction
 from harness.checking.retry import Retrier
-from harness.compare.guards import FEWEST_POSITIONS
 from harness.compare.setups import differing_settings
 from harness.compare.values import measure
-from harness.core.result import Explanation, Finding
+from harness.core.result import Explanation
 from harness.core.trace import Target
 from harness.engines.base import Capability
 from harness.report.markdown import bug_report
@@ -25,7 +25,8 @@ def explain(retrier: Retrier) -> None:
     result = retrier.result
     if not retrier.worst_cases():
         summary = f"The sides part at the {result.stage} stage, over all cases, so no module is named."
-        result.explanation = Explanation(summary, reproduce=retrier.plan.options.command())
+        command, reproduced = reproduction(retrier, None)
+        result.explanation = Explanation(summary, reproduce=command, reproduced=reproduced)
         result.explanation.bug_report = bug_report(result, result.explanation)
         return
     number = retrier.worst_cases()[0]
@@ -47,7 +48,7 @@ def explain(retrier: Retrier) -> None:
         )
     explanation = Explanation(placement.summary, number, placement.points, placement.first)
     explanation.evidence = [*inquiry.settings(), *conditions]
-    explanation.reproduce = inquiry.smallest_command(finding)
+    explanation.reproduce, explanation.reproduced = reproduction(retrier, finding)
     result.explanation, result.location = explanation, placement.location
     explanation.bug_report = bug_report(result, explanation)
 
@@ -92,7 +93,8 @@ class Inquiry:
     def settings(self) -> Iterator[str]:
         found = differing_settings(*self._settings)
         for name, ours, theirs in found:
-            yield f"The {name} is {ours} in the reference and {theirs} in the candidate."
+            verb = "are" if name == "end tokens" else "is"
+            yield f"The {name} {verb} {ours} in the reference and {theirs} in the candidate."
         if (dtype := self.plan.reference.dtype) != self.candidate.dtype:
             yield f"The candidate ran in {self.candidate.dtype}, and the reference in {dtype}."
         if not found and "activation" in self._settings[0].keys() & self._settings[1].keys():
@@ -158,22 +160,3 @@ class Inquiry:
             ),
             batched=len(batch) > 1,
         )
-
-    def smallest_command(self, finding: Finding) -> str:
-        """Each step down is tried before it is offered."""
-        plan = self.plan
-        # In 16 bits one case may be too little to judge by its mean, unless its worst error decides.
-        by_mean = finding.stage == "model" and (finding.size or 0) <= (finding.allowance or 0)
-        if not self.alone or (by_mean and plan.noisy_dtype != "float32"):
-            return plan.options.command()
-        options = replace(plan.options, only=[self.job.name])
-        needed = 0 if finding.stage == "prompt" else (finding.position or 0) + 1
-        tokens = max(
-            FEWEST_POSITIONS[plan.noisy_dtype], needed, self.job.request.sampling.get("min_tokens", 0)
-        )
-        can_shorten = plan.method.has_logprobs and plan.reference.can(Capability.GENERATE)
-        if tokens < self.job.request.max_tokens and can_shorten:
-            shorter = replace(self.jobs[0], request=replace(self.job.request, max_tokens=tokens))
-            if self.retrier.differs(plan.retry([shorter]), self.number):
-                options = replace(options, max_tokens=tokens)
-        return options.command()

@@ -9,36 +9,54 @@ async function unpack(packed) {
 
 const titled = (title, ...content) => html("div", {}, html("h3", {}, title), content);
 
+// Each row is a side's name, and its text before, within and after the difference.
+function excerptList(rows) {
+  const row = ([name, before, inside, after]) => [html("dt", {}, name), html("dd", {}, before, html("mark", {}, inside), after)];
+  return rows.length > 0 && html("dl", { class: "excerpts" }, rows.map(row));
+}
+
 function findingList(findings) {
-  const item = ({ stage, message, causes }) => {
+  const item = ({ stage, message, excerpts, causes }) => {
     const text = html("p", { class: message.includes("\n") ? "text lines" : "text" }, message);
     const reasons = html("ul", { class: "bullets" }, causes.map((cause) => html("li", { class: "text" }, cause)));
-    return html("li", {}, html("span", { class: "stage-name" }, stage), html("div", {}, text, causes.length > 0 && reasons));
+    const body = html("div", {}, text, excerptList(excerpts), causes.length > 0 && reasons);
+    return html("li", {}, html("span", { class: "stage-name" }, stage), body);
   };
   return findings.length > 0 && html("ul", { class: "findings" }, findings.map(item));
 }
 
-function pixelViews(views) {
-  const figures = ["reference", "candidate", "difference"]
-    .filter((name) => name in views)
-    .map((name) => html("figure", {}, picture(views[name], `Pixels: ${name}`), html("figcaption", {}, name)));
-  return figures.length > 0 && titled("Pixels that reached the model", html("div", { class: "pixels" }, figures));
+function pixelViews({ names }, { views, gap }) {
+  const captions = { reference: names[0], candidate: names[1], difference: "difference" };
+  const key = html("p", { class: "key" }, html("span", {}, "0"), html("i"), html("span", {}, gap));
+  const figures = Object.entries(captions)
+    .filter(([name]) => name in views)
+    .map(([name, caption]) => {
+      const image = picture(views[name], `Pixels: ${caption}`);
+      return html("figure", {}, html("figcaption", {}, caption), image, name === "difference" && key);
+    });
+  const units = "Black is no difference and white the largest, in the values that the model gets, after normalising.";
+  const remark = html("small", {}, gap !== "most" && ["The tile that differs most. ", "difference" in views && units]);
+  return figures.length > 0 && titled("Pixels that reached the model", html("div", { class: "pixels" }, figures), remark);
 }
 
-function texts({ reference_text: reference, candidate_text: candidate, ids }) {
-  if (reference === candidate) {
-    if (reference === null) return null;
-    const text = html("pre", {}, reference);
-    return html("details", { class: "fold", ...(ids.length ? {} : { open: "" }) }, html("summary", {}, "Text, the same on both sides"), text);
-  }
+function texts({ names }, { reference_text: reference, reference_own_text: own, candidate_text: candidate, ids, findings }) {
   const side = (title, text) => text !== null && titled(title, html("pre", {}, text));
-  return html("div", { class: "pair" }, side("Reference text", reference), side("Candidate text", candidate));
+  const pair = (title, text) => html("div", { class: "pair" }, side(title, text), side(`${names[1]} wrote`, candidate));
+  const written = own !== null && pair(`${names[0]} would write`, own);
+  if (findings.some(({ stage }) => stage === "text")) return [written, pair(`${names[0]} reads the same ids as`, reference)];
+  if (written || candidate === null) return written;
+  if (reference === null || findings.some(({ stage }) => stage === "sampling")) return side(`${names[1]} wrote`, candidate);
+  const summary = html("summary", {}, "Text of these tokens, which both sides decode alike");
+  return html("details", { class: "fold", ...(ids.length ? {} : { open: "" }) }, summary, html("pre", {}, candidate));
 }
 
 function caseDetail(result, item, detail) {
   const describe = (position) => describeToken(result, detail, position);
-  const hint = html("small", {}, " · hover, or focus and use ← →, for both sides' logprobs");
+  const choose = (position) => go(address(result, item.index, position));
+  const link = (text, position) => linkTo(html("a", { class: "link small" }, text), result, item.index, position);
+  const hint = html("small", {}, " · hover, tap, or use ← → for both sides' logprobs");
   const images = [item.thumbnails.map((index) => picture(index, "The case's image")), html("small", {}, item.images.join(", "))];
+  const links = [item.at !== null && link(`Go to the worst token, ${item.at}`, item.at), link("Link to this case")];
   return html(
     "div",
     { class: "inside detail" },
@@ -46,14 +64,15 @@ function caseDetail(result, item, detail) {
     html(
       "div",
       {},
+      html("p", { class: "jumps" }, links),
       detail.error && html("p", { class: "notice text lines" }, detail.error),
       detail.note && html("p", { class: "muted text" }, detail.note),
       findingList(detail.findings),
       item.prompt !== "" && titled("Prompt", html("pre", {}, item.prompt)),
-      pixelViews(detail.views),
-      detail.ids.length > 0 && titled(["Generated tokens", hint], tokenStrip(result, detail), legend(result.allowed.worst)),
-      detail.errors.length > 0 && positionChart(detail.errors, result.allowed.worst, { height: 150, describe }),
-      texts(detail),
+      pixelViews(result, detail),
+      detail.ids.length > 0 && titled(["Generated tokens", hint], tokenStrip(result, item, detail), legend(result.allowed.worst)),
+      detail.errors.length > 0 && positionChart(detail.errors, result.allowed.worst, { height: 150, describe, choose }),
+      texts(result, detail),
     ),
   );
 }
@@ -70,11 +89,13 @@ function caseRow(result, item) {
     figure("worst", html("span", { class: level(item.worst, result.allowed.worst) }, number(item.worst))),
   );
   const row = html("details", { class: "case" }, summary);
-  row.addEventListener("toggle", async () => row.append(caseDetail(result, item, await unpack(item.detail))), { once: true });
+  let built;
+  row.build = () => (built ??= unpack(item.detail).then((detail) => row.append(keepNumbersWhole(caseDetail(result, item, detail)))));
+  row.addEventListener("toggle", row.build);
   return row;
 }
 
-// Gives the section, and a function that opens a case by its index in the result.
+// Gives the section, and a function that opens a case by its index in the result, and says if there is one.
 function caseSection(result) {
   const built = new Map();
   const rowOf = (item) => built.get(item) ?? built.set(item, caseRow(result, item)).get(item);
@@ -104,8 +125,9 @@ function caseSection(result) {
     tally.textContent = `${share}${count(result.cases.length, "case")}, worst first`;
   }
 
-  function reveal(index) {
+  function reveal(index, position) {
     const item = result.cases.find((other) => other.index === index);
+    if (!item) return false;
     if (!matches.includes(item)) {
       search.value = choice.value = "";
       refill();
@@ -113,13 +135,14 @@ function caseSection(result) {
     pager.showUpTo(matches.indexOf(item) + 1);
     const row = rowOf(item);
     row.open = true;
-    row.firstChild.focus({ preventScroll: true });
     // A row near the end can reach the top of the window only once its details have lengthened the page.
-    const growth = new ResizeObserver(() => {
+    row.build().then(() => {
+      const token = position === null ? null : row.querySelectorAll(".token")[position];
       row.scrollIntoView();
-      if (row.children.length > 1) growth.disconnect();
+      token?.scrollIntoView({ block: "center" });
+      (token ?? row.firstChild).focus({ preventScroll: true });
     });
-    growth.observe(row);
+    return true;
   }
 
   refill();

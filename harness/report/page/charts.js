@@ -7,13 +7,14 @@ function decades(bars) {
   const positive = (values) => values.filter((value) => value > 0).map(Math.log10).sort((a, b) => a - b);
   const all = positive(bars.flatMap((bar) => [bar.error, bar.limit]));
   if (!all.length) return [-6, 0];
-  const high = Math.floor(all.at(-1)) + 1;
+  // A bar that is not finite reaches the top, which must then be well clear of all the others.
+  const high = Math.floor(all.at(-1)) + (bars.some((bar) => bar.error === null) ? 3 : 1);
   // Tiny errors may fall off the bottom of the scale, but the allowance may not.
   const floor = Math.min(high - MOST_DECADES, Math.floor(positive(bars.map((bar) => bar.limit))[0] ?? high) - 1);
   return [Math.max(Math.ceil(all[0]) - 2, floor), high];
 }
 
-function drawBars(bars, { width, height, first, describe, choose, caption }) {
+function drawBars(bars, { width, height, first, pointer, describe, choose, caption }) {
   const [low, high] = decades(bars);
   const bottom = height - MARGIN.bottom;
   const step = (width - MARGIN.left - MARGIN.right) / bars.length;
@@ -32,6 +33,7 @@ function drawBars(bars, { width, height, first, describe, choose, caption }) {
   const paths = { within: "", over: "" };
   let limit = "";
   let freeFrom = 0;
+  let signFreeFrom = 0;
   bars.forEach((bar, index) => {
     const middle = x(index + 0.5);
     const top = Math.min(y(bar.error), bottom - 1);
@@ -41,7 +43,8 @@ function drawBars(bars, { width, height, first, describe, choose, caption }) {
       // Only the excess is marked, but never so thinly that it could be missed.
       paths.over += column(Math.max(y(bar.limit ?? 0), top + 3), top);
     }
-    if (bar.error === null && index !== first) {
+    if (bar.error === null && index !== first && middle >= signFreeFrom) {
+      signFreeFrom = middle + 14;
       marks.push(svg("text", { class: "pointer", x: middle, y: top - 4, "text-anchor": "middle" }, "∞"));
     }
     if (bar.limit != null) limit += `${limit ? "L" : "M"}${x(index)} ${y(bar.limit)}H${x(index + 1)}`;
@@ -55,10 +58,10 @@ function drawBars(bars, { width, height, first, describe, choose, caption }) {
   if (limit) marks.push(svg("path", { class: "limit", d: limit }));
 
   if (bars[first]) {
-    const onLeft = x(first) < width / 2;
-    const at = { x: x(first + 0.5) + (onLeft ? -5 : 5), y: MARGIN.top - 8, "text-anchor": onLeft ? "start" : "end" };
-    const text = onLeft ? `▼ first: ${bars[first].label}` : `first: ${bars[first].label} ▼`;
-    marks.push(svg("text", { class: "pointer", ...at }, text));
+    const text = `${pointer}: ${bars[first].label}`;
+    const half = text.length * 3.6;
+    const middle = Math.max(half, Math.min(x(first + 0.5), width - half));
+    marks.push(svg("text", { class: "pointer", x: middle, y: MARGIN.top - 10, "text-anchor": "middle" }, text));
     marks.push(svg("line", { class: "limit", x1: x(first + 0.5), x2: x(first + 0.5), y1: MARGIN.top - 6, y2: y(bars[first].error) }));
   }
 
@@ -93,7 +96,10 @@ function chart(bars, options) {
 function positionChart(errors, allowed, options) {
   const bars = errors.map((error, position) => ({ error, limit: allowed, label: String(position) }));
   const limit = allowed == null ? "" : ` Dashed: the ${number(allowed)} allowed.`;
-  return chart(bars, { ...options, caption: `Worst error at each position, in nats.${limit}` });
+  const sizes = errors.map((error) => error ?? Infinity);
+  const worst = sizes.reduce((best, size, position) => (size > sizes[best] ? position : best), 0);
+  const first = isOver(errors[worst], allowed) && errors[worst] !== null ? worst : null;
+  return chart(bars, { ...options, first, pointer: "worst position", caption: `Worst error at each position, in nats.${limit}` });
 }
 
 function spanChart({ spans, allowed }) {
@@ -110,5 +116,5 @@ function layerChart({ points, first }) {
     html("p", {}, `Relative error ${number(bars[index].error)}, threshold ${number(bars[index].limit)}`),
   ];
   const caption = "Relative error of the activations, from input to output. Dashed: the most that rounding explains.";
-  return chart(bars, { height: 190, first, describe, caption });
+  return chart(bars, { height: 190, first, pointer: "first", describe, caption });
 }

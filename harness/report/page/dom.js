@@ -26,6 +26,18 @@ function number(value) {
   return plain ? String(rounded) : rounded.toExponential().replace("+", "");
 }
 
+// A browser would break 2e-5 at its hyphen, and any number in a narrow column.
+function keepNumbersWhole(root) {
+  const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
+  const texts = [];
+  while (walker.nextNode()) texts.push(walker.currentNode);
+  for (const text of texts.filter((text) => !text.parentNode.closest("pre, svg, .token, .number"))) {
+    const parts = text.data.split(/(-?\d[\d,.]{0,14}(?:e[-+]?\d{1,3})?)/);
+    if (parts.length > 1) text.replaceWith(...parts.map((part, at) => (at % 2 ? html("data", { class: "number", value: part }, part) : part)));
+  }
+  return root;
+}
+
 const isOver = (error, allowed) => error === null || (allowed != null && error > allowed);
 
 function level(error, allowed) {

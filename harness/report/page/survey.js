@@ -36,4 +36,9 @@ for (const { rows } of bodies) {
     target.ariaExpanded = String(!rows[1].hidden);
   });
 }
+table.addEventListener("linked", ({ target }) => {
+  const body = target.closest(".survey > tbody");
+  body.hidden = body.rows[1].hidden = false;
+  body.rows[0].querySelector("button").ariaExpanded = "true";
+});
 filterRows();

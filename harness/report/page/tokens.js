@@ -3,18 +3,44 @@
 const tokenText = (result, id) => result.tokens[id] ?? `<${id}>`;
 const oneLine = (text) => text.replaceAll("\n", "\\n").replaceAll("\t", "\\t");
 
+const TOP_ROWS = 8;
+
+// The row that a position's error came from. Where a side gave no logprob for the token, one of those that
+// it did give is the most that it can be, and the error is the least that the difference can be.
+function decidingRow(sides, error) {
+  if (error === undefined) return null;
+  const rows = [];
+  for (const id of new Set(sides.flatMap((side) => [...side.keys()]))) {
+    const values = sides.map((side) => side.get(id));
+    if (values.includes(null)) return { id };
+    const lacking = values.indexOf(undefined);
+    if (lacking < 0) rows.push({ id, gap: Math.abs(values[0] - values[1]) });
+    else for (const bound of sides[lacking].values()) rows.push({ id, bound, gap: values[1 - lacking] - bound });
+  }
+  // Stored values are rounded, so of rows that fit about as well, one with both values is the likelier.
+  const miss = (row) => Math.abs(row.gap - error) + ("bound" in row ? 1e-6 : 0);
+  const closest = rows.sort((a, b) => miss(a) - miss(b))[0];
+  return error && closest && miss(closest) < 0.01 * error + 2e-6 ? closest : null;
+}
+
 function topTable(result, detail, position) {
   const sides = [detail.reference, detail.candidate].map((rows) => new Map(rows[position] ?? []));
   const [reference, candidate] = sides;
   const best = (id) => Math.max(reference.get(id) ?? -Infinity, candidate.get(id) ?? -Infinity);
-  const ids = [...new Set([...candidate.keys(), ...reference.keys()])].sort((a, b) => best(b) - best(a) || 0);
+  const deciding = decidingRow(sides, detail.errors[position]);
+  const ids = [...new Set([...candidate.keys(), ...reference.keys()])]
+    .sort((a, b) => best(b) - best(a) || 0)
+    .filter((id, rank) => rank < TOP_ROWS || id === deciding?.id || id === detail.ids[position]);
   if (!ids.length) return [];
 
+  const isBounded = (id) => id === deciding?.id && "bound" in deciding;
   const value = (side, id) => {
-    const text = !side.has(id) ? "–" : (side.get(id)?.toFixed(5) ?? "not finite");
+    const missing = isBounded(id) ? `≤ ${deciding.bound.toFixed(5)}` : "–";
+    const text = side.has(id) ? (side.get(id)?.toFixed(5) ?? "not finite") : missing;
     return html("td", { class: side.keys().next().value === id ? "best" : "" }, text);
   };
   const gap = (id) => {
+    if (isBounded(id)) return html("td", { class: level(deciding.gap, result.allowed.worst) }, `≥ ${number(deciding.gap)}`);
     if (!sides.every((side) => side.has(id))) return html("td");
     const finite = sides.every((side) => side.get(id) !== null);
     const error = finite ? Math.abs(reference.get(id) - candidate.get(id)) : null;
@@ -23,17 +49,11 @@ function topTable(result, detail, position) {
   const row = (id) => {
     const name = `${id === detail.ids[position] ? "▸" : " "} "${oneLine(tokenText(result, id))}" `;
     const token = html("td", {}, name, html("small", {}, String(id)));
-    return html("tr", {}, token, value(reference, id), value(candidate, id), gap(id));
+    return html("tr", { class: id === deciding?.id ? "deciding" : "" }, token, value(reference, id), value(candidate, id), gap(id));
   };
-  const heads = [
-    ["token"],
-    ["reference", html("br"), result.reference === "reference" ? "" : result.reference],
-    ["candidate", html("br"), result.candidate === "candidate" ? "" : result.candidate],
-    ["difference"],
-  ];
   return [
-    html("table", {}, html("tr", {}, heads.map((head) => html("th", {}, head))), ids.map(row)),
-    html("small", {}, "Logprobs. ▸ chosen · bold: that side's best · – not given"),
+    html("table", {}, html("tr", {}, ["token", ...result.names, "apart"].map((head) => html("th", {}, head))), ids.map(row)),
+    html("small", {}, "Logprobs. ▸ chosen · framed: gives the error · bold: that side's best · – not among that side's best"),
   ];
 }
 
@@ -45,8 +65,9 @@ function describeToken(result, detail, position) {
 }
 
 // One tab stop for the whole output: the arrow keys move within it.
-function tokenStrip(result, detail) {
+function tokenStrip(result, item, detail) {
   let current = 0;
+  const worst = isOver(item.worst, result.allowed.worst) || item.stage === "model" ? item.at : null;
   const tokens = detail.ids.map((id, position) => {
     const show = ({ target }) => showTip(target.getBoundingClientRect(), ...describeToken(result, detail, position));
     const focus = (event) => {
@@ -55,11 +76,14 @@ function tokenStrip(result, detail) {
       show(event);
     };
     const attributes = {
-      class: `token ${level(detail.errors[position], result.allowed.worst)}`,
+      class: `token ${level(detail.errors[position], result.allowed.worst)}${position === worst ? " worst" : ""}`,
       tabindex: position ? -1 : 0,
       "aria-describedby": "tip",
     };
-    const events = { pointerenter: show, pointerleave: hideTip, focus, blur: hideTip };
+    const click = () => history.replaceState(null, "", address(result, item.index, position));
+    // A finger leaves as soon as it lifts, and scrolling moves tokens under a mouse that is at rest.
+    const pointerleave = ({ target }) => target.matches(":focus") || hideTip();
+    const events = { pointermove: show, pointerleave, focus, blur: hideTip, click };
     return html("span", { ...attributes, ...events }, oneLine(tokenText(result, id)) || `<${id}>`);
   });
   const keydown = (event) => {
