@@ -56,7 +56,7 @@ function caseDetail(result, item, detail) {
   const link = (text, position) => linkTo(html("a", { class: "link small" }, text), result, item.index, position);
   const hint = html("small", {}, " · hover, tap, or use ← → for both sides' logprobs");
   const images = [item.thumbnails.map((index) => picture(index, "The case's image")), html("small", {}, item.images.join(", "))];
-  const links = [item.at !== null && link(`Go to the worst token, ${item.at}`, item.at), link("Link to this case")];
+  const links = [item.at !== null && !["sampling", "text"].includes(item.stage) && link(`Go to the worst token, ${item.at}`, item.at), link("Link to this case")];
   return html(
     "div",
     { class: "inside detail" },
@@ -70,7 +70,7 @@ function caseDetail(result, item, detail) {
       findingList(detail.findings),
       item.prompt !== "" && titled("Prompt", html("pre", {}, item.prompt)),
       pixelViews(result, detail),
-      detail.ids.length > 0 && titled(["Generated tokens", hint], tokenStrip(result, item, detail), legend(result.allowed.worst)),
+      detail.ids.length > 0 && titled([count(detail.ids.length, "generated token"), hint], tokenStrip(result, item, detail), legend(result.allowed.worst)),
       detail.errors.length > 0 && positionChart(detail.errors, result.allowed.worst, { height: 150, describe, choose }),
       texts(result, detail),
     ),

@@ -32,6 +32,9 @@ function drawBars(bars, { width, height, first, pointer, describe, choose, capti
   const thickness = Math.max(1, Math.min(step * 0.72, 22));
   const paths = { within: "", over: "" };
   let limit = "";
+  // Bars that are labelled by their own number get round labels.
+  const round = [1, 10, 100, 1e3, 1e4].flatMap((power) => [power, 2 * power, 5 * power]);
+  const every = bars.at(-1).label === String(bars.length - 1) ? (round.find((n) => n * step >= 48) ?? 1) : 1;
   let freeFrom = 0;
   let signFreeFrom = 0;
   bars.forEach((bar, index) => {
@@ -49,7 +52,7 @@ function drawBars(bars, { width, height, first, pointer, describe, choose, capti
     }
     if (bar.limit != null) limit += `${limit ? "L" : "M"}${x(index)} ${y(bar.limit)}H${x(index + 1)}`;
     const half = bar.label.length * 3.2;
-    if (middle - half >= freeFrom && middle + half <= width) {
+    if (index % every === 0 && middle - half >= freeFrom && middle + half <= width) {
       marks.push(svg("text", { x: middle, y: height - 6, "text-anchor": "middle" }, bar.label));
       freeFrom = middle + Math.max(half, 8) + 20;
     }

@@ -52,4 +52,4 @@ addEventListener("scroll", () => {
   const token = document.querySelector(".token:focus") ?? document.querySelector(".token:hover");
   if (token && !tip.hidden) placeTip(token.getBoundingClientRect());
   else hideTip();
-});
+}, { capture: true });
