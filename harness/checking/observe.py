@@ -94,7 +94,7 @@ class Observer:
 
     def _views(self, job: Job, pair: Pair, finding: Finding, *sides: Sequence[np.ndarray]) -> dict[str, str]:
         if frames := parted_frames(job, pair):
-            return pixel_views(*frames)
+            return pixel_views(frames[0], frames[1])
         images = job.request.images if job.request.files == job.request.images else []
         sizes = [open_image(path).size for path in images]
         ours, theirs = unpatched(sides, self._family.checkpoint.image_processor_config, sizes)
