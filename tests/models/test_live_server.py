@@ -191,3 +191,17 @@ def test_a_servers_adapters_are_found_by_their_paths(llama, tmp_path, monkeypatc
         assert harness.check(one, candidate_model="second", **few).stage == "model"
         with pytest.raises(harness.InputError, match="lists first, second"):
             harness.check(absent, **few)
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "tasks"), [("embed", "embed score"), ("score", "classify score"), ("token-classify", "auto")]
+)
+def test_a_server_pools(find_model, broken, tmp_path, monkeypatch, saved_as, tasks):
+    model, length = find_model(f"tiny bert, task {saved_as}"), "96" if saved_as == "embed" else "254"
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    with serving(model, tmp_path / "server.log", "--dtype", "float32", "--max-model-len", length) as (url, _):
+        for task in tasks.split():
+            result = harness.check(model, candidate=url, dtype="float32", task=task, suite="edge")
+            assert result, result
+        other = broken(model, edits.scale_weight("layer.1.output.dense.weight", 1.01))
+        assert harness.check(other, candidate=url, dtype="float32").stage == "model"
