@@ -44,9 +44,13 @@ SERVED_BY = {
 
 def as_told(options: Options, presets: Sequence[Preset]) -> Options:
     """For telling the task: the options, with what a recording or a running engine has already settled."""
-    recorded = next((preset.jobs[0].request for preset in presets if preset.jobs), None)
-    if recorded and options.task == "auto":
-        options = replace(options, task=recorded.pooling.get("task", "generate"))
+    recorded = {job.request.pooling.get("task", "generate") for preset in presets for job in preset.jobs}
+    if recorded and not options.names_cases:
+        if options.task not in ("auto", *recorded):
+            raise InputError(
+                f"The recording is of the task {min(recorded)}. Leave out --task, or record again."
+            )
+        options = replace(options, task=min(recorded - {"score"}, default="score"))
     running = {key: value for preset in presets for key, value in preset.engine_args.items()}
     return replace(options, engine_args={**options.engine_args, **running})
 
@@ -156,12 +160,14 @@ def _shared_settings(
     model: PoolingModel, task: str, engine_args: Mapping[str, Any], notes: list[str]
 ) -> dict[str, Any]:
     """How the reference pools where the checkpoint does not say: as vLLM was told to, or by its default."""
-    if model.library_class or not task.endswith("embed"):
-        return {}
     told = engine_args.get("pooler_config") or {}
     if not isinstance(told, Mapping):
         raise InputError('pooler_config must be a JSON object, such as {"pooling_type": "MEAN"}.')
     normalises = told.get("use_activation") is not False
+    if task.endswith("classify"):
+        return {} if normalises else {"use_activation": False}
+    if model.library_class:
+        return {}
     if task == "token-embed":
         return {"normalises": normalises}
     kind = told.get("seq_pooling_type") or told.get("pooling_type") or ("CLS" if model.is_encoder else "LAST")
@@ -178,7 +184,7 @@ def _shared_settings(
 def _request(
     case: PoolingCase, model: PoolingModel, task: str, shared: Mapping[str, Any], must_score: bool
 ) -> Request:
-    settings, own = dict(case.settings), task if case.document is None else "score"
+    settings, own = {**shared, **case.settings}, task if case.document is None else "score"
     asked = "score" if must_score else settings.get("task", own).replace("_", "-")
     if asked != own:
         remedy = (
@@ -219,5 +225,5 @@ def _request(
         prompt_ids=list(case.ids) or None,
         document=case.document,
         add_special_tokens=settings.pop("add_special_tokens", None),
-        pooling={**shared, **settings, "task": own},
+        pooling={**settings, "task": own},
     )

@@ -24,7 +24,7 @@ WIDEST_WITH_EXPERTS = 2.0
 """A worst error, in nats. Only a changed route in the noise's own run widens it further."""
 BEYOND_ROUTING = 4
 """A changed route moves some positions. It does not put most of them at this many times the noise."""
-ROUTED_CODES = ("logprobs", IN_PROMPT, "not_others_best")
+ROUTED_CODES = ("logprobs", IN_PROMPT, "not_others_best", "vector", "score", "label_score")
 RESPONSE = 1e-3
 """Another image must move some logprob by this many nats."""
 
@@ -82,7 +82,8 @@ def routing_doubt(evidence: Evidence, errors: Mapping[int, Errors], result: Resu
     if typical > BEYOND_ROUTING * (result.allowance.noise or result.allowance.mean):
         return None
     worst = max(finding.size or 0 for finding in routed)
-    return Remark("routing", {"dtype": evidence.terms.noisy_dtype, "worst": worst})
+    code = "pooled_routing" if evidence.terms.method == "pooling" else "routing"
+    return Remark(code, {"dtype": evidence.terms.noisy_dtype, "worst": worst})
 
 
 def _routes_coarsely(evidence: Evidence) -> bool:

@@ -25,6 +25,8 @@ SENTENCES = {
     "no_output": "the {side} gave no output",
     "pooled_too_noisy": "Rounding alone moves this model's outputs by {noise:.2g} in {dtype}, which would "
     "hide a fault. Use a finer --dtype, add cases, or state a --tolerance.",
+    "pooled_routing": "{dtype} gives no verdict for this mixture of experts. Some outputs differ, by up to "
+    "{worst:.2g}, but so they do when rounding sends a token to another expert. Use --dtype float32.",
     "ignores_input": "The reference's output hardly depends on its input: different texts moved it by "
     "{response:.2g}, where {needed:.2g} is needed. Agreement would prove nothing. Check the checkpoint's "
     "weights and its tokenizer, or use a finer --dtype.",

@@ -125,19 +125,21 @@ class Backend:
         return Trace(ids, pooled=Pooled.of(values.float().cpu().numpy()))
 
     def _run(self, request: Request) -> tuple[list[int], Any]:
-        first = request.pooling.get("prefix", "") + (request.prompt or "")
+        text, prefix = request.prompt or "", request.pooling.get("prefix")
         if self.task in AUTO_CLASSES:
-            return self._classify(request, first)
+            return self._classify(request, (prefix or "") + text)
         if request.document is None:
-            return self._embed(request, request.prompt or "")
-        (ours, query), (theirs, document) = (self._embed(request, t) for t in (first, request.document))
+            return self._embed(request, text, prefix)
+        ours, query = self._embed(request, text, prefix)
+        theirs, document = self._embed(request, request.document, prefix and "")
         between = [] if self.tokenizer.pad_token_id is None else [self.tokenizer.pad_token_id]
         return ours + between + theirs, torch.cosine_similarity(query.float(), document.float(), dim=-1)
 
-    def _embed(self, request: Request, text: str) -> tuple[list[int], Any]:
+    def _embed(self, request: Request, text: str, prefix: str | None) -> tuple[list[int], Any]:
+        """With no `prefix`, sentence-transformers uses the checkpoint's default prompt."""
         given = request.pooling
         if self.library is not None:
-            ids, values, normalises = self._embed_by_library(request, text)
+            ids, values, normalises = self._embed_by_library(request, text, prefix)
         else:
             inputs = self._inputs(request, text)
             ids, values = inputs["input_ids"][0].tolist(), self.model(**inputs).last_hidden_state[0]
@@ -151,7 +153,9 @@ class Backend:
         normalises = given.get("use_activation", normalises)
         return ids, torch.nn.functional.normalize(values, dim=-1) if normalises else values
 
-    def _embed_by_library(self, request: Request, text: str) -> tuple[list[int], Any, bool]:
+    def _embed_by_library(
+        self, request: Request, text: str, prefix: str | None
+    ) -> tuple[list[int], Any, bool]:
         """The values before any last normalisation, and whether the checkpoint has one."""
         modules = list(self.library)
         seen: dict[str, Any] = {}
@@ -162,13 +166,15 @@ class Backend:
             features = arguments[0]
             if request.prompt_ids or request.add_special_tokens is False:
                 features.pop("token_type_ids", None)
-                features.update(self._inputs(request, request.pooling.get("prefix", "") + text))
+                features.update(
+                    self._inputs(request, (self.facts.default_prompt if prefix is None else prefix) + text)
+                )
             seen["ids"] = self._fitting(features["input_ids"][0].tolist())
 
         with ExitStack() as undo:
             undo.callback(modules[0].register_forward_pre_hook(entering).remove)
             undo.callback(last.register_forward_hook(lambda _m, _a, features: seen.update(features)).remove)
-            self.library.encode([text], prompt=request.pooling.get("prefix"), show_progress_bar=False)
+            self.library.encode([text], prompt=prefix, show_progress_bar=False)
         if self.task == "embed":
             return seen["ids"], seen["sentence_embedding"][0, : self.library.truncate_dim], normalises
         # vLLM gives each token what the checkpoint gives a pooled vector.
