@@ -109,7 +109,9 @@ def _long_text(tokens: int) -> str:
 
 def _edges(suite: str, like: PoolingCase, model: PoolingModel, limit: int, cut: int) -> Iterator[PoolingCase]:
     for name, text in ODD_TEXTS.items():
-        yield _with_text(like, name, text, cut)
+        # An empty document is a known difference, which would stand before any other in every reranker.
+        if text or like.document is None:
+            yield _with_text(like, name, text, cut)
     for length in (length for length in (*BLOCK_EDGES, limit - 1) if length < limit):
         yield _with_text(like, f"{length} tokens", _long_text(length), length)
     words = _long_text(MANY[suite] + 24).split()

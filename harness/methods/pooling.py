@@ -107,6 +107,8 @@ class Pooling(Method):
             return
         if ours.ran and "maximum context length" in (theirs.refusal or ""):
             yield Remark("not_truncated")
+        elif seen.job.request.document == "" and seen.pair.ran:
+            yield Remark("empty_document")
         elif given.get("truncation_side") and seen.pair.ran:
             yield Remark("truncation_side")
         elif given.get("default_prompt") and seen.pair.ran:

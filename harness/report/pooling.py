@@ -22,6 +22,8 @@ SENTENCES = {
     "special tokens too, and Transformers cuts the text and keeps those.",
     "default_prompt": "sentence-transformers puts the checkpoint's default prompt, {prompt!r}, before each "
     "text, and vLLM does not. Its users must add it. Give a case a prompt_name to have that done here.",
+    "empty_document": "The document is empty. vLLM then encodes the query alone, and sentence-transformers "
+    "still encodes a pair, with its second separator.",
     "no_output": "the {side} gave no output",
     "pooled_too_noisy": "Rounding alone moves this model's outputs by {noise:.2g} in {dtype}, which would "
     "hide a fault. Use a finer --dtype, add cases, or state a --tolerance.",

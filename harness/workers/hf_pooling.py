@@ -218,17 +218,11 @@ class Backend:
         else:
             special = request.add_special_tokens is not False
             try:
-                # In a list, since an empty second text would otherwise be taken for none.
-                batch = self.tokenizer(
-                    [text],
-                    None if pair is None else [pair],
-                    add_special_tokens=special,
-                    truncation=bool(limit),
-                    max_length=limit,
+                inputs = self.tokenizer(
+                    text, pair, add_special_tokens=special, truncation=bool(limit), max_length=limit
                 )
             except Exception as error:
                 raise _Unfit from error
-            inputs = {name: values[0] for name, values in batch.items()}
         self._fitting(inputs["input_ids"])
         return {name: torch.tensor([values], device=self.model.device) for name, values in inputs.items()}
 

@@ -84,6 +84,13 @@ def test_requests_that_the_engines_read_differently_have_their_causes(find_model
 
 
 @extended
+def test_an_empty_document_is_a_difference_for_a_cross_encoder(find_model):
+    result = harness.check(find_model("reranker"), task="score", prompts=["a query", "", "a document"])
+    assert [case.stage for case in result.cases] == ["prompt", None]
+    assert "document is empty" in result.findings[0].causes[0]
+
+
+@extended
 def test_a_default_prompt_that_vllm_leaves_out_is_a_difference(find_model, broken):
     edit = edits.set_config("config_sentence_transformers.json", default_prompt_name="query")
     result = harness.check(broken(find_model(EMBEDDER), edit))
