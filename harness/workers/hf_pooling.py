@@ -27,6 +27,8 @@ AUTO_CLASSES = {
 }
 DRAWS = {"classify": 6, "score": 6, "token-classify": 2}
 """How often a case is run to measure its noise. A vector has many numbers, and a score only one."""
+LONG = 128
+"""Beyond so many tokens, a case is run a third as often."""
 
 
 class Backend:
@@ -91,7 +93,9 @@ class Backend:
                 continue
             count = DRAWS.get(request.pooling["task"], 1)
             with perturbing(self.whole) if perturbed else dithering(self.model.get_input_embeddings()):
-                draws = [self._trace(request) for _ in range(count)]
+                draws = [self._trace(request)]
+                count = count if len(draws[0].prompt_ids) <= LONG else max(1, count // 3)
+                draws += [self._trace(request) for _ in range(count - 1)]
             values = [trace.pooled.values for trace in draws if trace.pooled]
             yield (
                 index,
