@@ -17,10 +17,10 @@ import jinja2
 from markupsafe import Markup
 
 from harness.core.result import Result
-from harness.report import closeness, lead, view, wording
+from harness.report import closeness, lead, pooling, view, wording
 
 STYLES = ("base.css", "summary.css", "cases.css")
-SCRIPTS = ("dom.js", "links.js", "charts.js", "tokens.js", "grid.js", "cases.js", "main.js")
+SCRIPTS = ("dom.js", "links.js", "charts.js", "tokens.js", "grid.js", "cases.js", "pooling.js", "main.js")
 
 
 def render_html(results: Sequence[Result]) -> str:
@@ -42,6 +42,7 @@ def render_page(name: str, results: Sequence[Result], **context: Any) -> str:
         closeness=closeness,
         wording=wording,
         lead=lead,
+        pooling=pooling,
         results=results,
         data=view.script_data(results),
         style=Markup(style),

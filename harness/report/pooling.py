@@ -35,19 +35,35 @@ SENTENCES = {
     "input_not_probed": "The run did not show that the output depends on the input. Add another case.",
     "counted_tokens": "A server does not show the token ids, so only their number was compared.",
 }
+MEANINGS = {
+    "least cosine": "between the two sides' vectors",
+    "labels changed": "no part of the verdict",
+    "rankings changed": "no part of the verdict",
+}
 
 
 def measure(pooling: PooledFigures) -> str:
-    """What an error is, for the task."""
-    return "relative distance" if pooling.task.endswith("embed") and " " not in pooling.task else "error"
+    """What an error is called, for the task."""
+    return "relative distance" if pooling.task in ("embed", "token-embed") else "error"
+
+
+def definition(pooling: PooledFigures) -> str:
+    vectors = "A vector's error is its distance from the reference's, over the length of that one."
+    scores = "The error of scores is their largest difference. For probabilities, it is that of their logs."
+    tasks = pooling.task.split(" and ")
+    return " ".join(dict.fromkeys(vectors if task.endswith("embed") else scores for task in tasks))
+
+
+def compared(pooling: PooledFigures, figures: Figures) -> str:
+    rows = "token" if pooling.task.startswith("token") else "output"
+    return f"{figures.positions} {rows}{'s' * (figures.positions != 1)}"
 
 
 def model_lines(pooling: PooledFigures, figures: Figures, allowance: Allowance) -> Iterator[str]:
     """The `model` stage's lines, without their indent."""
-    rows = "token" if pooling.task.startswith("token") else "output"
     yield (
-        f"{pooling.task}: {figures.positions} {rows}{'s' * (figures.positions != 1)}; mean "
-        f"{measure(pooling)} {figures.mean:.2g} ({allowance.mean:.2g} allowed), worst {figures.worst:.2g}"
+        f"{pooling.task}: {compared(pooling, figures)}; mean {measure(pooling)} {figures.mean:.2g} "
+        f"({allowance.mean:.2g} allowed), worst {figures.worst:.2g}"
     )
     if effects := [f"{name} {value}" for name, value in effects_of(pooling)]:
         yield "; ".join(effects)

@@ -65,7 +65,8 @@ def as_text(rows: Sequence[Row], verdict: Verdict, known: str | None) -> str:
     for row in sorted((row for row in rows if row.status != "left out"), key=severity):
         status = f"({row.status})" if known and row.status != "agrees" else ""
         code = IMPLEMENTATIONS.get(row.implementation or "")
-        size = f"mean {row.mean_error:.2g} nats" if row.stage == "model" and row.mean_error else ""
+        unit = "" if row.kind == "pooling" else " nats"
+        size = f"mean {row.mean_error:.2g}{unit}" if row.stage == "model" and row.mean_error else ""
         facts = "; ".join(filter(None, [place(row), size, code]))
         lines.append(f"  {row.name:<{width}}  {row.verdict:<10}  {facts} {status}".rstrip())
         reason = None if row.stage == "model" else row.reason

@@ -211,7 +211,8 @@ def _result_data(result: Result, pictures: dict[str, int]) -> dict[str, Any]:
         "allowed": {"mean": result.allowance.mean, "worst": result.allowance.worst}
         if result.allowance
         else {},
-        "positions": [] if rollouts else _by_position(result.cases),
+        "pools": result.pooling is not None,
+        "positions": [] if rollouts or result.pooling else _by_position(result.cases),
         "spans": [
             {"error": error, "start": at * rollouts.position_step}
             for at, error in enumerate(rollouts.error_by_position)

@@ -52,7 +52,7 @@ def write_pooling(model_type: str, form: str, folder: Path, seed: int = 0) -> No
     for name, weight in model.named_parameters():
         weight.data *= QUERY_GAIN if name.endswith(".query.weight") else 1.0
     save_weights(folder, as_saved(model))
-    write_json(folder / "config.json", {**config, "torch_dtype": "float32"})
+    write_json(folder / "config.json", {**config, **_as_published(model.config), "torch_dtype": "float32"})
     if not labels:
         _write_modules(folder, model.config.hidden_size, "mean_tokens" if is_encoder else "lasttoken", seed)
 
@@ -73,6 +73,23 @@ def _config(model_type: str, is_encoder: bool, folder: Path) -> Config:
     vocabulary = write_tokenizer(folder, **tokenizing)
     config.update({name: vocabulary.pad_id for name in config if name.endswith("_token_id")})
     return {**config, **vocabulary.token_config, "vocab_size": len(vocabulary.ids)}
+
+
+def _as_published(config: Any) -> Config:
+    """Two types came to Transformers late. vLLM reads the keys that their authors' own code had."""
+    if config.model_type == "gte":
+        return {"position_embedding_type": "rope"}
+    if config.model_type != "nomic_bert":
+        return {}
+    return {
+        "activation_function": "swiglu",
+        **dict.fromkeys(("mlp_fc1_bias", "mlp_fc2_bias", "qkv_proj_bias", "rotary_emb_interleaved"), False),
+        "rotary_emb_scale_base": None,
+        "layer_norm_epsilon": config.layer_norm_eps,
+        "n_inner": config.intermediate_size,
+        "n_embd": config.hidden_size,
+        "n_layer": config.num_hidden_layers,
+    }
 
 
 def _write_modules(folder: Path, width: int, pooling: str, seed: int) -> None:

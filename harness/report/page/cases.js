@@ -71,8 +71,8 @@ function caseDetail(result, item, detail) {
       item.prompt !== "" && titled("Prompt", html("pre", {}, item.prompt)),
       pixelViews(result, detail),
       detail.ids.length > 0 && titled([count(detail.ids.length, "generated token"), hint], tokenStrip(result, item, detail), legend(result.allowed.worst)),
-      detail.errors.length > 0 && positionChart(detail.errors, result.allowed.worst, { height: 150, describe, choose }),
-      texts(result, detail),
+      !result.pools && detail.errors.length > 0 && positionChart(detail.errors, result.allowed.worst, { height: 150, describe, choose }),
+      (result.pools ? pooledOutputs : texts)(result, detail),
     ),
   );
 }
