@@ -84,6 +84,10 @@ class VllmEngine(LocalEngine):
         share = max((needed / devices[at].total for at, needed in footprint.items()), default=0)
         return {"share": round(min(0.9, max(0.02, share)), 3)}
 
+    def sized_arguments(self, side: Side, capacity: Capacity) -> dict[str, Any]:
+        loading = self.load_arguments(side, capacity)
+        return {k: v for k, v in loading["sizing"]["arguments"].items() if k not in loading["arguments"]}
+
     def load_arguments(self, side: Side, capacity: Capacity) -> dict[str, Any]:
         arguments = {
             "trust_remote_code": side.trust_remote_code,
@@ -119,10 +123,6 @@ def _is_listed(python: Path, architectures: Sequence[str]) -> bool:
     """By the text of vLLM's registry, as importing it takes many seconds. False if that is not found."""
     files = python.parent.parent.glob("lib/python*/site-packages/vllm/model_executor/models/registry.py")
     return any(f'"{name}": (' in file.read_text(errors="replace") for file in files for name in architectures)
-
-    def sized_arguments(self, side: Side, capacity: Capacity) -> dict[str, Any]:
-        loading = self.load_arguments(side, capacity)
-        return {k: v for k, v in loading["sizing"]["arguments"].items() if k not in loading["arguments"]}
 
 
 def _lora_arguments(side: Side) -> dict[str, Any]:

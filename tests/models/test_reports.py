@@ -9,7 +9,12 @@ from PIL import Image
 
 import harness
 from benchmarks import edits
+from harness.checking.plan import make_plan
+from harness.core.options import Options
+from harness.core.trace import Request
 from harness.engines.cache import CachedSession
+from harness.engines.capacity import Capacity
+from harness.engines.local import LocalSession
 from harness.families.shared.tiny_text import write_text_model
 from harness.report.view import setup_rows
 
@@ -69,6 +74,18 @@ def test_a_changed_processor_setting_is_named(find_model, broken, model, change,
     assert "back end" not in " ".join(result.findings[0].causes)
 
 
+@pytest.mark.engine
+def test_a_session_tells_what_it_raised_for_its_cases(tmp_path):
+    write_text_model(tmp_path / "model", "llama", max_position_embeddings=16384)
+    for given, grown in (({}, {"max_model_len": 8192}), ({"max_model_len": 5000}, {})):
+        side = make_plan(Options(str(tmp_path / "model"), engine_args=given), tmp_path).candidate
+        session = LocalSession(side.engine, side)
+        assert session.grown_arguments() == {}
+        session.capacity = Capacity().covering([Request(prompt="x" * 4200)])
+        assert session.grown_arguments() == grown
+
+
+@pytest.mark.engine
 @pytest.mark.extended
 def test_the_command_keeps_the_context_that_we_chose(tmp_path):
     """vLLM takes LongRoPE's long factors once its context is above 4,096, which only the long case needs."""

@@ -53,7 +53,8 @@ def _whole(retrier: Retrier) -> Options:
             trust_remote_code=options.trust_remote_code or candidate.trust_remote_code,
         )
     # Fewer cases would get a shorter context, and some kinds of rope depend on it.
-    grown = retrier.executor.session(candidate).grown_arguments()
+    ours, theirs = (retrier.executor.session(side) for side in (retrier.plan.reference, candidate))
+    grown = ours.grown_arguments() | theirs.grown_arguments()
     return replace(options, engine_args={**grown, **options.engine_args})
 
 
