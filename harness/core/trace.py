@@ -111,7 +111,7 @@ class Request:
 
     @property
     def generates(self) -> bool:
-        return self.answer is None and not self.prompt_positions
+        return self.answer is None and not (self.prompt_positions or self.pooling)
 
     @property
     def scores_prompt(self) -> bool:
