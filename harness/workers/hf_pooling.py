@@ -92,7 +92,7 @@ class Backend:
                 yield index, self._trace(request)
                 continue
             count = DRAWS.get(request.pooling["task"], 1)
-            with perturbing(self.whole) if perturbed else dithering(self.model.get_input_embeddings()):
+            with perturbing(self.whole) if perturbed else dithering(self.model):
                 draws = [self._trace(request)]
                 count = count if len(draws[0].prompt_ids) <= LONG else max(1, count // 3)
                 draws += [self._trace(request) for _ in range(count - 1)]

@@ -78,13 +78,25 @@ def perturbing(model: Any) -> Iterator[None]:
 
 
 @contextmanager
-def dithering(embeddings: Any) -> Iterator[None]:
-    """Round a 16-bit model's embeddings afresh in each run, and so every value that follows from them."""
-    generator = torch.Generator().manual_seed(0)
+def dithering(model: Any) -> Iterator[None]:
+    """Round a 16-bit model's embeddings afresh in each run, and so every value that follows from them.
 
-    def hook(_module: Any, _inputs: Any, output: Any) -> Any:
-        steps = torch.randn(output.shape, generator=generator).to(output.device)
-        return (output.float() * (1 + steps * torch.finfo(output.dtype).eps / 4)).to(output.dtype)
+    A large logit lies on so coarse a grid that every run could end on the same point, which may by chance be
+    the exact one. So a classifier's last rounding is replaced by a random error of the same size.
+    """
+    generator, step = torch.Generator().manual_seed(0), torch.finfo(model.dtype).eps / 4
 
-    with embeddings.register_forward_hook(hook):
+    def moved(values: Any) -> Any:
+        return values.float() * (1 + step * torch.randn(values.shape, generator=generator).to(values.device))
+
+    def scores(layer: Any, inputs: Any, _output: Any) -> Any:
+        bias = None if layer.bias is None else layer.bias.float()
+        return moved(torch.nn.functional.linear(inputs[0].float(), layer.weight.float(), bias))
+
+    with ExitStack() as undo:
+        embeddings = model.get_input_embeddings()
+        undo.enter_context(embeddings.register_forward_hook(lambda _m, _a, out: moved(out).to(out.dtype)))
+        last = [layer for layer in model.modules() if type(layer) is torch.nn.Linear][-1:]
+        if last and last[0].out_features == model.config.num_labels and last[0].weight.is_floating_point():
+            undo.enter_context(last[0].register_forward_hook(scores))
         yield

@@ -57,6 +57,17 @@ def test_other_healthy_models_are_equivalent(parity, find_model, model, options)
 
 
 @extended
+def test_a_logit_that_lies_on_the_16_bit_grid_still_has_its_noise(parity, find_model):
+    """It is -10.62513, and bfloat16 has -10.625."""
+    pair = [
+        "The reference then computes its own logprobs for those same tokens.",
+        "The suite needs exact lengths.",
+    ]
+    result = parity.check(find_model("reranker"), task="score", prompts=pair, dtype="bfloat16")
+    assert 0.005 < result.allowance.noise < 0.05
+
+
+@extended
 def test_a_recording_finds_a_changed_pooling(find_model, broken, tmp_path):
     model, path = find_model(EMBEDDER), tmp_path / "embedder.parity"
     record(Options(model), path)
