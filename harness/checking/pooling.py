@@ -218,6 +218,8 @@ def _request(
         settings["prefix"] = model.prompts[prompt]
     elif model.default_prompt:
         settings["default_prompt"] = model.default_prompt
+    if (own, task) == ("score", "embed"):
+        settings["by_cosine"] = True
     if task.endswith("classify") and settings.get("use_activation", True):
         settings |= {"probabilities": model.activation} if model.activation in ("softmax", "sigmoid") else {}
     return Request(

@@ -69,8 +69,8 @@ class Request:
     video_sampling: dict[str, Any] = field(default_factory=dict)
     """What vLLM's video loader was told, for a side that has no rule of its own for picking frames."""
     pooling: dict[str, Any] = field(default_factory=dict)
-    """For a pooling model: its `task`, and its settings under the names of vLLM's requests. Ours are
-    `prefix`, a prompt to put first, and `probabilities`, the activation if it makes those."""
+    """For a pooling model: its `task`, and its settings under the names of vLLM's requests. `prefix` is a
+    prompt to put first. `checking.pooling` adds what the reference and the judge must know of the model."""
     document: str | None = None
     """For the task `score`, where `prompt` is the query."""
     adapter: int | None = 0
