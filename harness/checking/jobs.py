@@ -82,7 +82,8 @@ def make_jobs(
 
 
 def _built_in_videos(family: Family, template: str, notes: list[str]) -> list[Case]:
-    if not (family.checkpoint.takes_video and "video" in (template or family.checkpoint.chat_templates)):
+    is_named = "video" in (template or family.checkpoint.chat_templates)
+    if not (family.checkpoint.takes_video and (is_named or family.vllm_lacks_video)):
         return []
     if family.vllm_lacks_video or not find_spec("av"):
         why = (

@@ -118,7 +118,8 @@ class Checkpoint:
     @property
     def takes_video(self) -> bool:
         has_processor = self.read("video_preprocessor_config.json") or any(
-            key.startswith("video_") for key in self.read("processor_config.json")
+            key.startswith("video_")
+            for key in (*self.read("processor_config.json"), *self.image_processor_config)
         )
         return self.takes_images and bool(
             self.video_token_id or has_processor or "video" in self.chat_templates

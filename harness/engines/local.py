@@ -236,7 +236,8 @@ class LocalSession(Session):
 
     def hand_over(self) -> None:
         """A test is about to change it."""
-        if self.side.checkpoint.takes_video and self.side.family.has_place_for_video():
+        family = self.side.family
+        if family.checkpoint.takes_video and family.has_place_for_video() and not family.vllm_lacks_video:
             # Once it is patched, it cannot be started again for a case with video.
             self._resize(replace(self.capacity, videos=max(ROOMY_VIDEOS, self.capacity.videos)))
         self.start()

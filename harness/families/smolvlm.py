@@ -25,6 +25,10 @@ class SmolVLM(Family):
         ]
         return "<end_of_utterance>\n".join([*lines, "Assistant:"])
 
+    def has_place_for_video(self, template: str = "") -> bool:
+        """For video, its processor swaps in a template of its own."""
+        return True
+
     def quick_processor_args(self) -> dict[str, Any]:
         """One tile for each image, in place of up to 17."""
         return {"size": {"longest_edge": self._length("max_image_size", {})}}

@@ -192,13 +192,15 @@ def test_only_the_larger_suites_have_video_and_it_comes_last(plan):
     assert with_video == sorted(with_video)
 
 
-def test_a_model_that_cannot_take_video_is_named_before_it_loads(plan):
+def test_a_model_that_cannot_take_video_is_named_before_it_loads(plan, tmp_path):
     with pytest.raises(InputError, match="takes none"):
         plan({"model_type": "llama"}, videos=CLIP)
     with pytest.raises(InputError, match="no place for one"):
         plan(template=TEMPLATE.replace("video", "image"), videos=CLIP)
+    # As SmolVLM2 is published: only its image processor's config speaks of video.
+    (tmp_path / "model" / "preprocessor_config.json").write_text('{"video_sampling": {"fps": 1}}')
     with pytest.raises(InputError, match="vLLM takes no video"):
-        plan({"model_type": "smolvlm", "vision_config": {}}, videos=CLIP)
+        plan({"model_type": "smolvlm", "vision_config": {}}, TEMPLATE.replace("video", "image"), videos=CLIP)
 
 
 def user(*parts):
