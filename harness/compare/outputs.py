@@ -30,6 +30,8 @@ def model_finding(pair: Pair, errors: Errors, limit: Limit, k: int) -> Finding |
     }
     broken = [side for side, row in rows.items() if not all(map(math.isfinite, row.values()))]
     facts: dict[str, Any] = {"token": token, "sides": broken}
+    # The worst error is often that of a runner-up, and not of the token that the output has there.
+    facts["own"] = next((own for own in pair.tokens[position : position + 1] if own != token), None)
     # Each value comes with whether it is exact, which it is not for a token outside that side's top k.
     facts |= {side: (value_of(row, token, k), token in row) for side, row in rows.items()}
     code = "not_finite" if broken else "logprobs"

@@ -59,7 +59,8 @@ SENTENCES = {
     "code_count": "the two sides make different numbers of image tokens",
     "codes": "{size:.0f} of {total} VQ-GAN tokens of image {image} differ, at (row, column) {cells:cells}",
     "not_finite": "token {position}: the {sides:sides} gave NaN or infinity",
-    "logprobs": "token {position} {token:token}: {ours} {reference:logprob}, {theirs} {candidate:logprob}",
+    "logprobs": "token {position} {token:token}{own:instead}: {ours} {reference:logprob}, {theirs} "
+    "{candidate:logprob}",
     "rollouts_mean": "the mean error of all tokens is {size:.2g} nats, which is more than is allowed",
     "processed_level": "the processed logprobs of its tokens are typically {size:.2g} nats from the "
     "reference's, so they are normalised over other tokens",
@@ -227,7 +228,7 @@ def sentence(remark: Remark, tokens: Mapping[int, str] | None = None, size: floa
 def in_words(finding: Finding, tokens: Mapping[int, str], names: tuple[str, str] = ROLES) -> Finding:
     """The finding with its sentences. `tokens` has the text of each id, and `names` are `side_names`."""
     named = {"ours": names[0], "theirs": names[1]}
-    facts = {**finding.facts, "position": finding.position, "size": finding.size, **named}
+    facts = {"own": None, **finding.facts, "position": finding.position, "size": finding.size, **named}
     lines, excerpts = [sentence(Remark(finding.code, facts), tokens, finding.size)], {}
     if finding.code in EXCERPTS:
         sides = [facts[role] for role in ROLES]
@@ -292,6 +293,9 @@ class _Speller(string.Formatter):
     def token(self, token: int) -> str:
         text = self._tokens.get(token, "\ufffd")
         return repr(text if text.strip("\ufffd") else f"<{token}>")  # Parts of characters all look alike.
+
+    def instead(self, own: int | None) -> str:
+        return "" if own is None else f" (in place of {self.token(own)})"
 
     def logprob(self, known: tuple[float, bool]) -> str:
         """With enough digits to show the finding's size."""

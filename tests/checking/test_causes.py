@@ -59,3 +59,10 @@ def test_the_back_end_is_blamed_only_if_it_differs_or_is_not_known():
 
 def test_a_setting_that_the_request_overrides_is_no_cause():
     assert causes(SAME | {"processor resample": "box"}, {"images_kwargs": {"resample": 2}}) == ""
+
+
+def test_an_error_in_a_runner_up_says_which_token_the_output_has():
+    off = trace()
+    off.logprobs.values[3, 2] -= 0.5
+    result = judge(replace(evidence([scored_pair(trace(), off)]), tokens={1: " a", 3: " its"}))
+    assert result.findings[0].message == "token 3 ' its' (in place of ' a'): transformers -2.50, vllm -3.00"

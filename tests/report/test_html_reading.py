@@ -156,6 +156,7 @@ def test_on_a_phone_numbers_stay_whole_and_everything_fits(show):
     result.notes = [
         f"{'a' * length} is off by 1.25e-05 or 2.5e-07, which is too much." for length in range(40)
     ]
+    result.allowance.worst = 6.15e-4
     result.explanation.points[4].label = "decoder 17 after attention"
     page = show(result, at="#case=5&token=1")
     page.set_viewport_size(PHONE)
@@ -165,7 +166,10 @@ def test_on_a_phone_numbers_stay_whole_and_everything_fits(show):
     page.wait_for_function(
         "[...document.querySelectorAll('svg .rule')].every((l) => l.getBBox().width < 390)"
     )
-    assert page.evaluate(BROKEN_NUMBERS) == []
+    for width in (*range(360, 390, 6), 390):  # Each ends its lines in other places.
+        page.locator("main").evaluate("(main, width) => { main.style.width = `${width}px` }", width)
+        assert page.evaluate(BROKEN_NUMBERS) == []
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
     assert page.locator(".cell, .grid th, svg text, svg path, #tip td").evaluate_all(STICKING_OUT) == []
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
 

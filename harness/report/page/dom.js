@@ -31,7 +31,7 @@ function keepNumbersWhole(root) {
   const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
   const texts = [];
   while (walker.nextNode()) texts.push(walker.currentNode);
-  for (const text of texts.filter((text) => !text.parentNode.closest("pre, svg, .token, .number"))) {
+  for (const text of texts.filter((text) => !text.parentNode.closest("pre, svg, button, th > div, .token, .number"))) {
     const parts = text.data.split(/(-?\d[\d,.]{0,14}(?:e[-+]?\d{1,3})?)/);
     if (parts.length > 1) text.replaceWith(...parts.map((part, at) => (at % 2 ? html("data", { class: "number", value: part }, part) : part)));
   }

@@ -19,13 +19,13 @@ function copyButton(block) {
 function drawResult(root) {
   const result = data.results[root.dataset.result];
   const slot = (name, ...content) => fill(root.querySelector(`[data-slot="${name}"]`), {}, content);
-  keepNumbersWhole(root);
   for (const block of root.querySelectorAll(".copyable pre")) block.after(copyButton(block));
   if (result.points.length) slot("layers", layerChart(result));
   if (result.spans.length) slot("spans", spanChart(result));
+  keepNumbersWhole(root);
   if (!result.cases.length) return null;
   const { section, reveal } = caseSection(result);
-  slot("overview", gridSection(result), positionSection(result));
+  keepNumbersWhole(slot("overview", gridSection(result), positionSection(result)));
   slot("cases", section);
   for (const link of root.querySelectorAll("[data-case]")) linkTo(link, result, link.dataset.case, link.dataset.token);
   return reveal;
