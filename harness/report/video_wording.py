@@ -7,6 +7,7 @@ from typing import Any
 
 FRAMES_NAMED = 8
 _TAKEN = "\nreference: {reference:frames}\ncandidate: {candidate:frames}"
+_TAKES = " The reference takes {reference:frames}. The candidate takes {candidate:frames}."
 _RATES = "as {reference[fps]:.5g} frames a second in the reference and {candidate[fps]:.5g} in the candidate"
 
 VIDEO_SENTENCES = {
@@ -16,8 +17,8 @@ VIDEO_SENTENCES = {
     "frame_step": "the model is told other times for video {video}, in seconds a step: {ours} "
     "{reference[step]:.4g}, {theirs} {candidate[step]:.4g}",
     # Their causes.
-    "other_frames": "The sides take other frames of video {video}." + _TAKEN,
-    "other_times": f"Video {{video}} is timed {_RATES}.{_TAKEN}",
+    "other_frames": "The sides take other frames of video {video}." + _TAKES,
+    "other_times": f"Video {{video}} is timed {_RATES}.{_TAKES}",
     "frame_count": "The reference counts {reference[total]} frames in the file and the candidate "
     "{candidate[total]}. Where a file states no count, as in WebM and MKV, vLLM's OpenCV estimates one from "
     "its length.",

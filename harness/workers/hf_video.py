@@ -108,7 +108,7 @@ def _read(path: str, sample: Any, pick: Picked) -> tuple[np.ndarray, Any]:
         frames = _decoded(path, tuple(indices))
     except InputError as error:
         raise RuntimeError(str(error)) from None  # It is our limit, and no refusal by Transformers.
-    metadata.frames_indices = indices
+    metadata.frames_indices = list(indices)  # Qwen3-VL's processor pads this list in place.
     pick.update(Picked(indices=indices, total=facts.frames, fps=facts.fps))
     return frames, metadata
 

@@ -46,9 +46,10 @@ def test_each_fault_is_found_where_it_is(fault, models):
 
 
 @extended
-@pytest.mark.parametrize("model", [ONEVISION, QWEN2_5, QWEN3, "tiny internvl"])
+@pytest.mark.parametrize("model", [QWEN2, ONEVISION, QWEN2_5, QWEN3, "tiny internvl"])
 def test_the_suites_videos_pass(parity, find_model, model):
     only = ["video", "video, 5 frames x0.3", "an image and a video", "two videos", "video split across steps"]
+    only += ["video forwards", "the same video backwards", "video, 1 frame x0.1", "video, 8 frames x0.5"]
     result = parity.check(find_model(model), suite="edge", only=only, max_tokens=8)
     assert result.stages["pixels"].checked == len(only)
 
@@ -63,11 +64,19 @@ def test_files_as_people_have_them_agree_unless_vllm_reads_no_frames(find_model,
 
 
 @extended
+def test_an_odd_number_of_picked_frames_agrees(find_model, tmp_path):
+    clip = clips.write_clip(tmp_path / "a.mp4", count=30)
+    result = harness.check(find_model(QWEN3), videos=clip, inputs_only=True)
+    assert result, str(result)
+    assert result.cases[0].note.startswith("Both sides took 5 of 30 frames")
+
+
+@extended
 def test_settings_that_reach_only_one_side_show(find_model):
     def check(**options):
         return harness.check(find_model(QWEN2), videos=CLIP, inputs_only=True, **options)
 
-    assert "reference: 48 of 48 frames" in causes(check(processor_args={"do_sample_frames": False}))
+    assert "reference takes 48 of 48 frames" in causes(check(processor_args={"do_sample_frames": False}))
     assert "do not reach vLLM's video loader" in causes(check(processor_args={"fps": 1}))
     assert "4 of 48 frames" in check(engine_args={"media_io_kwargs": {"video": {"fps": 1}}}).cases[0].note
 
