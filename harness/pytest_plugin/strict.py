@@ -26,6 +26,17 @@ class Strict:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
+        yield from self._judged(item)
+        if "vllm_runner" in getattr(item, "fixturenames", ()) and not (self._checks or self._unchecked):
+            self._unchecked["this test, in which no runner of ours was seen to generate"] = None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        yield from self._judged(item)
+
+    def _judged(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
         try:
             yield
         except (Exception, pytest.fail.Exception, pytest.skip.Exception):
@@ -33,8 +44,6 @@ class Strict:
             raise
         if failure := self._settle(item):
             raise failure
-
-    pytest_runtest_teardown = pytest_runtest_call
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:

@@ -85,7 +85,7 @@ class HfRunner(Runner):
         footprint = dict(enumerate(engine.footprint(side, Capacity(), shared_pool().memory()).values()))
         shared_pool().make_room(footprint)
         has_own_loader = self._family.reference_loader != Family.reference_loader
-        is_special = has_own_loader or self._family.decoder_prompt() is not None
+        is_special = has_own_loader or side.checkpoint.config.get("is_encoder_decoder")
         if not (wrapper or tokenizer_name or processor is not None or (auto_cls and not is_special)):
             arguments = {**engine.load_arguments(side, Capacity()), "gpus": list(footprint)}
             self._backend = Backend(**arguments, auto_cls=auto_cls, model_kwargs=model_kwargs)

@@ -39,7 +39,10 @@ PASSED_ON = (
     "timeout",
 )
 """The options that say how to check, and not what."""
-ANOTHER_MODEL = ("hf_overrides", "tokenizer", "logits_processors", "default_mm_loras", "skip_tokenizer_init")
+ANOTHER_MODEL = (
+    *("hf_overrides", "logits_processors", "default_mm_loras", "disable_sliding_window"),
+    *("tokenizer", "skip_tokenizer_init", "chat_template", "media_io_kwargs", "video_pruning_rate"),
+)
 """With one of these engine arguments, vLLM is not meant to compute what the checkpoint does."""
 LOGPROBS = 5
 
@@ -155,7 +158,7 @@ def _obstacle(options: Options) -> str | None:
     given = options.engine_args
     found = [name for name in ANOTHER_MODEL if given.get(name)]
     found += ["dummy weights"] if given.get("load_format") == "dummy" else []
-    found += ["logits for logprobs"] if "logits" in given.get("logprobs_mode", "") else []
+    found += ["logprobs_mode"] if given.get("logprobs_mode", "raw_logprobs") != "raw_logprobs" else []
     if options.tolerance is None and not options.gates:
         lossy = [name for name in ("quantization", "kv_cache_dtype") if given.get(name) not in (None, "auto")]
         found += [f"{name} and no gate, such as --parity-max-kl" for name in lossy]

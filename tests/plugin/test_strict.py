@@ -143,10 +143,10 @@ def test_an_unchanged_test_fails_on_a_fault_that_its_own_check_passes(pytester, 
 
 
 def test_a_strict_run_that_checked_nothing_fails(pytester):
-    pytester.makepyfile("def test_it(): assert True")
+    pytester.makepyfile("def test_it(vllm_runner): assert vllm_runner")
     result = pytester.runpytest_subprocess("--parity-strict")
     assert result.ret == pytest.ExitCode.TESTS_FAILED
-    result.stdout.fnmatch_lines(["--parity-strict checked nothing*"])
+    result.stdout.fnmatch_lines(["Not checked: this test*test_it)", "--parity-strict checked nothing*"])
 
 
 @pytest.mark.extended
