@@ -44,13 +44,16 @@ class Backend:
         if self.facts.library_class:
             import sentence_transformers
 
+            kernel: dict[str, str] = {}
             spread = loading.spread_over(gpus) if len(gpus) > 1 else {}
+            if self.facts.checkpoint.text_config.get("attn_logit_softcapping"):
+                kernel = {"attn_implementation": "eager"}  # The default kernel leaves the soft cap out.
             self.library = getattr(sentence_transformers, self.facts.library_class)(
                 folder,
                 device=None if spread else loading.device(),
                 trust_remote_code=trust_remote_code,
                 local_files_only=not trust_remote_code,
-                model_kwargs={loading.DTYPE_ARGUMENT: self.dtype, **spread},
+                model_kwargs={loading.DTYPE_ARGUMENT: self.dtype, **spread, **kernel},
             ).eval()
             modules = self.library.modules()
             self.model = next(m for m in modules if isinstance(m, transformers.PreTrainedModel))

@@ -27,7 +27,7 @@ FORMS = {
 }
 """For each task, Transformers' table of its classes, and the number of labels."""
 LONGEST_INPUT = 96
-ENCODER_POSITIONS = 256
+POSITIONS = 256
 DENSE_WIDTH = 64
 QUERY_GAIN = 2.0
 """An encoder's tokens would otherwise all attend alike, and end up as one vector."""
@@ -60,16 +60,17 @@ def write_pooling(model_type: str, form: str, folder: Path, seed: int = 0) -> No
 def _config(model_type: str, is_encoder: bool, folder: Path) -> Config:
     """It writes the tokenizer too, whose ids the config has."""
     config = shrink_config(default_config(model_type))
+    config.update({name: POSITIONS for name in ("max_position_embeddings", "n_positions") if name in config})
     tokenizing: dict[str, Any] = {"as_qwen": model_type == "qwen2"}
     if is_encoder:
-        config.update(is_decoder=False, max_position_embeddings=ENCODER_POSITIONS)
+        config.update(is_decoder=False)
         if "num_key_value_heads" in config:
             config["num_key_value_heads"] = config["num_attention_heads"]
         # Of the models that have token types, RoBERTa and its kin never get a second one.
         has_types = config.get("type_vocab_size", 0) > 1 and "roberta" not in model_type
         second, names = ":1" * has_types, ["input_ids", *["token_type_ids"] * has_types, "attention_mask"]
         tokenizing.update(form=f"{BOS} $A {EOS}", pair_form=f"{BOS} $A {EOS} $B{second} {EOS}{second}")
-        tokenizing.update(model_input_names=names, model_max_length=ENCODER_POSITIONS - 2)
+        tokenizing.update(model_input_names=names, model_max_length=POSITIONS - 2)
     vocabulary = write_tokenizer(folder, **tokenizing)
     config.update({name: vocabulary.pad_id for name in config if name.endswith("_token_id")})
     return {**config, **vocabulary.token_config, "vocab_size": len(vocabulary.ids)}
