@@ -52,7 +52,7 @@ def write_pooling(model_type: str, form: str, folder: Path, seed: int = 0) -> No
     for name, weight in model.named_parameters():
         weight.data *= QUERY_GAIN if name.endswith(".query.weight") else 1.0
     save_weights(folder, as_saved(model))
-    write_json(folder / "config.json", {**config, **_as_published(model.config), "torch_dtype": "float32"})
+    write_json(folder / "config.json", {**config, **_older_keys(model.config), "torch_dtype": "float32"})
     if not labels:
         _write_modules(folder, model.config.hidden_size, "mean_tokens" if is_encoder else "lasttoken", seed)
 
@@ -76,10 +76,10 @@ def _config(model_type: str, is_encoder: bool, folder: Path) -> Config:
     return {**config, **vocabulary.token_config, "vocab_size": len(vocabulary.ids)}
 
 
-def _as_published(config: Any) -> Config:
-    """Two types came to Transformers late. vLLM reads the keys that their authors' own code had."""
-    if config.model_type == "gte":
-        return {"position_embedding_type": "rope"}
+def _older_keys(config: Any) -> Config:
+    """Keys that vLLM needs for some types, and that Transformers' config classes do not write."""
+    if positions := {"gte": "rope", "xlm-roberta": "absolute"}.get(config.model_type):
+        return {"position_embedding_type": positions}
     if config.model_type != "nomic_bert":
         return {}
     return {
