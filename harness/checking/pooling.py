@@ -67,7 +67,11 @@ def settle_task(options: Options, checkpoint: Checkpoint) -> str:
     """What both engines are started for. Raises InputError if the checkpoint or an option does not fit it."""
     model, name = PoolingModel(checkpoint), checkpoint.name
     task = engine_task(checkpoint, options.task, options.engine_args)
-    if task == "generate" and not model.architecture.endswith(("Classification", "ForMaskedLM")):
+    # A name may mislead, so the user is believed unless the model surely cannot generate.
+    only_pools = model.task != "generate" and (
+        model.is_encoder or model.architecture.endswith("Classification")
+    )
+    if task == "generate" and not only_pools:
         return task
     if task not in SERVED_BY[model.task]:
         raise InputError(

@@ -116,6 +116,11 @@ def test_what_does_not_fit_is_refused(checkpoint, options, words):
         plan_for(checkpoint("BertForSequenceClassification"), **options)
 
 
+def test_an_encoder_is_not_started_to_generate(checkpoint):
+    with pytest.raises(InputError, match="Use --task embed"):
+        plan_for(checkpoint("BertModel", LIBRARY), task="generate")
+
+
 def test_a_modules_files_are_fetched_and_are_part_of_the_identity(checkpoint):
     kept = ["modules.json", "model.safetensors", "1_Pooling/config.json", "2_Dense/pytorch_model.bin"]
     assert _wanted([*kept, "pytorch_model.bin", "onnx/config.json"], True) == kept
