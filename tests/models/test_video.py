@@ -51,7 +51,8 @@ def test_the_suites_videos_pass(parity, find_model, model):
     only = ["video", "video, 5 frames x0.3", "an image and a video", "two videos", "video split across steps"]
     only += ["video forwards", "the same video backwards", "video, 1 frame x0.1", "video, 8 frames x0.5"]
     result = parity.check(find_model(model), suite="edge", only=only, max_tokens=8)
-    assert result.stages["pixels"].checked == len(only)
+    # On both sides, Qwen3-VL's processor refuses a single frame.
+    assert result.stages["pixels"].checked == len(only) - (model == QWEN3)
 
 
 @extended
