@@ -56,7 +56,8 @@ class Fault:
 
 def where_found(result: Any) -> str | None:
     """A result's location in the form of `Fault.where`."""
-    parts = vars(result.location).values() if result.location else ()
+    place = result.location
+    parts = (place.part, place.layer, place.block) if place else ()
     return " ".join(str(part) for part in parts if part is not None) or None
 
 

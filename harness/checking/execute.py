@@ -95,6 +95,9 @@ class Executor:
     ) -> Capture:
         return self.session(side).capture(jobs, target, self._spool, perturbed)
 
+    def inspect(self, side: Side, jobs: Sequence[Job], target: Target | None, **how: Any) -> Capture:
+        return self.session(side).inspect(jobs, target, self._spool, **how)
+
     def measure_noise(
         self, plan: CheckPlan, cases: Sequence[tuple[Job, Target]], exact: Mapping[int, Trace] | None = None
     ) -> Noise:

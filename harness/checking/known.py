@@ -16,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
-from harness.core.result import Remark, Result
+from harness.core.result import Location, Remark, Result
 from harness.core.survey import Row
 
 SHIPPED = Path(__file__).with_name("known.json")
@@ -152,13 +152,20 @@ def _mismatches(entry: Row, row: Row) -> Iterator[str]:
         yield f"as {entry.verdict}" + (f" at stage {entry.stage}" if entry.stage else "")
     if not _has_reason(entry, row):
         yield "with another error"
-    if entry.location != row.location:
+    if not _is_same_place(entry.location, row.location):
         yield "at another place"
     size = entry.mean_error if entry.stage == "model" else None
     if size is not None and not math.isclose(size, row.mean_error or 0, rel_tol=SAME_SIZE):
         yield f"with a mean error of {size:.2g}"
     if not _has_versions(entry, row):
         yield f"for {' against '.join(entry.versions.values())}"
+
+
+def _is_same_place(ours: Location | None, theirs: Location | None) -> bool:
+    """The step counts only if both name one."""
+    if ours and theirs and not (ours.step and theirs.step):
+        return replace(ours, step=None) == replace(theirs, step=None)
+    return ours == theirs
 
 
 def _has_reason(entry: Row, row: Row) -> bool:

@@ -61,14 +61,20 @@ class Retrier:
 
     def differs(self, retry: CheckPlan, number: int) -> bool:
         """Whether the case of this number still differs at the result's stage. In doubt, it does."""
+        return self.outcome(retry, number) is not False
+
+    def outcome(self, retry: CheckPlan, number: int) -> bool | None:
+        """The same, but None if the case did not get as far as that stage."""
         evidence, index = self.executor.execute(retry), self.plan.jobs[number].index
         seen = next((seen for seen in evidence.observations if seen.job.index == index), None)
         if seen is None:
             raise EngineError(evidence.failure or "The case did not run again.")
         errors, stage = retry.method.measure(seen), self.result.stage
         found = compare_case(seen, evidence.terms, errors, self.result.allowance)
-        if retry.method.failure(seen.pair) or (stage and found.get(stage)):
+        if stage and found.get(stage):
             return True
+        if retry.method.failure(seen.pair) or stage not in found:
+            return None
         # One case's mean is noisy, so dipping under the allowance is not yet going away.
         before = self.result.cases[number].mean_error or 0.0
         return stage == "model" and errors is not None and errors.mean > 0.6 * before

@@ -314,6 +314,28 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Step:
+    """What a trial found inside a layer."""
+
+    substituted: bool = False
+    """Whether the other side's values could be put in at the suspect point."""
+    name: str | None = None
+    block: str | None = None
+    errors: Sequence[float] = ()
+    """At the suspect point, before and after the step got the other side's output."""
+    modules: Sequence[str] = ()
+    """Its module in Transformers, and the one that holds it on the other side."""
+    others: Sequence[str] = ()
+    """Later steps that differ as well."""
+    ruled_out: Sequence[str] = ()
+    weights: Sequence[Mapping[str, Any]] = ()
+    """For each tensor that something is known of, a `code` and its facts."""
+    is_in_block: bool = True
+    """False if a module outside the layer's blocks could be the cause."""
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
 class Capture:
     """One request's activations, by the name of the point in the model where each was taken."""
 
@@ -322,6 +344,9 @@ class Capture:
     """The engine's own name for the module at each point."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     trace: Trace = field(default_factory=Trace)
+    focus: str = ""
+    """A file with one place's values in full, if that was asked for."""
+    step: Step = field(default_factory=Step)
 
 
 def save_array(folder: str | Path, array: np.ndarray) -> str:

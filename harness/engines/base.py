@@ -93,6 +93,8 @@ class Side:
     """Which of a server's models it is, if the user said."""
     task: str = "auto"
     """What it is started for: see `core.tasks.engine_task`. A runner leaves it at `auto`."""
+    without_plugin: str = ""
+    """One of vLLM's plugins, which is turned off to see whether it causes a difference."""
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -163,6 +165,10 @@ class Session(ABC):
     ) -> Capture:
         """The first job's activations while all of them run, on the target's tokens or else on its own."""
         raise EngineError("This engine shows no activations.")
+
+    def inspect(self, jobs: Sequence[Job], target: Target | None, spool: Path, **how: Any) -> Capture:
+        """A capture with a `focus` on one point, or with a `trial` of another side's focus."""
+        raise EngineError("This engine cannot look inside a layer.")
 
     def apply_model(self, function: Callable[[Any], Any]) -> list[Any]:
         raise EngineError("This engine does not hand out its model.")

@@ -80,6 +80,9 @@ class CachedSession(Session):
     ) -> Capture:
         return self._live.capture(jobs, target, spool, perturbed)
 
+    def inspect(self, jobs: Sequence[Job], target: Target | None, spool: Path, **how: Any) -> Capture:
+        return self._live.inspect(jobs, target, spool, **how)
+
     def _through(
         self,
         jobs: Sequence[Job],

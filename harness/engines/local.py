@@ -19,7 +19,7 @@ from harness.core.job import Job
 from harness.core.progress import say
 from harness.core.result import Setup
 from harness.core.secrets import hide
-from harness.core.trace import Capture, Request, Target, Trace, load_array
+from harness.core.trace import Capture, Request, Step, Target, Trace, load_array
 from harness.engines.base import Capability, Engine, Footprint, Session, Side, Traces
 from harness.engines.capacity import DTYPE_BYTES, GIB, ROOMY_VIDEOS, Capacity, round_up
 from harness.engines.pool import Memory, shared_pool
@@ -220,14 +220,18 @@ class LocalSession(Session):
     def capture(
         self, jobs: Sequence[Job], target: Target | None, spool: Path, perturbed: bool = False
     ) -> Capture:
-        options = {"schedule": jobs[0].schedule, **({"perturbed": True} if perturbed else {})}
+        return self.inspect(jobs, target, spool, **({"perturbed": True} if perturbed else {}))
+
+    def inspect(self, jobs: Sequence[Job], target: Target | None, spool: Path, **how: Any) -> Capture:
+        options = {"schedule": jobs[0].schedule, **how}
         requests, targets = self._requests(jobs), target and [target]
         found = _value(
             self._stream("capture", requests=requests, targets=targets, spool=str(spool), **options)
         )
         values = {name: load_array(point["file"]) for name, point in found["points"].items()}
         modules = {name: point["module"] for name, point in found["points"].items()}
-        return Capture(values, modules, found["settings"], Trace.from_json(found["trace"]))
+        trace, step = Trace.from_json(found["trace"]), Step(**found.get("step", {}))
+        return Capture(values, modules, found["settings"], trace, found.get("focus", ""), step)
 
     def apply_model(self, function: Callable[[Any], Any]) -> list[Any]:
         pickled, search_path = pickles.dumps(function, [function]), self.engine.search_path

@@ -115,7 +115,12 @@ class VllmEngine(LocalEngine):
             "lacks_float32_on_gpu": side.checkpoint.lacks_float32_on_gpu,
         }
         common = super().load_arguments(side, capacity)
-        own = {"sizing": sizing, "arguments": arguments, "normalisation": _normalisation(side)}
+        own: dict[str, Any] = {
+            "sizing": sizing,
+            "arguments": arguments,
+            "normalisation": _normalisation(side),
+        }
+        own |= {"without_plugin": side.without_plugin} if side.without_plugin else {}
         return vllm_tasks.for_task(side, common | own)
 
 

@@ -17,8 +17,9 @@ import transformers
 
 from harness.core.trace import Logprobs, Request, Target, Trace, save_array
 from harness.families.shared import loading
-from harness.workers import activations, hf_adapters, hf_inputs, hf_video
+from harness.workers import hf_adapters, hf_inputs, hf_video
 from harness.workers.draws import DrawScorer
+from harness.workers.focus import recorder_for
 from harness.workers.precision import full_float32, perturbing
 from harness.workers.rollouts import score_rollout
 from harness.workers.serve import not_run
@@ -26,6 +27,7 @@ from harness.workers.settings import config_settings, package_versions, processo
 from harness.workers.tensors import media_tensors, to_array, watch_codes
 from harness.workers.text import answer_ids, find_end
 from harness.workers.tokenizer_file import TokenizerFile
+from harness.workers.trial import run_trial
 
 # Transformers imports these on first use. Named here, they are imported once, by the launcher.
 _PRELOADED = transformers.AutoProcessor, transformers.AutoModelForCausalLM, transformers.PreTrainedModel
@@ -120,6 +122,8 @@ class Backend:
         targets: list[Target] | None,
         spool: str,
         perturbed: bool = False,
+        focus: str = "",
+        trial: dict[str, Any] | None = None,
         **_: Any,
     ) -> dict[str, Any]:
         """The activations of the first request, on the target's tokens or else on its own."""
@@ -127,8 +131,12 @@ class Backend:
         if targets is None:
             targets = [Target.of(next(self.generate([request], None))[1])]
         trace, inputs = self._prepare(request, None)
+        if trial:
+            return run_trial(
+                self.model, partial(self._score, request, trace, inputs, targets[0]), spool, **trial
+            )
         with perturbing(self.model) if perturbed else nullcontext():
-            recorder = activations.Recorder(self.model)
+            recorder = recorder_for(self.model, focus)
             try:
                 trace = self._score(request, trace, inputs, targets[0])
             finally:

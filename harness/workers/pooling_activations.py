@@ -13,7 +13,7 @@ from harness.workers.activations import Recorder
 
 class PoolingRecorder(Recorder):
     def __init__(self, model: Any, is_encoder: bool) -> None:
-        super().__init__(model, structure.Structure([], [], None, None))
+        super().__init__(model, structure.Structure())
         self._names = {module: name for name, module in model.named_modules()}
         self._watch_stack("encoder" if is_encoder else "decoder", _only_stack(model))
 
@@ -85,5 +85,6 @@ def _layer(name: str, module: Any) -> structure.Layer | None:
     children = dict(module.named_children())
     if {"attention", "intermediate", "output"} <= children.keys():
         blocks = [(f"{name}.{part}", children[part]) for part in ("attention", "output")]
-        return structure.Layer(name, module, blocks[0], blocks[1], [])
-    return structure.layer_of(name, module)
+        return structure.Layer(name, module, dict(zip(("attention", "mlp"), blocks, strict=True)), [])
+    layer = structure.layer_of(name, module)
+    return layer if structure.is_plain(layer) else None

@@ -28,6 +28,9 @@ FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5:
 PIXEL_SETTINGS = ("resample", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 """Those of an image processor that change the values of its pixels, and not how many there are."""
 
+MAY_BE_OFF = ("rope scaling", "window", "attention soft cap", "logit soft cap")
+"""For any other setting, None would only mean that the config names it in a way that is not known here."""
+
 
 def package_versions() -> dict[str, str]:
     found = {}
@@ -50,7 +53,7 @@ def config_settings(config: Any) -> dict[str, Any]:
     rope = dict(_first(text, "rope_parameters", "rope_scaling") or {})
     theta = rope.pop("rope_theta", None) or _first(text, "rope_theta")
     scaling = {key: value for key, value in rope.items() if key not in ("type", "rope_type")}
-    return {
+    found = {
         "vocabulary": _first(text, "vocab_size"),
         "rope theta": theta,
         "rope scaling": scaling or None,
@@ -62,6 +65,7 @@ def config_settings(config: Any) -> dict[str, Any]:
         "vision activation": _first(vision, "hidden_act"),
         "vision feature layer": _first(config, "vision_feature_layer"),
     }
+    return {name: value for name, value in found.items() if value is not None or name in MAY_BE_OFF}
 
 
 def processor_settings(processor: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,65 +3,89 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-ATTENTION = re.compile(r"(self_?)?(attn|attention)")
-MLP = re.compile(r"mlp|ffn|feed_forward|block_sparse_moe|moe|fc2")
+BLOCKS = {
+    "mixer": re.compile(r"mixer|mamba|(short_)?conv|linear_attn|temporal_block"),
+    "attention": re.compile(r"(self_?)?(attn|attention)"),
+    "mlp": re.compile(r"mlp|ffn|feed_forward|block_sparse_moe|moe|fc2|shared_mlp"),
+}
+"""By kind, the names that a layer gives its blocks. The kinds are in the order in which they run."""
 VISION = re.compile(r"vis(ion|ual)|featurizer|image|audio|(^|\.)encoder(\.|$)")
 PROJECTOR = re.compile(r"projector|connector|merger|resampler|mlp1|aligner")
+
+Named = tuple[str, Any]
 
 
 @dataclass
 class Layer:
     name: str
     module: Any
-    attention: tuple[str, Any]
-    mlp: tuple[str, Any]
+    blocks: dict[str, Named]
     norms: list[Any]
 
 
 @dataclass
 class Structure:
-    decoder: list[Layer]
-    vision: list[Layer]
-    projector: tuple[str, Any] | None
-    final_norm: tuple[str, Any] | None
+    decoder: list[Layer] = field(default_factory=list)
+    vision: list[Layer] = field(default_factory=list)
+    projector: Named | None = None
+    outer_norms: list[Named] = field(default_factory=list)
+    """Those beside the decoder's layers. The final norm is the first to run after them."""
 
 
 def find(model: Any) -> Structure:
     """Parts that cannot be told apart, as with two vision towers, are left empty."""
     stacks: dict[str, list[Layer]] = {}
     for name, module in model.named_modules():
-        if isinstance(module, (torch.nn.ModuleList, torch.nn.Sequential)):
+        is_list = isinstance(module, (torch.nn.ModuleList, torch.nn.Sequential))
+        if is_list and not PROJECTOR.search(name) and not any(name.startswith(f"{s}.") for s in stacks):
             layers = [layer_of(f"{name}.{index}", child) for index, child in module.named_children()]
-            if layers and all(layers):
-                stacks[name] = [layer for layer in layers if layer]
-    decoders = [name for name in stacks if not VISION.search(name) and not PROJECTOR.search(name)]
-    towers = [name for name in stacks if VISION.search(name) and not PROJECTOR.search(name)]
-    projectors = ((n, m) for n, m in model.named_modules() if PROJECTOR.search(n.rpartition(".")[2]))
+            if any(layer.blocks.keys() - {"mlp"} for layer in layers):
+                stacks[name] = layers
+    towers = [stack for name, stack in stacks.items() if VISION.search(name) and all(map(is_plain, stack))]
+    # A model may list some of its layers a second time, or keep a few more for drafting.
+    sizes = {name: len(stack) for name, stack in stacks.items() if not VISION.search(name)}
+    decoders = [name for name, size in sizes.items() if size == max(sizes.values())]
     if len(decoders) != 1:
-        return Structure([], [], None, None)
+        return Structure()
     owner = decoders[0].rpartition(".")[0]
-    norms = [
-        (f"{owner}.{name}", module)
-        for name, module in model.get_submodule(owner).named_children()
-        if _is_norm(module) and "emb" not in name
-    ]
-    vision = stacks[towers[0]] if len(towers) == 1 else []
-    return Structure(stacks[decoders[0]], vision, next(projectors, None), norms[-1] if norms else None)
+    norms = [(f"{owner}.{n}", m) for n, m in model.get_submodule(owner).named_children() if is_norm(m)]
+    projectors = ((n, m) for n, m in model.named_modules() if PROJECTOR.search(n.rpartition(".")[2]))
+    return Structure(
+        stacks[decoders[0]], towers[0] if len(towers) == 1 else [], next(projectors, None), norms
+    )
 
 
-def layer_of(name: str, module: Any) -> Layer | None:
-    children = list(module.named_children())
-    attention = next(((f"{name}.{n}", m) for n, m in children if ATTENTION.fullmatch(n)), None)
-    mlp = next(((f"{name}.{n}", m) for n, m in children if MLP.fullmatch(n)), None)
-    if attention is None or mlp is None:
-        return None
-    return Layer(name, module, attention, mlp, [child for _, child in children if _is_norm(child)])
+def layer_of(name: str, module: Any) -> Layer:
+    children = dict(module.named_children())
+    found: dict[str, Named] = {}
+    for key, child in children.items():
+        if kind := kind_of(key, child):
+            found.setdefault(kind, (f"{name}.{key}", child))
+    if "o_proj" in children:  # The layer holds the attention's parts itself.
+        found["attention"] = (f"{name}.o_proj", children["o_proj"])
+    if "block_sparse_moe" in children:  # Its shared MLP stands beside it.
+        found["mlp"] = (f"{name}.block_sparse_moe", children["block_sparse_moe"])
+    blocks = {kind: found[kind] for kind in BLOCKS if kind in found}
+    return Layer(name, module, blocks, [child for child in children.values() if is_norm(child)])
 
 
-def _is_norm(module: Any) -> bool:
+def kind_of(name: str, module: Any) -> str | None:
+    """Of a layer's child. Some models call every block a mixer, so there its class decides."""
+    kind = next((kind for kind, names in BLOCKS.items() if names.fullmatch(name)), None)
+    if kind == "mixer" and re.search("MLP|MoE", type(module).__name__):
+        return "mlp"
+    is_attention = kind == "mixer" and re.search("(?<!Linear)Attention$", type(module).__name__)
+    return "attention" if is_attention else kind
+
+
+def is_plain(layer: Layer) -> bool:
+    return list(layer.blocks) == ["attention", "mlp"]
+
+
+def is_norm(module: Any) -> bool:
     return "norm" in type(module).__name__.lower()

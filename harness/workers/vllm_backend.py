@@ -64,14 +64,16 @@ class Backend:
         normalisation: dict[str, Any] | None,
         weights: bool,
         share: float,
+        without_plugin: str = "",
     ) -> None:
+        plugins = vllm_registry.choose_plugins(without_plugin)
         if unknown := sorted(set(arguments) - vllm_api.known_arguments()):
             raise TypeError(f"vLLM {vllm.__version__} has no engine argument {', '.join(unknown)}")
         self.weights, self.normalisation = weights, normalisation
         self.can_grow = sizing["can_grow"]
         self.media: dict[str, dict[str, Any]] = {}
         self.requests_made = 0
-        self.running: dict[str, Any] = {}
+        self.running: dict[str, Any] = {"plugins": plugins} if plugins else {}
         arguments = {"model": folder, "dtype": dtype, **sizing["arguments"], **pickles.unpacked(arguments)}
         if vllm_api.on_cpu():
             vllm_registry.inspect_here(read_json(folder, "config.json").get("architectures") or [])
@@ -135,10 +137,15 @@ class Backend:
         yield from self._run(requests, [target.output_ids for target in targets], spool)
 
     def capture(
-        self, requests: list[Request], targets: list[Target] | None, spool: str, schedule: str = "batch"
+        self,
+        requests: list[Request],
+        targets: list[Target] | None,
+        spool: str,
+        schedule: str = "batch",
+        focus: str = "",
     ) -> dict[str, Any]:
         """The activations of the first request, while all of them run together."""
-        vllm_api.on_workers(self.llm, vllm_probes.begin_capture, str(self.requests_made))
+        vllm_api.on_workers(self.llm, vllm_probes.begin_capture, str(self.requests_made), focus)
         try:
             run = self.score(requests, targets, None) if targets else self.generate(requests, None, schedule)
             traces: dict[int, Trace] = dict(item for item in run if isinstance(item, tuple))

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from harness.core.trace import save_array
-from harness.workers import activations, vllm_model
+from harness.workers import vllm_model
+from harness.workers.focus import recorder_for
 from harness.workers.tensors import media_tensors, to_array, watch_codes
 
 
@@ -82,10 +83,10 @@ def drain(worker: Any, spool: str | None) -> dict[str, dict[str, Any]]:
     return seen
 
 
-def begin_capture(worker: Any, name: str) -> None:
+def begin_capture(worker: Any, name: str, point: str) -> None:
     if vllm_model.frozen_modules(vllm_model.model_of(worker)):
         raise ValueError("hooks see nothing inside a compiled model. Give it enforce_eager=true")
-    recorder, undo = activations.Recorder(vllm_model.model_of(worker)), ExitStack()
+    recorder, undo = recorder_for(vllm_model.model_of(worker), point), ExitStack()
     undo.enter_context(vllm_model.watch_rows(worker, name, recorder.keep_rows))
     worker.parity_capture = recorder, undo
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import re
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -61,3 +63,15 @@ def inspect_here(architectures: list[str]) -> None:
             if entry._load_modelinfo_from_cache(key) is None:
                 facts = registry._ModelInfo.from_model_cls(entry.load_model_cls())
                 entry._save_modelinfo_to_cache(facts, key)
+
+
+def choose_plugins(without: str) -> list[str]:
+    """The general plugins that will run, other than vLLM's own. Call it before any of them is loaded."""
+    allowed = os.environ.get("VLLM_PLUGINS")
+    groups = [group for group in metadata.entry_points().groups if group.startswith("vllm.")]
+    found = [entry for group in groups for entry in metadata.entry_points(group=group)]
+    found = [entry for entry in found if allowed is None or entry.name in allowed.split(",")]
+    if without:
+        os.environ["VLLM_PLUGINS"] = ",".join(entry.name for entry in found if entry.name != without)
+    general = (entry for entry in found if entry.group == "vllm.general_plugins" and entry.name != without)
+    return sorted(entry.name for entry in general if not entry.value.startswith("vllm."))

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from harness.checking.explain.locate import Placement, locate, rms, row_errors
+from harness.checking.explain.conditions import Conditions, find_conditions
+from harness.checking.explain.confirm import confirmed
+from harness.checking.explain.locate import Placement, errors_between, locate, rms, row_errors
 from harness.checking.explain.pooling import locate_pooled
 from harness.checking.explain.reproduce import reproduction
 from harness.checking.retry import Retrier
 from harness.compare.setups import differing_settings
 from harness.compare.values import measure
 from harness.core.result import Explanation
-from harness.core.trace import Target
+from harness.core.trace import Capture, Target
 from harness.engines.base import Capability
+from harness.report.explaining import said
 from harness.report.markdown import bug_report
-
-CACHES_OFF = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
 
 
 def explain(retrier: Retrier) -> None:
@@ -33,21 +35,21 @@ def explain(retrier: Retrier) -> None:
     finding = next(f for f in result.findings if f.case == number and f.stage == result.stage)
     retrier.executor.progress.show("Explaining the worst case")
     inquiry = Inquiry(retrier, number)
-    conditions = [] if retrier.only_in_prompts else list(inquiry.conditions())
     if retrier.only_in_prompts:
         placement = Placement(
             "Only the logprobs of the prompt's own tokens differ, and the generated positions agree, so no "
             f"module is named. {inquiry.job.name}: {finding.message}"
         )
-    elif result.stage == "model":
+    elif result.stage == "model" and finding.code != "adapter_refused":
         placement = inquiry.place()
     else:
         placement = Placement(
             f"The sides part at the {result.stage} stage, so no module is named. {inquiry.job.name}: "
             f"{finding.message}"
         )
-    explanation = Explanation(placement.summary, number, placement.points, placement.first)
-    explanation.evidence = [*inquiry.settings(), *conditions]
+    summary = " ".join([*inquiry.conditions.causes, placement.summary])
+    explanation = Explanation(summary, number, placement.points, placement.first)
+    explanation.evidence = [*placement.evidence, *inquiry.settings(placement), *inquiry.conditions.evidence]
     explanation.reproduce, explanation.reproduced = reproduction(retrier, finding)
     result.explanation, result.location = explanation, placement.location
     explanation.bug_report = bug_report(result, explanation)
@@ -59,56 +61,38 @@ class Inquiry:
         self.job, self.alone = self.plan.jobs[number], retrier.alone.get(number)
         self.jobs = [replace(self.job, schedule="alone")] if self.alone else retrier.round_of(self.job)
         """The least that is known to show the difference."""
-        self.candidate = self.plan.candidate
-        """In eager mode where it can be, since hooks see nothing in a compiled model."""
+        self.conditions = (
+            Conditions(self.plan.candidate)
+            if retrier.only_in_prompts
+            else find_conditions(retrier, number, self.jobs)
+        )
+        self.candidate = self.conditions.candidate
         self._settings = [
-            dict(setup.settings) if setup else {} for setup in (self.result.reference, self.result.candidate)
+            setup.settings if setup else {} for setup in (self.result.reference, self.result.candidate)
         ]
-        self._needs_compiling = False
 
-    def conditions(self) -> Iterator[str]:
-        if self.alone is not None:
-            yield f"Alone and on cold caches, it {'still shows' if self.alone else 'goes away'}."
-        if not self.candidate.can(Capability.ENGINE_ARGS) or not self.plan.method.runs_model:
-            return
-        is_eager = self._settings[1].get("eager")
-        if is_eager:
-            yield "It shows in eager mode, so compilation and CUDA graphs are not the cause."
-        if self.candidate.engine.preset.patched:
-            self._needs_compiling = is_eager is False
-            yield "The candidate was changed with apply_model, which the command below does not repeat."
-            return
-        if self.alone is False:
-            differs = self.retrier.differs(self.plan.retry(self.jobs, **CACHES_OFF), self.number)
-            yield f"With vLLM's caches off, it {'still shows' if differs else 'goes away'}."
-        if not is_eager and self.job.request.samples:
-            self._needs_compiling = True
-        elif not is_eager:
-            eager = self.plan.retry(self.jobs, enforce_eager=True)
-            differs = self.retrier.differs(eager, self.number)
-            self.candidate, self._needs_compiling = eager.candidate, not differs
-            outcome = "still shows" if differs else "goes away: compilation or CUDA graphs cause it"
-            yield f"In eager mode, it {outcome}."
-
-    def settings(self) -> Iterator[str]:
-        found = differing_settings(*self._settings)
-        for name, ours, theirs in found:
-            verb = "are" if name == "end tokens" else "is"
-            yield f"The {name} {verb} {ours} in the reference and {theirs} in the candidate."
+    def settings(self, placement: Placement) -> Iterator[str]:
+        """Only what was read on both sides. What a layer's modules compute with wins over a config."""
+        ours, theirs = placement.settings if self.plan.reference.can(Capability.NOISE) else ({}, {})
+        read = sorted(ours.keys() & theirs.keys())
+        found = differing_settings({**self._settings[0], **ours}, {**self._settings[1], **theirs})
+        for name, *values in found:
+            one, other = ("off" if value is None else value for value in values)
+            yield said("setting", name=name, ours=one, theirs=other)
         if (dtype := self.plan.reference.dtype) != self.candidate.dtype:
-            yield f"The candidate ran in {self.candidate.dtype}, and the reference in {dtype}."
-        if not found and "activation" in self._settings[0].keys() & self._settings[1].keys():
-            yield "Both sides resolved the same rope, norm epsilon, window, activation and soft caps."
+            yield said("dtypes", ours=dtype, theirs=self.candidate.dtype)
+        if same := [name for name in read if name not in {change[0] for change in found}]:
+            yield said("same_settings", names=", ".join(same))
 
     def place(self) -> Placement:
         plan, job, capture = self.plan, self.job, self.retrier.executor.capture
         if not (self.candidate.can(Capability.ACTIVATIONS) and plan.reference.can(Capability.ACTIVATIONS)):
             return Placement("Unsure: a server or a recording shows no activations. Use two local engines.")
-        reference = plan.reference
+        reference, needs_compiling = plan.reference, self.conditions.needs_compiling
         if self._settings[0].get("eager") is False:
-            self._needs_compiling |= reference.engine.preset.patched
+            needs_compiling |= reference.engine.preset.patched
             reference = replace(reference, engine_args=reference.engine_args | {"enforce_eager": True})
-        if self._needs_compiling:
+        if needs_compiling:
             return Placement("Unsure: activations can be seen only in eager mode.")
         if job.schedule == "warm" and not self.alone:
             return Placement(
@@ -130,8 +114,6 @@ class Inquiry:
             return Placement("Unsure: the candidate did not run the case again.")
         target, coarse = Target.of(theirs.trace), plan.low_precision_reference
         ours = capture(reference, [job], target)
-        for known, seen in zip(self._settings, (ours, theirs), strict=True):
-            known.update(seen.settings)
         exact = ours if float32 == plan.reference else capture(float32, [job], target)
         noisy = capture(coarse or float32, [job], target, perturbed=coarse is None)
         scale = 2**0.5 if self.candidate.dtype == plan.reference.dtype != "float32" else 1.0
@@ -149,7 +131,8 @@ class Inquiry:
         )
         allowance = self.result.allowance
         placeholders = (plan.family.placeholder_id(), plan.family.checkpoint.video_token_id)
-        return locate(
+        search = partial(
+            locate,
             ours,
             theirs,
             noise,
@@ -160,3 +143,19 @@ class Inquiry:
             ),
             batched=len(batch) > 1,
         )
+
+        def trial(point: str, threshold: float) -> tuple[Capture, Capture, Capture] | None:
+            """Transformers is held against the side that is further from it: as a rule, the candidate."""
+            inspect, apart = self.retrier.executor.inspect, partial(errors_between, exact, name=point)
+            if apart(ours) > apart(theirs):
+                other = inspect(reference, [job], target, focus=point)
+            else:
+                other = inspect(self.candidate, batch, None, focus=point)
+            if other.trace.output_ids != target.output_ids:
+                return None
+            logprobs = [list(row.items()) for row in other.trace.logprobs.rows()]
+            asked = {"point": point, "focus": other.focus, "threshold": threshold, "logprobs": logprobs}
+            wanted = Target.of(other.trace)
+            return exact, other, inspect(float32, [job], wanted, trial=asked)
+
+        return confirmed(search, trial, job.request.num_logprobs)

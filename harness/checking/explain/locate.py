@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,13 +18,9 @@ OVER_NOISE = {True: 20.0, False: 2.0}
 JUMP = {True: 5.0, False: 1.6}
 """How many times further above the noise a point must be than all before it, to be named with confidence."""
 LEAST_NOISE = 1e-7
-BLOCKS: dict[str, Any] = {"attention": "attention", "middle": "attention", "mlp": "mlp", "output": "mlp"}
-WORDS = {
-    "attention": "attention",
-    "middle": "after attention",
-    "mlp": "MLP",
-    "output": "after the MLP",
-}
+BLOCKS = ("mixer", "attention", "mlp")
+STREAMS = ("middle", "output", "norm")
+WORDS = {"middle": "before the MLP", "mlp": "MLP", "output": "output"}
 ENDS: dict[str, tuple[Any, str]] = {
     "vision//input": ("vision", "vision embeddings"),
     "projector//input": ("vision", "vision features"),
@@ -40,10 +37,16 @@ class Placement:
     points: list[Point] = field(default_factory=list)
     first: int | None = None
     location: Location | None = None
+    measured: list[Measured] = field(default_factory=list)
+    size: str = ""
+    """The summary's words on how large the error is, and where."""
+    evidence: list[str] = field(default_factory=list)
+    settings: tuple[Mapping[str, Any], Mapping[str, Any]] = ({}, {})
+    """What the suspect layer's modules compute with in Transformers, and on the other side."""
 
 
 @dataclass(frozen=True)
-class _Measured:
+class Measured:
     name: str
     point: Point
     rows: np.ndarray
@@ -71,9 +74,14 @@ def locate(
     is_image: np.ndarray,
     logprobs_differ: bool,
     batched: bool = False,
+    conventions: Collection[str] = (),
 ) -> Placement:
-    """`is_image` has an entry for each token of the prompt. Rows after those are decode steps."""
-    measured, trailing_gap = _measure(reference, candidate, noise, is_float32, batched)
+    """`is_image` has an entry for each token of the prompt. Rows after those are decode steps.
+
+    `conventions` are points that a trial has shown not to be comparable.
+    """
+    usable = {name: level for name, level in noise.items() if name not in conventions}
+    measured, trailing_gap = _measure(reference, candidate, usable, is_float32, batched)
     points = [item.point for item in measured]
     if not any(item.name.startswith("decoder/0") for item in measured) and len(measured) < 3:
         return Placement("Unsure: the two sides' modules could not be matched by their structure.", points)
@@ -83,8 +91,8 @@ def locate(
             return Placement(
                 "Unsure: the difference did not show again while activations were recorded.", points
             )
-        quiet = max(item.excess for item in measured) < OVER_NOISE[is_float32] / (2 if is_float32 else 1.6)
-        if trailing_gap or not quiet or not is_float32:
+        quiet = measured[-1].excess < OVER_NOISE[is_float32] / (2 if is_float32 else 1.6)
+        if trailing_gap or measured[-1].name != "head//norm" or not quiet or not is_float32:
             return Placement(
                 "Unsure: the logprobs differ, but no module's error stands clear of the noise.", points
             )
@@ -92,7 +100,7 @@ def locate(
             "The first difference is in the head: all agrees up to the final norm's output, and the "
             "logprobs differ."
         )
-        return Placement(summary, points, None, Location("head"))
+        return Placement(summary, points, None, Location("head"), measured)
     item = measured[first]
     point, before = (
         item.point,
@@ -104,7 +112,7 @@ def locate(
     times = f"{item.excess:,.0f}" if item.excess >= 10 else f"{item.excess:.1f}"
     size = (
         f"the relative error is {point.error:.2g}, which is {times} times the noise, "
-        f"where before it was at most {before:.2g} times. "
+        f"where before it was at most {max(before, 1):.2g} times. "
         f"The module is {point.reference_module} in the reference and "
         f"{point.candidate_module} in the candidate.{_carriers(item, is_image)}"
     )
@@ -120,7 +128,8 @@ def locate(
         return Placement(
             f"Unsure: the error grows with no clear jump. By the {point.label}, {size}", points, first
         )
-    return Placement(f"The first difference is at {describe(location)}: {size}", points, first, location)
+    summary = f"The first difference is at {describe(location)}: {size}"
+    return Placement(summary, points, first, location, measured, size)
 
 
 def describe(location: Location) -> str:
@@ -133,48 +142,70 @@ def rms(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values))))
 
 
+def errors_between(reference: Capture, candidate: Capture, name: str) -> float:
+    forms = _forms(reference.values[name], candidate, name, batched=True) if name in reference.values else []
+    return min((rms(row_errors(reference.values[name], form)) for form in forms), default=math.inf)
+
+
+def _forms(ours: np.ndarray, candidate: Capture, name: str, batched: bool) -> list[np.ndarray]:
+    """The candidate's values at a point that have our shape, with its residual and without."""
+    forms = [candidate.values[key] for key in (name, name + ALONE) if key in candidate.values]
+    # A decoder may run a step ahead, and in a batch the tower goes on to other requests' images.
+    spare = len(forms[0]) - len(ours) if forms else 0
+    if spare == 1 if name.startswith(("decoder", "head")) else spare > 0 and batched:
+        forms = [form[: len(ours)] for form in forms]
+    return [form for form in forms if form.shape == ours.shape]
+
+
 def _measure(
     reference: Capture, candidate: Capture, noise: Mapping[str, float], is_float32: bool, batched: bool
-) -> tuple[list[_Measured], list[str]]:
-    measured: list[_Measured] = []
+) -> tuple[list[Measured], list[str]]:
+    measured: list[Measured] = []
     gap: list[str] = []
     for name, ours in reference.values.items():
         if name.endswith(ALONE):
             continue
-        forms = [candidate.values[key] for key in (name, name + ALONE) if key in candidate.values]
-        # A decoder may run a step ahead, and in a batch the tower goes on to other requests' images.
-        spare = len(forms[0]) - len(ours) if forms else 0
-        if spare == 1 if name.startswith(("decoder", "head")) else spare > 0 and batched:
-            forms = [form[: len(ours)] for form in forms]
-        if not forms or forms[0].shape != ours.shape or name not in noise:
+        if not (forms := _forms(ours, candidate, name, batched)) or name not in noise:
             gap.append(name)
             continue
         part, layer, what = name.split("/")
         if layer:
-            location, label = Location(part, int(layer), BLOCKS[what]), f"{part} {layer} {WORDS[what]}"
+            location, label = (
+                Location(part, int(layer), _block(name, reference)),
+                f"{part} {layer} {WORDS.get(what, what)}",
+            )
         else:
             location, label = Location(ENDS[name][0]), ENDS[name][1]
         rows, level = min((row_errors(ours, form) for form in forms), key=rms), max(noise[name], LEAST_NOISE)
         modules = reference.modules[name], candidate.modules[name]
         point = Point(label, location, rms(rows), OVER_NOISE[is_float32] * level, *modules)
-        measured.append(_Measured(name, point, rows, point.error / level, gap))
+        measured.append(Measured(name, point, rows, point.error / level, gap))
         gap = []
     return measured, gap
 
 
-def _counts(measured: list[_Measured], at: int) -> bool:
-    """A large error that the very next point knows nothing of is a convention, such as a bias added later."""
-    point, following = measured[at].point, measured[at + 1 : at + 2]
-    if point.error <= point.threshold:
-        return False
+def _block(name: str, reference: Capture) -> str | None:
+    """The stream after a block counts with it, unless other blocks ran beside that one."""
+    layer, _, what = name.rpartition("/")
+    if what in BLOCKS:
+        return what
+    blocks = [block for block in BLOCKS if f"{layer}/{block}" in reference.values]
+    if f"{layer}/middle" in reference.values:
+        blocks = blocks[:-1] if what == "middle" else blocks[-1:]
+    elif layer.startswith("encoder"):  # BERT's norms are inside its blocks, so it shows no middle.
+        blocks = blocks[-1:]
+    return blocks[0] if len(blocks) == 1 else None
+
+
+def _counts(measured: list[Measured], at: int) -> bool:
+    """A large error that the stream later knows nothing of is a convention, such as a bias added later."""
+    point = measured[at].point
+    later = (item.point for item in measured[at + 1 :] if item.name.endswith(STREAMS))
     is_large = point.error > max(0.02, 10 * point.threshold)
-    is_block = measured[at].name.endswith(("attention", "mlp", "middle"))
-    return not (
-        is_large and is_block and following and following[0].point.error <= following[0].point.threshold
-    )
+    return point.error > point.threshold and not (is_large and any(p.error <= p.threshold for p in later))
 
 
-def _location(item: _Measured, earlier: list[_Measured], is_image: np.ndarray) -> Location | None:
+def _location(item: Measured, earlier: list[Measured], is_image: np.ndarray) -> Location | None:
     """As exact as the points that were compared allow."""
     location = item.point.location or Location()
     if item.name == "decoder//input" and is_image.any():
@@ -192,11 +223,12 @@ def _location(item: _Measured, earlier: list[_Measured], is_image: np.ndarray) -
     same_layer = all(name.rpartition("/")[0] == item.name.rpartition("/")[0] for name in item.gap)
     if not same_layer or location.layer is None:
         return None
-    blocks = {BLOCKS[name.rpartition("/")[2]] for name in [*item.gap, item.name]}
-    return location if len(blocks) == 1 else Location(location.part, location.layer)
+    hidden = {name.rpartition("/")[2] for name in item.gap}
+    is_same = hidden <= {location.block, "middle" if location.block != "mlp" else None}
+    return location if is_same else Location(location.part, location.layer)
 
 
-def _carriers(item: _Measured, is_image: np.ndarray) -> str:
+def _carriers(item: Measured, is_image: np.ndarray) -> str:
     if not item.name.startswith(("decoder", "encoder", "head")):
         return " Image positions carry it."
     over = item.rows > item.point.threshold
