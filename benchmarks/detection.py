@@ -25,7 +25,11 @@ from benchmarks.evidence import Store
 from benchmarks.faults import FAULTS, Fault, where_found
 from benchmarks.healthy import healthy_results
 from benchmarks.hidden_faults import HIDDEN_FAULTS
+from benchmarks.lora_faults import LORA_FAULTS
+from benchmarks.pooling_faults import POOLING_FAULTS
+from benchmarks.video_faults import VIDEO_FAULTS
 
+EVERY_FAULT = (*FAULTS, *HIDDEN_FAULTS, *LORA_FAULTS, *POOLING_FAULTS, *VIDEO_FAULTS)
 OTHER_RULES = ("top 5", "worst 0.06", "mean 0.1")
 CLEAR_OF_NOISE = 1.5
 CASE_CLEAR_OF_NOISE = 3
@@ -33,6 +37,8 @@ CASE_CLEAR_OF_NOISE = 3
 
 def other_rules(result: Any) -> dict[str, bool]:
     """Whether each rule would report a difference, on the very logprobs that our verdict saw."""
+    if result.pooling:  # Those rules are about logprobs.
+        return dict.fromkeys(OTHER_RULES, False)
     figures = result.figures
     found = [
         top_5_fails(result),
@@ -171,7 +177,7 @@ def main() -> int:
     shortfalls: list[str] = []
     with tempfile.TemporaryDirectory() as folder:
         if arguments.part != "healthy":
-            faults = [f for f in (*FAULTS, *HIDDEN_FAULTS) if arguments.match in f"{f.name} {f.model}"]
+            faults = [f for f in EVERY_FAULT if arguments.match in f"{f.name} {f.model}"]
             for dtype in [arguments.dtype] if arguments.dtype else ["float32", "bfloat16"]:
                 shortfalls += run_faults(faults, dtype, Path(folder), store)
         if arguments.part != "faults":

@@ -91,11 +91,13 @@ def set_tokenizer(tokenizer_class: str, **pipeline: Any) -> Edit:
     return edit
 
 
-def quantise(*, nothing: bool = False) -> Edit:
-    """To W8A8 in compressed-tensors' format. With `nothing`, its config exempts every layer.
+def quantise(*, nothing: bool = False, layer: int | None = None) -> Edit:
+    """To W8A8 in compressed-tensors' format. With `nothing`, its config exempts every layer, and with
+    `layer`, all but that one.
 
     The weights use half of their range, since 8-bit products overflow on a CPU that has only AVX2.
     """
+    inside = "" if layer is None else f"layers.{layer}."
     eight_bits = {"num_bits": 8, "type": "int", "symmetric": True}
     group = {
         "targets": ["Linear"],
@@ -107,13 +109,15 @@ def quantise(*, nothing: bool = False) -> Edit:
         "format": "int-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": ["re:.*"] if nothing else ["lm_head"],
+        "ignore": ["re:.*"] if nothing else ["lm_head", f"re:^(?!.*{inside})"],
     }
 
     def to_integers(weights: dict[str, Any]) -> None:
         import torch
 
-        for name in [name for name in weights if name.endswith("_proj.weight") and not nothing]:
+        for name in [
+            name for name in weights if name.endswith("_proj.weight") and inside in name and not nothing
+        ]:
             scale = weights[f"{name}_scale"] = weights[name].abs().amax(1, keepdim=True) / 63
             weights[name] = (weights[name] / scale).round().to(torch.int8)
 

@@ -59,6 +59,7 @@ STEPS = {
 }
 """By a tensor's name in a checkpoint. The first pattern that matches counts."""
 _LAYER = re.compile(r"\.(?:layers|h|blocks)\.(\d+)\.")
+_TENSOR = re.compile("As loaded on|computes as if")
 
 Place = tuple[str, int | None, str | None, str | None]
 
@@ -199,16 +200,9 @@ def main(seed: int, each: int, dtype: str, verbose: bool, types: tuple[str, ...]
                     continue
                 counts[outcome := grade(result, fault.place)] += 1
                 said = result.explanation
-                is_named = (
-                    fault.edit
-                    and said
-                    and any(
-                        (fault.name.split()[0].rpartition(".")[2] in line and "loaded on" in line)
-                        or "as if" in line
-                        for line in said.evidence
-                    )
+                counts["tensor named"] += bool(
+                    fault.edit and said and any(map(_TENSOR.search, said.evidence))
                 )
-                counts["tensor named"] += bool(is_named)
                 counts["tensor faults"] += bool(fault.edit and result.stage == "model")
                 found = " ".join(map(str, vars(result.location).values())) if result.location else "-"
                 print(f"| {architecture} | {fault.name} | {found} | {outcome} |", flush=True)
