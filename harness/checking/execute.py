@@ -12,12 +12,13 @@ from harness.checking.plan import CheckPlan
 from harness.checking.prompts import cases_to_probe, prompt_plan
 from harness.checking.videos import probe_video
 from harness.compare.guards import responds
+from harness.core.capture import Capture
 from harness.core.errors import EngineError, out_of_memory
 from harness.core.evidence import COARSEST_FIRST, CaseNoise, Evidence, Noise
 from harness.core.job import BATCH_SIZE, Job, rounds
 from harness.core.progress import Progress
 from harness.core.result import Setup
-from harness.core.trace import Capture, Logprobs, Target, Trace
+from harness.core.trace import Logprobs, Target, Trace
 from harness.engines.base import Capability, Session, Side, Traces
 from harness.engines.pool import shared_pool
 from harness.engines.scratch import spool

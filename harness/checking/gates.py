@@ -12,10 +12,21 @@ from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import GATES, Options
 from harness.core.result import QuantisedRun, Result
+from harness.engines.base import Capability, Engine
 from harness.families import Family
 
-GATE_LOGPROBS = 20
-"""KL is taken over this many tokens. It is the most that a server gives by default."""
+GATE_LOGPROBS = 256
+SERVED_LOGPROBS = 20
+"""The most that vLLM gives, unless it is started for more."""
+
+
+def with_gate_logprobs(options: Options, family: Family, engines: Sequence[Engine]) -> Options:
+    """KL is taken over the best tokens, and the fewer those are, the more of it is missed."""
+    if not options.gates or options.num_logprobs or any(engine.preset.jobs for engine in engines):
+        return options
+    is_ours = all(Capability.LOAD in engine.capabilities and not engine.preset.model for engine in engines)
+    count = GATE_LOGPROBS if is_ours and "max_logprobs" not in options.engine_args else SERVED_LOGPROBS
+    return replace(options, num_logprobs=min(count, family.checkpoint.text_config.get("vocab_size") or count))
 
 
 def passage_jobs(options: Options, family: Family, maker: JobMaker, jobs: Sequence[Job]) -> list[Job]:

@@ -38,6 +38,9 @@ from harness.methods import METHODS
 from harness.report.terminal import ReadableResult
 from harness.report.wording import in_words, sentence, side_names
 
+KEPT_UNDER_GATE = 10
+"""A gate compares hundreds of tokens at each position. The result keeps so many of them."""
+
 
 def judge(evidence: Evidence) -> Result:
     terms, method = evidence.terms, METHODS[evidence.terms.method]
@@ -196,6 +199,9 @@ def _judge_closeness(result: Result, evidence: Evidence, errors: Mapping[int, Er
     may_be_meant = (terms.requantised or terms.other_checkpoint) and result.stages["model"].differing
     if errors and METHODS[terms.method].has_logprobs and (terms.gates or may_be_meant):
         result.closeness = closeness(evidence, errors)
+        for case in result.cases if terms.gates else ():
+            case.reference_top = case.reference_top.best(KEPT_UNDER_GATE, case.token_ids)
+            case.candidate_top = case.candidate_top.best(KEPT_UNDER_GATE, case.token_ids)
         result.findings += [in_words(f, result.tokens) for f in gate_findings(result.closeness, terms.gates)]
 
 

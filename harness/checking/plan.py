@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.cases.edge import LONGEST_THRESHOLD, length_thresholds
 from harness.checking.adapters import adapter_notes, fitting_adapters
-from harness.checking.gates import GATE_LOGPROBS, refuse_sampled
+from harness.checking.gates import refuse_sampled, with_gate_logprobs
 from harness.checking.jobs import as_recorded, make_jobs, needs_blank_image, read_own_cases, select
 from harness.checking.pooling import as_told, may_pool, pooling_jobs, settle_task
 from harness.checking.requests import template_notes
@@ -151,8 +151,7 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     elif task != "generate":
         jobs = select(pooling_jobs(as_told(options, presets), family.checkpoint, task, notes), options.only)
     else:
-        wide = GATE_LOGPROBS if options.gates and not recorded.jobs else None
-        sized = replace(options, num_logprobs=options.num_logprobs or wide)
+        sized = with_gate_logprobs(options, family, [reference or candidate, candidate])
         jobs = make_jobs(sized, own_cases, family, processor_args, folder, notes, is_merged)
         if any(engine and Capability.SERVES in engine.capabilities for engine in (reference, candidate)):
             jobs = as_served(jobs, folder, notes)

@@ -82,10 +82,11 @@ def default_candidate(family: Family, notes: list[str]) -> Engine:
 def default_dtype(options: Options, family: Family, recorded: str = "") -> str:
     if options.dtype != "auto":
         return options.dtype
-    if recorded or not has_nvidia_gpu():
+    checkpoint = family.checkpoint
+    if recorded or not (has_nvidia_gpu() or checkpoint.has_packed_weights):
         return recorded or "float32"
-    own = family.checkpoint.dtype
-    return "bfloat16" if own == "float32" and family.checkpoint.lacks_float32_on_gpu else own
+    needs_16_bits = checkpoint.lacks_float32_on_gpu or checkpoint.has_packed_weights
+    return "bfloat16" if checkpoint.dtype == "float32" and needs_16_bits else checkpoint.dtype
 
 
 def make_side(

@@ -142,6 +142,12 @@ class Checkpoint:
         return bool(self.quantisation)
 
     @property
+    def has_packed_weights(self) -> bool:
+        """Several to a word, as 4-bit ones are. vLLM's kernels for those compute only in 16 bits."""
+        given = self.quantisation
+        return given.get("format") == "pack-quantized" or given.get("quant_method") in ("awq", "gptq")
+
+    @property
     def context(self) -> int | None:
         """The most tokens that its config allows. Some kinds of rope scaling stretch the stated number."""
         stated = self._first("max_position_embeddings", "n_positions", "max_target_positions", "seq_length")

@@ -138,13 +138,6 @@ class Request:
         return digest(json.dumps(data).encode())
 
 
-ALONE = " alone"
-"""Ends the name of a captured layer's output without its residual. Some of vLLM's layers return a residual
-that they have already added."""
-HIDDEN, POOLED = "head//norm", "pooler//output"
-"""The captured points of a pooling model's last hidden states and of its pooled vector."""
-
-
 def pad_prompt(ids: list[int], length: int | None) -> list[int]:
     """Lengthen a prompt by repeating its middle third, which leaves the template's ends whole."""
     if length is None or len(ids) >= length:
@@ -180,6 +173,12 @@ class Logprobs:
     def without_masked(self) -> Logprobs:
         """Less the tokens that sampling has ruled out, with which vLLM fills a short top k."""
         return self.from_rows([{t: v for t, v in row.items() if v != -np.inf} for row in self.rows()])
+
+    def best(self, count: int, tokens: Sequence[int]) -> Logprobs:
+        """Each row's best few, with its entry of `tokens`."""
+        rows = (enumerate(row.items()) for row in self.rows())
+        both = zip(rows, tokens, strict=False)
+        return self.from_rows([{t: v for at, (t, v) in row if at < count or t == own} for row, own in both])
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -311,42 +310,6 @@ class Target:
     @classmethod
     def of(cls, trace: Trace) -> Target:
         return cls(trace.output_ids, [sorted(row) for row in trace.logprobs.rows()])
-
-
-@dataclass(frozen=True)
-class Step:
-    """What a trial found inside a layer."""
-
-    substituted: bool = False
-    """Whether the other side's values could be put in at the suspect point."""
-    name: str | None = None
-    block: str | None = None
-    errors: Sequence[float] = ()
-    """At the suspect point, before and after the step got the other side's output."""
-    modules: Sequence[str] = ()
-    """Its module in Transformers, and the one that holds it on the other side."""
-    others: Sequence[str] = ()
-    """Later steps that differ as well."""
-    ruled_out: Sequence[str] = ()
-    weights: Sequence[Mapping[str, Any]] = ()
-    """For each tensor that something is known of, a `code` and its facts."""
-    is_in_block: bool = True
-    """False if a module outside the layer's blocks could be the cause."""
-    failure: str | None = None
-
-
-@dataclass(frozen=True)
-class Capture:
-    """One request's activations, by the name of the point in the model where each was taken."""
-
-    values: Mapping[str, np.ndarray]
-    modules: Mapping[str, str]
-    """The engine's own name for the module at each point."""
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    trace: Trace = field(default_factory=Trace)
-    focus: str = ""
-    """A file with one place's values in full, if that was asked for."""
-    step: Step = field(default_factory=Step)
 
 
 def save_array(folder: str | Path, array: np.ndarray) -> str:

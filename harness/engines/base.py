@@ -10,12 +10,13 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
+from harness.core.capture import Capture
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import EngineError
 from harness.core.evidence import Noise
 from harness.core.job import Job
 from harness.core.result import Setup
-from harness.core.trace import Capture, Request, Target, Trace
+from harness.core.trace import Request, Target, Trace
 from harness.families import Family
 
 Traces = Iterator[tuple[Job, Trace]]

@@ -12,11 +12,12 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from harness.core.capture import Capture
 from harness.core.errors import EngineError, InputError
 from harness.core.files import cache_folder, digest
 from harness.core.job import Job
 from harness.core.result import Setup
-from harness.core.trace import Capture, Target
+from harness.core.trace import Target
 from harness.engines.base import Footprint, Session, Side, Traces
 from harness.engines.bundle import Damaged, portable, read_bundle, restore, write_bundle
 from harness.engines.capacity import Capacity

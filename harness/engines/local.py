@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from harness.core.capture import Capture, Step
 from harness.core.errors import EngineError, InputError
 from harness.core.job import Job
 from harness.core.progress import say
 from harness.core.result import Setup
 from harness.core.secrets import hide
-from harness.core.trace import Capture, Request, Step, Target, Trace, load_array
+from harness.core.trace import Request, Target, Trace, load_array
 from harness.engines.base import Capability, Engine, Footprint, Session, Side, Traces
 from harness.engines.capacity import DTYPE_BYTES, GIB, ROOMY_VIDEOS, Capacity, round_up
 from harness.engines.pool import Memory, shared_pool

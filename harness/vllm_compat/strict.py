@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from harness.checking.run import run_check
+from harness.core.capture import Capture
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import GATES, Options
 from harness.core.result import Setup
-from harness.core.trace import Capture, Request, Target, Trace
+from harness.core.trace import Request, Target, Trace
 from harness.engines.base import Footprint, Preset, Session, Side, Traces
 from harness.engines.lent import LentEngine
 from harness.engines.scratch import scratch_folder

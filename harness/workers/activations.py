@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.core.trace import ALONE, save_array
+from harness.core.capture import ALONE
+from harness.core.trace import save_array
 from harness.workers import structure
 from harness.workers.rows import as_rows, floats, inputs_of, like, outputs_of, swapped
 

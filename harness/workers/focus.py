@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.core.capture import ALONE
 from harness.core.files import store
-from harness.core.trace import ALONE
 from harness.workers import structure
 from harness.workers.activations import Recorder
 from harness.workers.rows import as_rows, inputs_of, outputs_of

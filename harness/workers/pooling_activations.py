@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from harness.core.trace import HIDDEN, POOLED
+from harness.core.capture import HIDDEN, POOLED
 from harness.workers import structure
 from harness.workers.activations import Recorder
 

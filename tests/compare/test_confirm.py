@@ -7,8 +7,9 @@ import pytest
 
 from harness.checking.explain.confirm import confirmed
 from harness.checking.explain.locate import locate
+from harness.core.capture import Capture, Step
 from harness.core.result import Location
-from harness.core.trace import Capture, Logprobs, Step, Trace
+from harness.core.trace import Logprobs, Trace
 
 POINTS = [
     "decoder//input",

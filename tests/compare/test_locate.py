@@ -3,8 +3,8 @@
 import numpy as np
 
 from harness.checking.explain.locate import locate
+from harness.core.capture import Capture
 from harness.core.result import Location
-from harness.core.trace import Capture
 
 POINTS = [
     "decoder//input",

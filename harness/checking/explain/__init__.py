@@ -16,8 +16,9 @@ from harness.checking.explain.reproduce import reproduction
 from harness.checking.retry import Retrier
 from harness.compare.setups import differing_settings
 from harness.compare.values import measure
+from harness.core.capture import Capture
 from harness.core.result import Explanation
-from harness.core.trace import Capture, Target
+from harness.core.trace import Target
 from harness.engines.base import Capability
 from harness.report.explaining import said
 from harness.report.markdown import bug_report

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from harness.checking.explain.locate import Measured, Placement, describe, errors_between
 from harness.compare.values import measure
+from harness.core.capture import Capture, Step
 from harness.core.result import Location
-from harness.core.trace import Capture, Step
 from harness.report.explaining import said
 
 HELPS = 0.7

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from harness.core.capture import ALONE, Capture
 from harness.core.result import Location, Point
-from harness.core.trace import ALONE, Capture
 from harness.report.wording import place
 
 OVER_NOISE = {True: 20.0, False: 2.0}

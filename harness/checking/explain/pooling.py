@@ -9,8 +9,9 @@ import numpy as np
 
 from harness.checking.explain.locate import LEAST_NOISE, OVER_NOISE, Placement, locate, rms, row_errors
 from harness.compare import pooled
+from harness.core.capture import HIDDEN, POOLED, Capture
 from harness.core.result import Location, Point
-from harness.core.trace import HIDDEN, POOLED, Capture, Request
+from harness.core.trace import Request
 
 CLEAR = 5.0
 """How many times its threshold an error must be, for the errors before it to be ruled out as its cause."""

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from harness.core.trace import ALONE, Trace
+from harness.core.capture import ALONE
+from harness.core.trace import Trace
 from harness.workers import structure
 from harness.workers.activations import Recorder
 from harness.workers.focus import layer_at, layer_settings

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from harness.core.trace import ALONE
+from harness.core.capture import ALONE
 from harness.workers.rows import relative_error
 from harness.workers.trial.experts import routing_or_experts
 from harness.workers.trial.names import Names
@@ -31,7 +31,7 @@ class Change:
 
 
 def find_step(replay: Replay, other: OtherSide, threshold: float) -> dict[str, Any]:
-    """The fields of a `core.trace.Step`."""
+    """The fields of a `core.capture.Step`."""
     run = replay({})
     forms = [] if run.result is None else other.forms([replay.point, replay.point + ALONE], run.result)
     return Search(replay, other, threshold, run, forms).outcome() if forms else {}
