@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import copy
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,7 +13,6 @@ import vllm
 
 from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt, save_array
 from harness.families.shared.loading import read_json
-from harness.media import media_of
 from harness.workers import (
     pickles,
     remote,
@@ -22,6 +20,7 @@ from harness.workers import (
     vllm_api,
     vllm_model,
     vllm_probes,
+    vllm_prompts,
     vllm_registry,
     vllm_steps,
     vllm_video,
@@ -30,7 +29,7 @@ from harness.workers.precision import turn_off_tf32
 from harness.workers.serve import ContextTooShort, not_run
 from harness.workers.settings import config_settings, package_versions
 from harness.workers.tensors import to_array
-from harness.workers.text import answer_ids, plain_messages
+from harness.workers.text import answer_ids
 
 SPLIT_BUDGET = 24
 """Tokens a step, for the `split` schedule: fewer than an image takes, and no multiple of a block."""
@@ -219,7 +218,7 @@ class Backend:
     ) -> tuple[Pending, vllm_api.Rendered | None]:
         try:
             with vllm_video.picking(self.llm, request.videos) as picks:
-                rendered = vllm_api.render(self.llm, **self._prompt(request), **_prompt_options(request))
+                rendered = vllm_prompts.render(self.llm, request)
         except Exception as error:
             return Pending(index, request, not_run(error), [], None), None
         if scored is None and request.answer is not None and self.weights:
@@ -239,39 +238,6 @@ class Backend:
             media.append(item)
         trace = Trace(prompt_ids, rendered.encoder_ids, frames=vllm_video.with_steps(picks, rendered))
         return Pending(index, request, trace, media, scored), rendered
-
-    def _prompt(self, request: Request) -> dict[str, Any]:
-        media = {
-            medium.name: [medium.load(path) for path in files]
-            for medium, files in media_of(replace(request, videos=[]))
-        }
-        images = media.get("image", [])
-        if request.messages is not None:
-            parts = {
-                "image": map(vllm_api.image_part, images),
-                "video": map(vllm_video.video_part, request.videos),
-            }
-            messages = [
-                {
-                    **copy.deepcopy(message),  # vLLM parses a tool call's arguments in place.
-                    "content": [
-                        next(parts[p["type"]]) if p["type"] in parts else p for p in message["content"]
-                    ],
-                }
-                for message in request.messages
-            ]
-            for message in messages:  # As its server does, since `LLM.chat` knows only the newer name.
-                if "reasoning_content" in message:
-                    message.setdefault("reasoning", message["reasoning_content"])
-            return {"messages": messages if images or request.videos else plain_messages(messages)}
-        prompt = _text_or_ids(request.prompt if request.prompt_ids is None else request.prompt_ids)
-        if request.videos:
-            media["video"] = [vllm_video.load(self.llm, path) for path in request.videos]
-        if media:
-            prompt["multi_modal_data"] = media
-        if request.decoder_prompt is not None:
-            prompt = {"encoder_prompt": prompt, "decoder_prompt": _text_or_ids(request.decoder_prompt)}
-        return {"prompt": prompt}
 
     def _sampling(self, pending: Pending) -> dict[str, Any]:
         request = pending.request
@@ -335,25 +301,6 @@ class Backend:
             stop_at=len(completion.token_ids),
             text=completion.text,
         )
-
-
-def _prompt_options(request: Request) -> dict[str, Any]:
-    """`LLM.chat` has no argument for some fields of a chat request. They are handed on as the server does."""
-    options = {key: value for key, value in request.chat.items() if key != "tool_choice"}
-    handed_on = {key: options.pop(key) for key in ("documents", "reasoning_effort") if key in options}
-    if handed_on:
-        effort = handed_on.get("reasoning_effort")
-        implied = {} if effort is None else {"enable_thinking": effort != "none"}
-        options["chat_template_kwargs"] = {**implied, **options.get("chat_template_kwargs", {}), **handed_on}
-    if request.processor_args and request.files:
-        options["mm_processor_kwargs"] = request.processor_args
-    if request.add_special_tokens is not None:
-        options["tokenization_kwargs"] = {"add_special_tokens": request.add_special_tokens}
-    return options
-
-
-def _text_or_ids(prompt: Any) -> dict[str, Any]:
-    return {"prompt": prompt} if isinstance(prompt, str) else {"prompt_token_ids": list(prompt)}
 
 
 def _rows(positions: Any) -> list[dict[int, float]]:
