@@ -106,7 +106,7 @@ def _damage(kind: str, name: str, seed: int, weights: dict[str, Any]) -> None:
 
 
 def _scaled_step(layer: int, ending: str, model: Any) -> None:
-    """A hook on one layer's step. Layers may share their rope, so it acts only while that layer runs."""
+    """Changes one layer's step. Layers may share their rope, so it acts only while that layer runs."""
     [owner] = [
         m for n, m in model.named_modules() if re.search(rf"(layers|h)\.{layer}$", n) and "vis" not in n
     ]
@@ -115,12 +115,13 @@ def _scaled_step(layer: int, ending: str, model: Any) -> None:
     owner.register_forward_pre_hook(lambda *_: running.append(True))
     owner.register_forward_hook(lambda *_: running.clear())
 
-    def scale(_module: Any, _inputs: Any, output: Any) -> Any:
-        if not running:
-            return None
-        return (output[0] * 1.1, *output[1:]) if isinstance(output, tuple) else output * 1.1
+    def scaled(forward: Any, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        if running:  # Only some values, since a norm that follows would undo a scale of them all.
+            (output[0] if isinstance(output, tuple) else output)[..., ::2] *= 1.2
+        return output
 
-    step.register_forward_hook(scale)
+    step.forward = partial(scaled, step.forward)
 
 
 def faults_of(folder: Path, count: int, choose: random.Random) -> Iterator[Placed]:

@@ -75,7 +75,7 @@ def shared_prefix_cache(_model: Any) -> None:
 
 def _first_adapter_for_all(original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     prompts, tokens, requests = original(batch, *args, **kwargs)
-    first = min(filter(None, tokens), default=0)
+    first = min(requests, key=lambda request: request.lora_path).lora_int_id if requests else 0
     return tuple(n and first for n in prompts), tuple(n and first for n in tokens), requests
 
 

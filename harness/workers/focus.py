@@ -7,10 +7,11 @@ The file that this writes is what `hf_trial` holds against the reference. In it,
 from __future__ import annotations
 
 import io
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -34,19 +35,22 @@ class Focus(Recorder):
         self._layer, self._part = layer_at(self.found, point), point.partition("/")[0]
         output = f"{point.rpartition('/')[0]}/output"
         self._wanted = {point, *((output, output + ALONE) if self._layer else ())}
-        self._is_inside, self._room = False, MOST_BYTES
+        self._is_inside, self._room, self._undo = False, MOST_BYTES, ExitStack()
         if self._layer is None:
             return
         layer = self._layer.module
         self._hooks.append(layer.register_forward_pre_hook(lambda *_: setattr(self, "_is_inside", True)))
         for name, module in layer.named_modules(prefix=self._layer.name):
-            self._hooks.append(
-                module.register_forward_pre_hook(partial(self._enters, name), with_kwargs=True)
-            )
-            self._hooks.append(module.register_forward_hook(partial(self._leaves, name)))
+            if hasattr(module, "impl"):  # vLLM may call its attention's `forward` itself, past any hook.
+                watched = partial(self._through, name, module.forward)
+                self._undo.enter_context(mock.patch.object(module, "forward", watched))
+                continue
+            enters = module.register_forward_pre_hook(partial(self._enters, name), with_kwargs=True)
+            self._hooks += [enters, module.register_forward_hook(partial(self._leaves, name))]
         self._hooks.append(layer.register_forward_hook(lambda *_: setattr(self, "_is_inside", False)))
 
     def finish(self, spool: str) -> dict[str, Any]:
+        self._undo.close()
         found = super().finish(spool)
         arrays: dict[str, Any] = {
             key.partition("|")[2]: np.concatenate(pieces)
@@ -67,6 +71,11 @@ class Focus(Recorder):
     def _keep(self, key: str, rows: Any) -> None:
         # The part comes first, since it decides how a batch's rows are cut.
         self._step[f"{self._part}|{key}"].append(_array(rows))
+
+    def _through(self, name: str, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        self._enters(name, None, args, kwargs)
+        self._leaves(name, None, None, output := forward(*args, **kwargs))
+        return output
 
     def _enters(self, name: str, _module: Any, args: Any, kwargs: Any) -> None:
         self._keep_each(f"{name} in", inputs_of(args, kwargs))

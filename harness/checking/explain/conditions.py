@@ -44,6 +44,8 @@ def find_conditions(retrier: Retrier, number: int, jobs: list[Job]) -> Condition
     if plan.jobs[number].request.samples:  # It may draw other tokens, and agree for that reason alone.
         found.needs_compiling = not is_eager
         return found
+    # Fewer cases would get a shorter context, and some kinds of rope depend on it.
+    plan = plan.retry(plan.jobs, **retrier.executor.session(plan.candidate).grown_arguments())
     if alone is False:
         differs = retrier.differs(plan.retry(jobs, **CACHES_OFF), number)
         found.evidence.append(said("caches_off", outcome=_outcome(differs)))
@@ -64,7 +66,11 @@ def _try_settings(
     """Each is turned off by itself. An argument that the reference has too is no difference between them."""
     side = retry.candidate
     cleared: dict[str, list[str]] = {"argument": [], "plugin": []}
-    own = [name for name in side.engine_args if name not in (*ABOUT_THE_CHECK, *retry.reference.engine_args)]
+    own = [
+        name
+        for name in retrier.plan.candidate.engine_args
+        if name not in (*ABOUT_THE_CHECK, *retry.reference.engine_args)
+    ]
     tries = [
         (
             "argument",

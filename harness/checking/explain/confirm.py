@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from harness.checking.explain.locate import Measured, Placement, describe, errors_between
+from harness.checking.explain.locate import BLOCKS, Measured, Placement, describe, errors_between
 from harness.compare.values import measure
 from harness.core.capture import Capture, Step
 from harness.core.result import Location
@@ -75,13 +75,13 @@ def _confirm(suspect: Placement, trial: Trial, top_k: int) -> Outcome:
 
 
 def _later(measured: list[Measured], at: int) -> list[Measured]:
-    """The points after this one, up to the first of the next layer at which the sides differ."""
+    """The points after this one, up to where the stream differs again in a later layer."""
     layer, found = measured[at].name.rpartition("/")[0], []
     is_stream = measured[at].name.endswith("/middle")  # The end of its layer was replaced.
     for item in measured[at + 1 :]:
         is_same_layer = item.name.rpartition("/")[0] == layer and not layer.endswith("/")
         found += [] if is_stream and is_same_layer else [item]
-        if not is_same_layer and item.point.error > item.point.threshold:
+        if not is_same_layer and not item.name.endswith(BLOCKS) and item.point.error > item.point.threshold:
             break
     return found
 

@@ -116,6 +116,8 @@ def locate(
         f"The module is {point.reference_module} in the reference and "
         f"{point.candidate_module} in the candidate.{_carriers(item, is_image)}"
     )
+    if point.error > 1e6:
+        size = f"a side's values are NaN, infinite or huge. The module is {point.candidate_module} in the candidate."
     location = _location(item, measured[:first], is_image)
     if location is None:
         return Placement(

@@ -13,6 +13,8 @@ from harness.workers.rows import relative_error
 
 SKETCH_ROWS = 24
 MOST_ROWS = 256
+PIECED = 3
+"""So many matches may be pieced together from single columns. Most such are near by chance."""
 CHUNK = 1024
 
 
@@ -67,9 +69,11 @@ class OtherSide:
             for start in sorted({*range(0, last + 1, width), *range(last, -1, -width)}):
                 run = slice(start, start + width)
                 found.append(Match(key, run, whole, relative_error(sample, theirs[:, run])))
+        pieced = []
         for key, whole, theirs in offered if min((m.error for m in found), default=0) > enough else ():
             columns = _nearest_columns(sample, theirs)
-            found.append(Match(key, columns, whole, relative_error(sample, theirs[:, columns])))
+            pieced.append(Match(key, columns, whole, relative_error(sample, theirs[:, columns])))
+        found += sorted(pieced, key=lambda match: match.error)[:PIECED]
         return sorted(found, key=lambda match: (match.error, " out " not in match.key))
 
     def distance(self, ours: Any, enough: float) -> float:

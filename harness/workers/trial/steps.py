@@ -15,7 +15,7 @@ from harness.workers.trial.other_side import Match, OtherSide
 from harness.workers.trial.replay import Replay, Run, Site, is_experts_name, is_router_name
 from harness.workers.trial.weights import as_if, loaded_weights
 
-TRIES = 16
+TRIES = 48
 MOST_CHANGES = 5
 LEFT = 0.15
 """The share of the error that may remain when a difference is said to have gone."""
@@ -85,7 +85,9 @@ class Search:
                     continue
                 for rank, change in enumerate(self._suspects(run, site)):
                     if self._error([*changes, change]) <= self._gone:
-                        return self._needed([*changes, change])
+                        needed = self._needed([*changes, change])
+                        # With the others dropped, the first must be a suspect by itself.
+                        return needed if any(self._suspects(self._plain, needed[0].site)) else []
                     if rank == 0 and change.match and site.what == "out" and change.match.error < RELATED:
                         partial = partial or change
             if partial is None:
