@@ -117,7 +117,7 @@ def locate(
         f"{point.candidate_module} in the candidate.{_carriers(item, is_image)}"
     )
     if point.error > 1e6:
-        size = f"a side's values are NaN, infinite or huge. The module is {point.candidate_module} in the candidate."
+        size = f"a side's values are NaN, infinite or huge, in {point.candidate_module}."
     location = _location(item, measured[:first], is_image)
     if location is None:
         return Placement(
