@@ -7,8 +7,10 @@ about a fifth, and memory at 256 bytes for each row and point, however wide the 
 from __future__ import annotations
 
 from collections import defaultdict
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -30,6 +32,7 @@ class Recorder:
         self._step: dict[str, list[np.ndarray]] = defaultdict(list)
         self._directions: dict[tuple[int, Any], Any] = {}
         self._hooks: list[Any] = []
+        self._undo = ExitStack()
         self._count: int | None = None
         """How many rows the present stack of layers is working on."""
         self._last: dict[str, Any] = {}
@@ -51,9 +54,13 @@ class Recorder:
             self._kept[point] += [piece[rows] if of_decoder else piece for piece in pieces]
         self._step.clear()
 
-    def finish(self, spool: str) -> dict[str, Any]:
+    def unhook(self) -> None:
+        self._undo.close()
         for hook in self._hooks:
             hook.remove()
+
+    def finish(self, spool: str) -> dict[str, Any]:
+        self.unhook()
         self.keep_rows(slice(None))
         points = {
             point: {"module": module, "file": save_array(spool, np.concatenate(self._kept[point]))}
@@ -76,6 +83,8 @@ class Recorder:
 
     def _watch_stack(self, part: str, layers: list[structure.Layer]) -> None:
         for index, layer in enumerate(layers):
+            if "do_not_compile" in vars(layer.module):
+                self._route_through_hooks(layer.module)
             begin = partial(self._begin_layer, part)
             self._hooks.append(layer.module.register_forward_pre_hook(begin, with_kwargs=True))
             if index == 0:
@@ -86,6 +95,16 @@ class Recorder:
                 self._after(f"{part}/{index}/{kind}", *block)
             self._after(f"{part}/{index}/output{ALONE}", layer.name, layer.module)
             self._after(f"{part}/{index}/output", layer.name, layer.module, with_residual=True)
+
+    def _route_through_hooks(self, module: Any) -> None:
+        """A module that vLLM could compile calls its own `forward`, past any hook."""
+        own = module.forward
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with mock.patch.object(module, "forward", own):
+                return torch.nn.Module.__call__(module, *args, **kwargs)
+
+        self._undo.enter_context(mock.patch.object(module, "forward", forward))
 
     def _begin_layer(self, part: str, _module: Any, args: Any, kwargs: Any) -> None:
         self._is_past_layers, self._last = False, {}

@@ -7,7 +7,7 @@ The file that this writes is what `hf_trial` holds against the reference. In it,
 from __future__ import annotations
 
 import io
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ class Focus(Recorder):
         self._layer, self._part = layer_at(self.found, point), point.partition("/")[0]
         output = f"{point.rpartition('/')[0]}/output"
         self._wanted = {point, *((output, output + ALONE) if self._layer else ())}
-        self._is_inside, self._room, self._undo = False, MOST_BYTES, ExitStack()
+        self._is_inside, self._room = False, MOST_BYTES
         if self._layer is None:
             return
         layer = self._layer.module
@@ -50,7 +50,6 @@ class Focus(Recorder):
         self._hooks.append(layer.register_forward_hook(lambda *_: setattr(self, "_is_inside", False)))
 
     def finish(self, spool: str) -> dict[str, Any]:
-        self._undo.close()
         found = super().finish(spool)
         arrays: dict[str, Any] = {
             key.partition("|")[2]: np.concatenate(pieces)

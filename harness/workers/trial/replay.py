@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -53,20 +52,17 @@ class Replay(Recorder):
         self._changes: Changes = {}
         self._run = Run({}, None)
         self._inside: list[str] = []
-        self._undo = ExitStack()
 
     def __enter__(self) -> Replay:
         try:
             self._begin()
         except BaseException:
-            self.__exit__()
+            self.unhook()
             raise
         return self
 
     def __exit__(self, *_error: object) -> None:
-        self._undo.close()
-        for hook in self._hooks:
-            hook.remove()
+        self.unhook()
 
     def __call__(self, changes: Changes) -> Run:
         self._changes, self._run, self._inside = changes, Run({}, None), []
