@@ -43,8 +43,9 @@ class Recorder:
         if found.projector:
             self._before("projector//input", *found.projector)
             self._after("projector//output", *found.projector)
+        self._watch_stack("encoder", found.encoder)
         self._watch_stack("decoder", found.decoder)
-        if found.decoder:
+        if found.outer_norms:
             self._watch_final_norm(found)
 
     def keep_rows(self, rows: slice) -> None:

@@ -30,8 +30,8 @@ MOST_BYTES = 1 << 31
 
 
 class Focus(Recorder):
-    def __init__(self, model: Any, point: str) -> None:
-        super().__init__(model)
+    def __init__(self, model: Any, point: str, found: structure.Structure | None = None) -> None:
+        super().__init__(model, found)
         self._layer, self._part = layer_at(self.found, point), point.partition("/")[0]
         output = f"{point.rpartition('/')[0]}/output"
         self._wanted = {point, *((output, output + ALONE) if self._layer else ())}

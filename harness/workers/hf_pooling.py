@@ -16,10 +16,12 @@ from harness.core.checkpoint import Checkpoint
 from harness.core.tasks import PoolingModel
 from harness.core.trace import Pooled, Request, Trace
 from harness.families.shared import loading
-from harness.workers.pooling_activations import PoolingRecorder
+from harness.workers.focus import Focus
+from harness.workers.pooling_activations import PoolingRecorder, structure_of
 from harness.workers.precision import dithering, full_float32, perturbing
 from harness.workers.serve import not_run
 from harness.workers.settings import config_settings, package_versions
+from harness.workers.trial import run_trial
 
 AUTO_CLASSES = {
     "classify": "AutoModelForSequenceClassification",
@@ -106,12 +108,22 @@ class Backend:
             )
 
     def capture(
-        self, requests: list[Request], spool: str, perturbed: bool = False, **_: Any
+        self,
+        requests: list[Request],
+        spool: str,
+        perturbed: bool = False,
+        focus: str = "",
+        trial: Any = None,
+        **_: Any,
     ) -> dict[str, Any]:
+        parts = structure_of(self.whole, self.facts.is_encoder)
+        if trial:
+            return run_trial(self.whole, lambda: self._trace(requests[0]), spool, **trial, parts=parts)
         with perturbing(self.whole) if perturbed else nullcontext():
-            recorder = PoolingRecorder(self.whole, self.facts.is_encoder)
-            recorder.watch_reference(self.model, self.library)
-            self._recorder = recorder
+            if not focus:
+                self._recorder = PoolingRecorder(self.whole, self.facts.is_encoder)
+                self._recorder.watch_reference(self.model, self.library)
+            recorder = self._recorder or Focus(self.whole, focus, parts)
             try:
                 trace = self._trace(requests[0])
             finally:

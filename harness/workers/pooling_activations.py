@@ -13,9 +13,8 @@ from harness.workers.activations import Recorder
 
 class PoolingRecorder(Recorder):
     def __init__(self, model: Any, is_encoder: bool) -> None:
-        super().__init__(model, structure.Structure())
+        super().__init__(model, structure_of(model, is_encoder))
         self._names = {module: name for name, module in model.named_modules()}
-        self._watch_stack("encoder" if is_encoder else "decoder", _only_stack(model))
 
     def watch_vllm(self, model: Any) -> None:
         self._before(HIDDEN, "pooler", model.pooler)
@@ -68,6 +67,11 @@ class PoolingRecorder(Recorder):
         for module, name in self._names.items():
             if isinstance(module, torch.nn.Linear) and ".layer" not in name:
                 self._hooks.append(module.register_forward_pre_hook(hook))
+
+
+def structure_of(model: Any, is_encoder: bool) -> structure.Structure:
+    layers = _only_stack(model)
+    return structure.Structure(encoder=layers) if is_encoder else structure.Structure(decoder=layers)
 
 
 def _only_stack(model: Any) -> list[structure.Layer]:

@@ -32,6 +32,8 @@ class Layer:
 class Structure:
     decoder: list[Layer] = field(default_factory=list)
     vision: list[Layer] = field(default_factory=list)
+    encoder: list[Layer] = field(default_factory=list)
+    """A pooling model's layers, if they attend both ways."""
     projector: Named | None = None
     outer_norms: list[Named] = field(default_factory=list)
     """Those beside the decoder's layers. The final norm is the first to run after them."""

@@ -15,7 +15,8 @@ from vllm.config import PoolerConfig
 
 from harness.core.trace import Pooled, Request, Trace
 from harness.workers import pickles, vllm_api, vllm_backend, vllm_model
-from harness.workers.pooling_activations import PoolingRecorder
+from harness.workers.focus import Focus
+from harness.workers.pooling_activations import PoolingRecorder, structure_of
 from harness.workers.serve import not_run
 
 _OF_TOKENIZING = ("truncate_prompt_tokens", "truncation_side")
@@ -60,10 +61,10 @@ class Backend(vllm_backend.Backend):
             for together in calls.values():
                 yield from zip(together, self._traces(list(together.values())), strict=True)
 
-    def capture(self, requests: list[Request], spool: str, **_: Any) -> dict[str, Any]:  # type: ignore[override]
+    def capture(self, requests: list[Request], spool: str, focus: str = "", **_: Any) -> dict[str, Any]:  # type: ignore[override]
         """The activations of the first request, alone."""
         self._reset(requests)
-        vllm_api.on_workers(self.llm, _begin_capture, self.is_encoder)
+        vllm_api.on_workers(self.llm, _begin_capture, self.is_encoder, focus)
         try:
             [trace] = self._traces(requests[:1])
         finally:
@@ -116,10 +117,13 @@ def _trace(output: Any) -> Trace:
     return Trace(list(output.prompt_token_ids), pooled=Pooled.of(values))
 
 
-def _begin_capture(worker: Any, is_encoder: bool) -> None:
+def _begin_capture(worker: Any, is_encoder: bool, focus: str) -> None:
     model = vllm_model.model_of(worker)
     if vllm_model.frozen_modules(model):
         raise ValueError("hooks see nothing inside a compiled model. Give it enforce_eager=true")
+    if focus:
+        worker.parity_capture = Focus(model, focus, structure_of(model, is_encoder))
+        return
     worker.parity_capture = PoolingRecorder(model, is_encoder)
     worker.parity_capture.watch_vllm(model)
 

@@ -123,10 +123,25 @@ class Inquiry:
             for name, values in exact.values.items()
             if name in noisy.values
         }
+
+        def trial(point: str, threshold: float) -> tuple[Capture, Capture, Capture] | None:
+            """Transformers is held against the side that is further from it: as a rule, the candidate."""
+            inspect, apart = self.retrier.executor.inspect, partial(errors_between, exact, name=point)
+            if apart(ours) > apart(theirs):
+                other = inspect(reference, [job], target, focus=point)
+            else:
+                other = inspect(self.candidate, batch, None, focus=point)
+            if other.trace.output_ids != target.output_ids:
+                return None
+            logprobs = [list(row.items()) for row in other.trace.logprobs.rows()]
+            asked = {"point": point, "focus": other.focus, "threshold": threshold, "logprobs": logprobs}
+            wanted = Target.of(other.trace)
+            return exact, other, inspect(float32, [job], wanted, trial=asked)
+
         if job.request.pooling:
             at_output = scale * plan.method.noise_errors(job.request, exact.trace, noisy.trace).mean
             at_output = max(at_output, (self.result.allowance and self.result.allowance.noise) or 0.0)
-            return locate_pooled(job.request, ours, theirs, noise, at_output, coarse is None)
+            return locate_pooled(job.request, ours, theirs, noise, at_output, coarse is None, trial)
         errors = measure(
             ours.trace.logprobs, theirs.trace.logprobs, job.request.num_logprobs, target.output_ids
         )
@@ -144,19 +159,4 @@ class Inquiry:
             ),
             batched=len(batch) > 1,
         )
-
-        def trial(point: str, threshold: float) -> tuple[Capture, Capture, Capture] | None:
-            """Transformers is held against the side that is further from it: as a rule, the candidate."""
-            inspect, apart = self.retrier.executor.inspect, partial(errors_between, exact, name=point)
-            if apart(ours) > apart(theirs):
-                other = inspect(reference, [job], target, focus=point)
-            else:
-                other = inspect(self.candidate, batch, None, focus=point)
-            if other.trace.output_ids != target.output_ids:
-                return None
-            logprobs = [list(row.items()) for row in other.trace.logprobs.rows()]
-            asked = {"point": point, "focus": other.focus, "threshold": threshold, "logprobs": logprobs}
-            wanted = Target.of(other.trace)
-            return exact, other, inspect(float32, [job], wanted, trial=asked)
-
         return confirmed(search, trial, job.request.num_logprobs)

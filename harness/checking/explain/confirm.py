@@ -56,7 +56,7 @@ def _confirm(suspect: Placement, trial: Trial, top_k: int) -> Outcome:
             return Outcome(_unsure(suspect, "not_the_head"))
         lines = [said("in_the_head", before=before, after=after), *_weights(step)]
         return Outcome(replace(suspect, evidence=lines))
-    later = _later(suspect.measured, at)
+    later = [each for each in _later(suspect.measured, at) if each.name in tried.values]
     changes = [(m, errors_between(plain, other, m.name), errors_between(tried, other, m.name)) for m in later]
     helped = [(m.point.label, a, b) for m, a, b in changes if a > m.point.threshold and b < HELPS * a]
     if not later and after < HELPS * before:

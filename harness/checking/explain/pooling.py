@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from harness.checking.explain.confirm import Trial, confirmed
 from harness.checking.explain.locate import LEAST_NOISE, OVER_NOISE, Placement, locate, rms, row_errors
 from harness.compare import pooled
 from harness.core.capture import HIDDEN, POOLED, Capture
@@ -24,6 +26,7 @@ def locate_pooled(
     noise: Mapping[str, float],
     output_noise: float,
     is_float32: bool,
+    trial: Trial,
 ) -> Placement:
     ours, theirs = reference.trace.pooled, candidate.trace.pooled
     if ours is None or theirs is None:
@@ -32,8 +35,12 @@ def locate_pooled(
         replace(c, values={k: v for k, v in c.values.items() if k != POOLED}) for c in (reference, candidate)
     ]
     no_images = np.zeros(len(reference.trace.prompt_ids), bool)
-    found = locate(before, after, noise, is_float32=is_float32, is_image=no_images, logprobs_differ=False)
-    if found.first is not None:
+    search = partial(
+        locate, before, after, noise, is_float32=is_float32, is_image=no_images, logprobs_differ=False
+    )
+    if (found := search()).first is not None and found.points[found.first].location != Location("head"):
+        return confirmed(search, trial, request.num_logprobs)
+    if found.first is not None:  # All layers agree, and the norm that follows them does not.
         return found
     points, over = found.points, OVER_NOISE[is_float32]
 

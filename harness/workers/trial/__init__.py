@@ -30,8 +30,8 @@ from harness.workers.trial.weights import as_if
 class Substitution(Recorder):
     """Records as ever, with the other side's values in place of one point's."""
 
-    def __init__(self, model: Any, point: str, other: OtherSide) -> None:
-        super().__init__(model)
+    def __init__(self, model: Any, parts: structure.Structure, point: str, other: OtherSide) -> None:
+        super().__init__(model, parts)
         self._point, self._other, self.happened = point, other, False
 
     def _see(self, point: str, rows: Any) -> Any:
@@ -50,11 +50,13 @@ def run_trial(
     focus: str,
     threshold: float,
     logprobs: list[list[Any]],
+    parts: structure.Structure | None = None,
 ) -> dict[str, Any]:
     """`threshold` is the most error that rounding explains at `point`. `logprobs` are the other side's."""
-    other, layer = OtherSide(focus), layer_at(structure.find(model), point)
+    parts = parts or structure.find(model)
+    other, layer = OtherSide(focus), layer_at(parts, point)
     # The stream between two blocks is no module's output, so the end of its layer stands in.
-    substitution = Substitution(model, point.replace("/middle", "/output"), other)
+    substitution = Substitution(model, parts, point.replace("/middle", "/output"), other)
     try:
         trace = run()
         step: dict[str, Any] = {"weights": _in_head(model, run, logprobs)} if point == "head//norm" else {}
@@ -62,7 +64,7 @@ def run_trial(
         found = substitution.finish(spool)
     if layer:
         try:
-            with Replay(model, layer, point, run) as replay:
+            with Replay(model, parts, layer, point, run) as replay:
                 step = find_step(replay, other, threshold)
         except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
             traceback.print_exc()  # A layer of an unforeseen form still has its block confirmed.

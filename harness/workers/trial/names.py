@@ -11,6 +11,9 @@ from harness.workers.trial.replay import Replay, Run, Site, is_experts_name, is_
 
 NAMES = {
     "attention": {
+        "q_proj": "query",
+        "k_proj": "key",
+        "v_proj": "value",
         "qkv_proj": "query_key_value|c_attn|W?qkv",
         "o_proj": "out_proj|dense|c_proj|proj|wo",
         "q_norm": "q_layernorm|query_layernorm",
@@ -26,6 +29,7 @@ NAMES = {
     "mixer": {"gated_norm": "norm"},
 }
 """For each block, the other names that models have for a step. Any other module gives its own name."""
+BERT_MLP = {"intermediate": "up_proj", "output": "down_proj"}
 
 
 class Names:
@@ -37,7 +41,7 @@ class Names:
         """A norm belongs to the block whose output it takes, or else to the one that comes next."""
         top = _top(module)
         if not self._is_outer_norm(top):
-            return "mlp" if top == "fc1" else structure.kind_of(top, self._children[top])
+            return "mlp" if top in ("fc1", *BERT_MLP) else structure.kind_of(top, self._children[top])
         if source := self._source(top):
             return self.block(source)
         ran = list(self._sites)
@@ -53,6 +57,10 @@ class Names:
         return self.leaf(module)
 
     def leaf(self, module: str) -> str:
+        if module.endswith("output.LayerNorm"):
+            return "post_norm"
+        if _top(module) in BERT_MLP:
+            return BERT_MLP[_top(module)]
         name, known = module.rpartition(".")[2], NAMES.get(self.block(module) or "", {})
         return next((step for step, others in known.items() if re.fullmatch(others, name)), name)
 

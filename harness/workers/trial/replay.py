@@ -42,8 +42,15 @@ class Run:
 
 
 class Replay(Recorder):
-    def __init__(self, model: Any, layer: structure.Layer, point: str, run: Callable[[], Trace]) -> None:
-        super().__init__(model)
+    def __init__(
+        self,
+        model: Any,
+        found: structure.Structure,
+        layer: structure.Layer,
+        point: str,
+        run: Callable[[], Trace],
+    ) -> None:
+        super().__init__(model, found)
         self.layer, self.point, self._run_model = layer, point, run
         self.parts = dict(_parts(layer.module))
         self.arguments: dict[str, Any] = {}
