@@ -57,9 +57,8 @@ def find(model: Any) -> Structure:
     owner = decoders[0].rpartition(".")[0]
     norms = [(f"{owner}.{n}", m) for n, m in model.get_submodule(owner).named_children() if is_norm(m)]
     projectors = ((n, m) for n, m in model.named_modules() if PROJECTOR.search(n.rpartition(".")[2]))
-    return Structure(
-        stacks[decoders[0]], towers[0] if len(towers) == 1 else [], next(projectors, None), norms
-    )
+    vision = towers[0] if len(towers) == 1 else []
+    return Structure(stacks[decoders[0]], vision, projector=next(projectors, None), outer_norms=norms)
 
 
 def layer_of(name: str, module: Any) -> Layer:
