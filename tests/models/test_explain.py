@@ -69,6 +69,12 @@ def test_the_step_and_the_tensor_are_named_inside_a_fused_module(llama, broken, 
         ("cohere2", None, ("decoder", 0, "attention", "core"), "window is 24 in the reference and 25"),
         ("ernie4_5_moe", None, ("decoder", 1, "mlp", "router"), "e_score_correction_bias were lost"),
         ("olmoe", "norm_topk_prob", ("decoder", 0, "mlp", "router"), "chosen or weighted differently"),
+        (
+            "gemma",
+            "attention_bias",
+            ("decoder", 0, "attention", "q_proj"),
+            "differ too: k_proj, v_proj, o_proj",
+        ),
         # Its blocks add the residual themselves in Transformers, and not in vLLM.
         ("bloom", None, ("decoder", 0, "mlp", "activation"), "Confirmed"),
         # The clip lies between the projections and the rope, and is neither.

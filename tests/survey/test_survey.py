@@ -36,7 +36,7 @@ def test_a_dozen_architectures(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     expected = {**dict.fromkeys(AGREE, "agrees"), **dict.fromkeys(DIFFER, "known")}
     assert {name: row["status"] for name, row in rows.items()} == expected
-    assert rows["bloom"]["location"] == {"part": "decoder", "layer": 0, "block": "mlp"}
+    assert rows["bloom"]["location"] == {"part": "decoder", "layer": 0, "block": "mlp", "step": "activation"}
     assert all(row["implementation"] for row in rows.values())
     assert (
         "vllm-parity tiny type:bloom tiny-bloom &amp;&amp; vllm-parity check tiny-bloom" in page.read_text()

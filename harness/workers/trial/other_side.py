@@ -15,6 +15,8 @@ SKETCH_ROWS = 24
 MOST_ROWS = 256
 PIECED = 3
 """So many matches may be pieced together from single columns. Most such are near by chance."""
+RELATED = 0.7
+"""Two tensors that are further apart than this have nothing to do with each other."""
 CHUNK = 1024
 
 
@@ -30,6 +32,11 @@ class Match:
     @property
     def values(self) -> Any:
         return self.whole[:, self.columns]
+
+    @property
+    def is_likely(self) -> bool:
+        """Whether it may well be the counterpart of a module's output, even if that is not yet confirmed."""
+        return isinstance(self.columns, slice) and " out " in self.key and self.error < RELATED
 
     @property
     def module(self) -> str:

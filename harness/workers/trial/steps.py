@@ -19,8 +19,6 @@ TRIES = 48
 MOST_CHANGES = 5
 LEFT = 0.15
 """The share of the error that may remain when a difference is said to have gone."""
-RELATED = 0.7
-"""Two tensors that are further apart than this have nothing to do with each other."""
 
 
 @dataclass(frozen=True)
@@ -83,12 +81,12 @@ class Search:
             for site in run.sites:
                 if any(site == change.site for change in changes) or self._agrees(run, site):
                     continue
-                for rank, change in enumerate(self._suspects(run, site)):
+                for change in self._suspects(run, site):
                     if self._error([*changes, change]) <= self._gone:
                         needed = self._needed([*changes, change])
                         # With the others dropped, the first must be a suspect by itself.
                         return needed if any(self._suspects(self._plain, needed[0].site)) else []
-                    if rank == 0 and change.match and site.what == "out" and change.match.error < RELATED:
+                    if site.what == "out" and change.match and change.match.is_likely:
                         partial = partial or change
             if partial is None:
                 break

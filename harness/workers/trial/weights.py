@@ -90,7 +90,7 @@ def _compared(name: str, ours: Any, theirs: Any, near: float) -> dict[str, Any]:
     if gap <= near / 2:
         return {"code": "weight_same", "name": name}
     if bool((theirs == theirs.ravel()[0]).all()):
-        return {"code": "weight_constant", "name": name, "value": float(theirs.ravel()[0])}
+        return {"code": "weight_constant", "name": name, "value": float(theirs.ravel()[0]) + 0.0}
     if _gap(factor * ours, theirs) <= min(near, 0.1 * gap):
         return {"code": "weight_scaled", "name": name, "factor": factor}
     return {"code": "weight_differs", "name": name, "gap": gap}
