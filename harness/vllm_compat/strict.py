@@ -207,6 +207,9 @@ class _Replay(Session):
     def capture(self, *arguments: Any, **keywords: Any) -> Capture:
         return self._session.capture(*arguments, **keywords)
 
+    def inspect(self, *arguments: Any, **keywords: Any) -> Capture:
+        return self._session.inspect(*arguments, **keywords)
+
     def generate(self, jobs: Sequence[Job], spool: Path | None) -> Traces:
         if not all(job.index in self._left and self._left[job.index][0] == job.request for job in jobs):
             yield from self._session.generate(jobs, spool)

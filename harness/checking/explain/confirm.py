@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from harness.checking.explain.locate import BLOCKS, Measured, Placement, describe, errors_between
 from harness.compare.values import measure
 from harness.core.capture import Capture, Step
+from harness.core.errors import EngineError
 from harness.core.result import Location
 from harness.report.explaining import said
 
@@ -46,7 +47,10 @@ def _confirm(suspect: Placement, trial: Trial, top_k: int) -> Outcome:
     in_head = suspect.first is None
     at = len(suspect.measured) - 1 if suspect.first is None else suspect.first
     item = suspect.measured[at]
-    captures = trial(item.name, item.point.threshold)
+    try:
+        captures = trial(item.name, item.point.threshold)
+    except EngineError as error:
+        return Outcome(replace(_unsure(suspect, "untested"), evidence=str(error).splitlines()[:1]))
     if captures is None or not (step := captures[2].step).substituted:
         return Outcome(_unsure(suspect, "untested"))
     plain, other, tried = captures
