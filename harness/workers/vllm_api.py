@@ -233,11 +233,12 @@ def add_request(llm: Any, name: str, rendered: Rendered, lora: Any = None, **sam
     parameters = vllm.SamplingParams(
         **{"temperature": 0.0, "output_kind": RequestOutputKind.FINAL_ONLY, **sampling}
     )
+    adapter = {"lora_request": lora} if lora else {}
     if HAS_RENDERER:
-        llm.llm_engine.add_request(name, rendered.inputs, parameters, lora_request=lora)
+        llm.llm_engine.add_request(name, rendered.inputs, parameters, **adapter)
         return
     with mock.patch.object(_preprocessor(llm), "preprocess", return_value=rendered.inputs):
-        llm.llm_engine.add_request(name, rendered.prompt, parameters, lora_request=lora)
+        llm.llm_engine.add_request(name, rendered.prompt, parameters, **adapter)
 
 
 def _as_grammar(response_format: dict[str, Any]) -> dict[str, Any]:
