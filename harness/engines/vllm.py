@@ -136,15 +136,18 @@ def _lora_arguments(side: Side) -> dict[str, Any]:
     needed = max(map(largest_rank, adapters))
     rank = next((rank for rank in LORA_RANKS if rank >= needed), LORA_RANKS[-1])
     # On a CPU, vLLM gives a request with no adapter the one in its last slot, so that slot is left free.
-    slots = min(len(adapters) + 1, side.engine_args.get("max_cpu_loras") or len(adapters) + 1)
+    slots = min(len(adapters) + 1, _number(side, "max_cpu_loras", len(adapters) + 1))
     return {"enable_lora": True, "max_lora_rank": rank, "max_loras": slots}
 
 
 def _context(side: Side, capacity: Capacity) -> int:
-    given = side.engine_args.get("max_model_len")
-    if isinstance(given, int) and given > 0:
-        return given
-    return min(capacity.context, side.checkpoint.context or capacity.context)
+    return _number(side, "max_model_len", min(capacity.context, side.checkpoint.context or capacity.context))
+
+
+def _number(side: Side, name: str, default: int) -> int:
+    """An engine argument that sizes something. If it is no count, vLLM itself says what is wrong with it."""
+    given = side.engine_args.get(name)
+    return given if isinstance(given, int) and given > 0 else default
 
 
 def _kv_bytes(side: Side, capacity: Capacity) -> int:
@@ -152,14 +155,14 @@ def _kv_bytes(side: Side, capacity: Capacity) -> int:
     checkpoint = side.checkpoint
     token = checkpoint.kv_values * DTYPE_BYTES[side.dtype]
     longest = _context(side, capacity) + checkpoint.encoder_tokens + 512
-    states = 4 * checkpoint.state_values * side.engine_args.get("max_num_seqs", capacity.sequences)
+    states = 4 * checkpoint.state_values * _number(side, "max_num_seqs", capacity.sequences)
     return capacity.kv_factor * (longest * token + min(6144 * token, GIB) + states)
 
 
 def _working_bytes(side: Side) -> int:
     """On a GPU, vLLM starts with a trial of its largest batch. These are a large GPU's default sizes."""
     given, checkpoint = side.engine_args, side.checkpoint
-    tokens, sequences = given.get("max_num_batched_tokens") or 16384, given.get("max_num_seqs") or 1024
+    tokens, sequences = _number(side, "max_num_batched_tokens", 16384), _number(side, "max_num_seqs", 1024)
     activations = tokens * (3 * checkpoint.mlp_width + 4 * checkpoint.width) * DTYPE_BYTES[side.dtype]
     logits = sequences * checkpoint.text_config.get("vocab_size", 1 << 17) * 4 * SAMPLER_COPIES
     return max(activations, logits) + (0 if given.get("enforce_eager") else GRAPH_BYTES)
