@@ -72,6 +72,7 @@ def test_a_misspelt_processor_argument_is_no_pass(llava):
     assert (result.verdict, "Did you mean do_normalize?" in result.errors[0]) == ("error", True)
 
 
+@pytest.mark.extended
 def test_a_template_that_prints_the_date_passes_the_next_day(llama, broken, monkeypatch):
     """These two time zones are 26 hours apart, so their dates always differ."""
     model = broken(llama, with_template("{{ strftime_now('%d %b') }} {{ messages[0].content }}"))

@@ -64,7 +64,9 @@ def test_a_fault_is_caught_in_bfloat16(models, name, stage):
     assert BY_NAME[name].check(models, "bfloat16").stage == stage
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "dtype", ["float32", *(pytest.param(d, marks=pytest.mark.extended) for d in ("bfloat16", "float16"))]
+)
 def test_a_healthy_model_passes_the_edge_suite_and_has_no_location(llama, dtype):
     result = harness.check(llama, dtype=dtype, suite="edge", explain=True)
     assert result, result
@@ -72,6 +74,7 @@ def test_a_healthy_model_passes_the_edge_suite_and_has_no_location(llama, dtype)
     assert result.allowance.source == "measured"
 
 
+@pytest.mark.extended
 def test_a_healthy_vision_model_passes_the_edge_suite(find_model):
     result = harness.check(find_model("tiny qwen2-vl"), suite="edge")
     assert result, result

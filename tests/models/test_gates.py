@@ -9,7 +9,7 @@ import harness
 from benchmarks import edits
 
 pytestmark = pytest.mark.engine
-GATES = {"max_kl": 0.2, "min_top1": 0.7, "max_perplexity_ratio": 1.1}
+GATES = {"max_kl": 0.2, "min_top1": 0.7, "max_perplexity_ratio": 1.1, "num_logprobs": 20}
 
 
 def test_eight_bits_pass_a_gate_that_four_bits_fail(llama, broken, tmp_path):

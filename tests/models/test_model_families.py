@@ -46,6 +46,7 @@ def test_whisper_differs_in_the_edge_suite_only_in_printing_timestamps(find_mode
         pytest.param("tiny chameleon", "pixel_values", marks=extended),
     ],
 )
+@pytest.mark.extended
 def test_a_fault_in_the_media_path_is_found(models, model, key):
     fault = Fault("mirrored", model, "pixels", patches.change_media(lambda values: values.flip(-1), key))
     assert fault.check(models, max_tokens=8).stage == "pixels"

@@ -45,6 +45,7 @@ def test_every_position_is_compared_after_the_outputs_part(llava, recording, bro
     assert any(change.startswith("checkpoint: ") for change in result.changes)
 
 
+@pytest.mark.extended
 def test_a_recording_can_be_the_candidate_and_vllm_the_reference(llava, recording):
     assert harness.check(llava, candidate=recording).verdict == "equivalent"
     assert harness.check(llava, reference="vllm", candidate="hf", dtype="bfloat16").verdict == "equivalent"
@@ -77,6 +78,7 @@ def test_a_damaged_or_newer_recording_exits_with_2(recording, tmp_path):
         assert ("Upgrade vllm-parity" if path.name == "newer" else "truncated or altered") in output
 
 
+@pytest.mark.extended
 def test_an_existing_file_is_kept_unless_forced(llama, tmp_path):
     out = tmp_path / "old"
     out.write_text("mine")

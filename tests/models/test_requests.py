@@ -85,6 +85,7 @@ def ignoring(by_budget):
     return wrap("vllm.SamplingParams", around)
 
 
+@pytest.mark.extended
 def test_each_field_that_chooses_tokens_or_ends_the_output(llama, tmp_path):
     [plain] = harness.check(llama, cases=write(tmp_path, {"plain": {"messages": ASK}})).cases
     end = json.loads(Path(llama, "config.json").read_text())["eos_token_id"]
@@ -144,6 +145,7 @@ def test_constraints_go_to_vllm_and_the_logprobs_are_still_compared(llama, broke
     assert set(stages(harness.check(changed, candidate_model=llama, cases=cases)).values()) == {"model"}
 
 
+@pytest.mark.extended
 def test_processor_arguments_of_one_request(find_model, tmp_path):
     model = find_model("tiny qwen2-vl")
     IMAGE_ASSETS[0].pil_image.resize((300, 200)).save(tmp_path / "a.png")
@@ -238,5 +240,6 @@ def test_stop_strings_that_overlap_pass_on_a_real_model(find_model):
     assert result.cases[0].candidate_text == "The cap"
 
 
+@pytest.mark.extended
 def test_made_up_rollouts_differ(llama):
     assert run("check", llama, "--rollouts", CASES / "rollouts.jsonl")[0] == 1

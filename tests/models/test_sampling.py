@@ -57,6 +57,7 @@ def test_processed_logprobs_are_compared_as_such_and_a_mix_up_is_named(llama):
             assert "mixed up: the candidate's are those before" in str(result)
 
 
+@pytest.mark.extended
 def test_transformers_can_be_the_side_that_samples(llama):
     result = harness.check(llama, candidate="hf", temperature=0.7, top_k=5, seed=0)
     assert result, result

@@ -100,6 +100,7 @@ def verdicts(path):
     return run["verdict"], run["stage"], run["cases"], [result["test"] for result in run["results"]]
 
 
+@pytest.mark.extended
 def test_one_report_covers_a_parallel_run_and_equals_a_serial_ones(pytester, llama, broken, monkeypatch):
     two_checks(pytester, llama, broken(llama, edits.scale_weight("model.norm.weight", 1.1)), "hf")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(pytester.path / "job.md"))
@@ -147,6 +148,7 @@ def test_a_remote_worker_needs_no_shared_files(pytester, llama, broken, tmp_path
     assert not list(remote.rglob("run.*"))
 
 
+@pytest.mark.extended
 def test_baselines(pytester, llama, broken):
     pytester.makepyfile(f"def test_it(parity): parity.check({llama!r}, candidate='hf', max_tokens=4)")
     missing = pytester.runpytest_subprocess("--parity-reference=baselines")

@@ -127,6 +127,7 @@ def test_the_fork_left_our_engine_alone():
 """
 
 
+@pytest.mark.extended
 def test_an_unchanged_test_fails_on_a_fault_that_its_own_check_passes(pytester, llama):
     pytester.makeconftest(CONFTEST)
     pytester.makepyfile(test_it=UNCHANGED.format(model=llama))

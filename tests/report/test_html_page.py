@@ -150,6 +150,7 @@ def test_a_run_of_nothing_is_no_pass():
     assert "<title>Error: 0 checks" in render_html([])
 
 
+@pytest.mark.extended
 def test_a_thousand_cases(show, tmp_path):
     page = show(many(1000))
     expect(page.locator(".case .name").first).to_contain_text("case 0999")

@@ -43,6 +43,7 @@ def test_a_dozen_architectures(tmp_path):
     )
 
 
+@pytest.mark.extended
 def test_a_check_names_a_known_difference_and_does_not_pass(tmp_path):
     result = harness.check(write_tiny("bloom", tmp_path / "bloom"), prompts=["Hello there"])
     assert result.exit_code == 1
