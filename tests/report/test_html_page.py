@@ -1,6 +1,7 @@
 """The HTML report in headless Chromium."""
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 from report_samples import explained, make_case, make_result, many
 
