@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from harness.core.capture import ALONE
 from harness.workers.rows import relative_error
 from harness.workers.trial.experts import routing_or_experts
@@ -107,10 +109,17 @@ class Search:
                 yield from (Change(site, [m.values], m) for m in list(distinct.values())[:TRIES])
 
     def _needed(self, changes: list[Change]) -> list[Change]:
-        for change in changes[:-1]:
-            rest = [other for other in changes if other is not change]
-            changes = rest if self._error(rest) <= min(self._gone, 2 * self._error(changes)) else changes
-        return changes
+        """Less those that neither make the difference go, nor bring the last one's input into agreement."""
+        *earlier, last = changes
+        given = self._run(earlier).sites.get(Site(last.site.module, "in"), [])
+        # An input that was itself put in agrees whatever the cause.
+        is_computed = not any(torch.equal(values, c.values[0]) for values in given for c in earlier)
+        for change in list(earlier):
+            rest = [other for other in earlier if other is not change]
+            still_goes = self._error([*rest, last]) <= min(self._gone, 2 * self._error([*earlier, last]))
+            if still_goes and (not is_computed or any(self._suspects(self._run(rest), last.site))):
+                earlier = rest
+        return [*earlier, last]
 
     def _all_before_agree(self, run: Run, site: Site) -> bool:
         """So that what lies between those steps and this site is at fault. There must be such steps."""
