@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 BAD_INPUT, COULD_NOT_RUN, INTERRUPTED = 2, 3, 130
 FILE = click.Path(path_type=Path)
-SURVEY_OPTIONS = ("candidate", "reference", "dtype", "engine_args", "timeout")
+SURVEY_OPTIONS = ("candidate", "reference", "dtype", "engine_args", "timeout", "keep_warm")
 
 
 def check_flags(*, recording: bool = False, only: Collection[str] = FLAGS) -> Callable[[Any], Any]:
@@ -186,6 +186,28 @@ def remove_env(name: str) -> None:
 
     remove_environment(name)
     _print(f"Removed {name}")
+
+
+@cli.group()
+def warm() -> None:
+    """The imported engines that --keep-warm has left waiting."""
+
+
+@warm.command("status")
+def warm_status() -> None:
+    """List them."""
+    from harness.engines.warm_store import running
+
+    _print("\n".join(one.describe() for one in running()) or "No engine is being kept warm.")
+
+
+@warm.command("stop")
+def warm_stop() -> None:
+    """End them all. A check that is under way goes on."""
+    from harness.engines.warm_store import running
+
+    stopped = [one.stop() for one in running()]
+    _print("\n".join(f"Stopped {name}" for name in stopped) or "No engine was being kept warm.")
 
 
 def main() -> None:

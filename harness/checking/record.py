@@ -16,6 +16,7 @@ from harness.core.evidence import Noise
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.core.trace import Target, Trace
+from harness.engines.pool import shared_pool
 from harness.engines.recording import Recording
 from harness.engines.scratch import spool
 from harness.report.wording import sentence
@@ -25,7 +26,7 @@ FLOAT32_NOISE_CASES = 6
 
 def record(options: Options, path: Path) -> list[str]:
     """Record the options' candidate, and give what the user should be told. A failure writes nothing."""
-    with ExitStack() as stack:
+    with shared_pool().keeping_warm(options.keep_warm), ExitStack() as stack:
         plan = make_plan(options, stack.enter_context(spool()), one_sided=True)
         executor = Executor(stack)
         plan = with_histories(executor, executor.with_dtypes(plan))

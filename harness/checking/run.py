@@ -21,6 +21,7 @@ from harness.core.evidence import Evidence
 from harness.core.options import Options
 from harness.core.result import Result
 from harness.engines.base import Capability
+from harness.engines.pool import shared_pool
 from harness.engines.scratch import spool
 from harness.report.terminal import ReadableResult
 from harness.report.wording import sentence
@@ -43,6 +44,7 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
     result: Result = ReadableResult(options.model, command=options.command())
     try:
         with ExitStack() as stack:
+            stack.enter_context(shared_pool().keeping_warm(options.keep_warm))
             if options.rollouts:
                 result = check_rollouts(options, stack)
                 return result

@@ -7,59 +7,25 @@ keyword of `harness.check` all come from that field. Every pytest run imports th
 from __future__ import annotations
 
 import json
-import math
-import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from harness.core.errors import InputError
+from harness.core.option_values import (
+    check_number,
+    parse_arguments,
+    parse_counts,
+    parse_dtype,
+    parse_factors,
+    quoted,
+)
 from harness.core.secrets import hide
 
-DTYPES = {
-    "auto": "auto",
-    **dict.fromkeys(("float32", "float", "fp32"), "float32"),
-    **dict.fromkeys(("float16", "half", "fp16"), "float16"),
-    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
-}
 TASKS = ("auto", "generate", "embed", "classify", "score", "token-embed", "token-classify")
-
-
-def parse_dtype(dtype: Any) -> str:
-    if found := DTYPES.get(str(dtype).removeprefix("torch.")):
-        return found
-    raise InputError(f"{dtype!r} is not a dtype. Choose auto, float32, float16 or bfloat16.")
-
-
-def parse_factors(text: str) -> tuple[float, ...]:
-    try:
-        return tuple(float(part) for part in text.split(",") if part.strip())
-    except ValueError:
-        raise InputError(f"{text!r} is not a list of size factors. Write it as 0.25,0.5,1.") from None
-
-
-def parse_counts(text: str) -> tuple[int, ...]:
-    try:
-        return tuple(int(part) for part in text.split(","))
-    except ValueError:
-        raise InputError(f"{text!r} is not a list of frame counts. Write it as 1,4,16.") from None
-
-
-def parse_arguments(pairs: Iterable[str]) -> dict[str, Any]:
-    """KEY=VALUE pairs, where a value is JSON or else plain text."""
-    found: dict[str, Any] = {}
-    for pair in pairs:
-        key, equals, text = pair.partition("=")
-        key = key.strip().lstrip("-").replace("-", "_")
-        if not equals or not key:
-            raise InputError(f"{pair!r} is not an argument. Write it as KEY=VALUE.")
-        try:
-            found[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-        except (ValueError, RecursionError):
-            found[key] = text
-    return found
 
 
 @dataclass(frozen=True)
@@ -191,6 +157,10 @@ class Options:
         900.0, "How long an engine may go without progress. Default: 900.", "SECONDS", kind=float
     )
     sanitizer: Callable[[str], str] | None = None
+    keep_warm: bool = _option(False, "Leave the imported engines waiting for the next command.")
+    watch: bool = _option(
+        False, "Check again whenever the checkpoint, the cases or the model's source change.", **_CHECK_ONLY
+    )
 
     def __post_init__(self) -> None:
         """Bring each value to one form, and refuse what is wrong whatever the model."""
@@ -200,11 +170,11 @@ class Options:
         if self.size_factors is not None:
             settle(size_factors=tuple(self.size_factors))
         for factor in self.size_factors or ():
-            _check_number(factor, float, "a size factor")
+            check_number(factor, float, "a size factor")
         counts = self.frame_counts
         settle(frame_counts=(counts,) if isinstance(counts, Real) else tuple(counts or ()) or None)
         for count in self.frame_counts or ():
-            _check_number(count, int, "a frame count")
+            check_number(count, int, "a frame count")
         for name, flag in FLAGS.items():
             value = getattr(self, name)
             if not flag.repeatable and value == "":
@@ -217,7 +187,7 @@ class Options:
                 several = isinstance(value, list | tuple)
                 settle({name: tuple(value) if several else () if value is None else (value,)})
             elif flag.kind is not str and value is not None:
-                _check_number(value, flag.kind, f"--{flag.name}", flag.bounds)
+                check_number(value, flag.kind, f"--{flag.name}", flag.bounds)
         if not all(isinstance(prompt, str) for prompt in self.prompts):
             raise InputError("A prompt is not text. Give conversations in a file, as `cases`.")
         settle(task=str(self.task).replace("_", "-"))
@@ -225,6 +195,8 @@ class Options:
             raise InputError(f"There is no task {self.task!r}. Choose one of {', '.join(TASKS)}.")
         if self.suite not in (None, "quick", "edge", "full"):
             raise InputError(f"There is no suite {self.suite!r}. Choose quick, edge or full.")
+        if (self.keep_warm or self.watch) and sys.platform != "linux":
+            raise InputError("--keep-warm and --watch work only on Linux. Leave them out.")
         if self.gates and (self.tolerance is not None or self.inputs_only):
             other = "--inputs-only runs no model" if self.inputs_only else "so does --tolerance"
             raise InputError(f"A gate decides the model stage, and {other}. Leave one of them out.")
@@ -267,13 +239,13 @@ class Options:
         arguments = {
             name: hide(getattr(self, name)) for name, flag in FLAGS.items() if flag.parse is parse_arguments
         }
-        return " ".join(map(_quoted, ["vllm-parity", "check", *replace(self, **arguments)._words()]))
+        return " ".join(map(quoted, ["vllm-parity", "check", *replace(self, **arguments)._words()]))
 
     def _words(self) -> list[str]:
         words, defaults = [self.model], Options("")
         for name, flag in FLAGS.items():
             value = getattr(self, name)
-            if value == getattr(defaults, name) or name == "explain":
+            if value == getattr(defaults, name) or name in ("explain", "keep_warm", "watch"):
                 continue
             if flag.metavar is None:
                 words += [f"--{flag.name}"] if value else []
@@ -318,26 +290,6 @@ def retyped(options: Options) -> Options:
         value = True if flag.metavar is None else flag.kind(next(words))
         values[name] = (*values.get(name, ()), value) if flag.repeatable else value
     return Options(model, **given_options(values))
-
-
-def _quoted(word: str) -> str:
-    """For a shell, on one line. What a terminal would hide or obey is spelled in bash's $'...' form."""
-    if word.isprintable():
-        return shlex.quote(word)
-    data = word.encode(errors="surrogatepass")
-    return (
-        "$'" + "".join(chr(b) if 32 <= b < 127 and chr(b) not in "'\\" else f"\\x{b:02x}" for b in data) + "'"
-    )
-
-
-def _check_number(value: Any, kind: type, name: str, bounds: tuple[float, float] | None = None) -> None:
-    allowed: Any = int if kind is int else Real
-    if not (
-        isinstance(value, allowed) and (bounds[0] <= value <= bounds[1] if bounds else 0 < value < math.inf)
-    ):
-        wanted = "a whole number" if kind is int else "a number"
-        span = f"from {bounds[0]:g} to {bounds[1]:g}" if bounds else "above 0"
-        raise InputError(f"{value!r} cannot be {name}. Give {wanted} {span}.")
 
 
 def overridden(options: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import psutil
 
 from harness.engines.base import Footprint
-from harness.engines.process import Launcher, Worker, worker_variables
+from harness.engines.process import Launcher, OwnLauncher, Worker, worker_variables
 from harness.engines.scratch import scratch_folder
+from harness.engines.warm import WarmLauncher
 from harness.environments import Environment
 from harness.environments.gpu import gpu_memory, has_nvidia_gpu
 
@@ -55,6 +56,21 @@ class Pool:
         self._leased: list[Tenant] = []
         self._launchers: dict[str, Launcher] = {}
         self._inherited: list[Any] = []
+        self._kind: type[OwnLauncher | WarmLauncher] = OwnLauncher
+
+    @contextmanager
+    def keeping_warm(self, wanted: bool) -> Iterator[None]:
+        """Fork engines from launchers that outlive this process. Each block sees that they are current."""
+        if not wanted or self._kind is WarmLauncher:
+            yield
+            return
+        self._kind = WarmLauncher
+        try:
+            yield
+        finally:
+            self._kind = OwnLauncher
+            for key in [key for key, one in self._launchers.items() if isinstance(one, WarmLauncher)]:
+                self._launchers.pop(key).close()
 
     @contextmanager
     def lease(self, key: str, environment: Environment, fresh: _T) -> Iterator[_T]:
@@ -78,12 +94,12 @@ class Pool:
                 self._idle.pop(0)[1].stop()
 
     def launcher(self, backend: str, environment: Environment) -> Launcher:
-        key = backend + _surroundings(environment)
+        key = self._kind.__name__ + backend + _surroundings(environment)
         launcher = self._launchers.pop(key, None)
         if launcher and not launcher.alive:
             launcher.close()
             launcher = None
-        self._launchers[key] = launcher or Launcher(backend, environment)
+        self._launchers[key] = launcher or self._kind(backend, environment)
         while len(self._launchers) > LAUNCHERS:
             self._launchers.pop(next(iter(self._launchers))).close()
         return self._launchers[key]

@@ -15,15 +15,17 @@ from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from harness.core.errors import EngineError
-from harness.core.files import cache_folder
+from harness.core.files import cache_folder, write_atomic
 from harness.engines.scratch import scratch_folder
 from harness.engines.share import usable_cores
 from harness.environments import Environment
 from harness.environments.gpu import has_nvidia_gpu
 
+PACKAGE = Path(__file__).resolve().parent.parent
+SECONDS_TO_ENTER = 600
 LOGS_KEPT = 100
 LOG_LINES_SHOWN = 20
 # Left to itself, glibc maps each large tensor afresh, in small pages: a tenth of an engine's time on a CPU.
@@ -48,8 +50,9 @@ class WorkerError(EngineError):
         self.cause, self.needs, self.hung = cause, needs, hung
 
 
-def worker_variables(environment: Environment) -> dict[str, str]:
+def worker_variables(environment: Environment, imports: Path | None = None) -> dict[str, str]:
     """The user's environment, with usage reports off and a single machine's traffic kept on loopback."""
+    imports = imports or import_folder()
     defaults = {
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
@@ -71,45 +74,63 @@ def worker_variables(environment: Environment) -> dict[str, str]:
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_PARITY_SCRATCH": str(scratch_folder()),
         "PYTHONUNBUFFERED": "1",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(_import_folder()), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(imports), os.environ.get("PYTHONPATH")])),
     }
     variables = {**defaults, **os.environ, **environment.variables, **fixed}
     variables.pop("PYTEST_CURRENT_TEST", None)
     return variables
 
 
-def worker_command(environment: Environment, module: str) -> list[str]:
-    return [str(environment.python), str(_import_folder() / "start.py"), f"harness.workers.{module}"]
+def launcher_variables(backend: str, environment: Environment, imports: Path | None = None) -> dict[str, str]:
+    # Transformers reads this on import. vLLM keeps its own choice, as it does for its users.
+    return worker_variables(environment, imports) | ({"USE_HUB_KERNELS": "NO"} if backend == "hf" else {})
 
 
-def _import_folder() -> Path:
+def worker_command(environment: Environment, module: str, imports: Path | None = None) -> list[str]:
+    start = (imports or import_folder()) / "start.py"
+    return [str(environment.python), str(start), f"harness.workers.{module}"]
+
+
+def import_folder(folder: Path | None = None) -> Path:
     """Offers `harness` to any interpreter, and nothing else that is installed beside it."""
-    folder = scratch_folder() / "path"
+    folder = folder or scratch_folder() / "path"
     if not (folder / "start.py").exists():
         folder.mkdir(exist_ok=True)
         with suppress(FileExistsError):
-            (folder / "harness").symlink_to(Path(__file__).resolve().parent.parent)
-        (folder / "start.py").write_text(STARTER)
+            (folder / "harness").symlink_to(PACKAGE)
+        write_atomic(folder / "start.py", STARTER.encode())
     return folder
 
 
-class Launcher:
+class Launcher(Protocol):
     """A process that has imported one engine, from which workers are forked."""
 
+    log: Path
+
+    @property
+    def alive(self) -> bool: ...
+
+    def fork(self, descriptors: list[int]) -> dict[str, Any]:
+        """Gives what the new process must still take over from this one, for `serve.enter`."""
+
+    def close(self) -> None: ...
+
+
+class OwnLauncher:
+    """A launcher that ends with this process."""
+
     def __init__(self, backend: str, environment: Environment) -> None:
-        self.log = _new_log(f"{backend}-launcher")
+        self.log = new_log(f"{backend}-launcher")
         self._control, control = socket.socketpair()
         self._lifeline, lifeline = socket.socketpair()
         # An import may touch CUDA, which a forked process cannot then use.
         preload = "preload" if sys.platform == "linux" and not has_nvidia_gpu() else "plain"
         descriptors = [control.fileno(), lifeline.fileno()]
         arguments = [f"harness.workers.{backend}_backend", *map(str, descriptors), preload]
-        # Transformers reads this on import. vLLM keeps its own choice, as it does for its users.
-        plain = {"USE_HUB_KERNELS": "NO"} if backend == "hf" else {}
         with control, lifeline, self.log.open("ab") as log:
             self._process = subprocess.Popen(
                 [*worker_command(environment, "launcher"), *arguments],
-                env=worker_variables(environment) | plain,
+                env=launcher_variables(backend, environment),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -121,8 +142,9 @@ class Launcher:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def fork(self, descriptors: list[int]) -> None:
+    def fork(self, descriptors: list[int]) -> dict[str, Any]:
         socket.send_fds(self._control, [b"f"], descriptors)
+        return {}
 
     def close(self) -> None:
         _hang_up(self._lifeline)
@@ -139,7 +161,7 @@ class Worker:
     """One engine's process. It ends when this object is closed, or this process ends in any way."""
 
     def __init__(self, launcher: Launcher, name: str) -> None:
-        self.name, self.log, self._launcher = name, _new_log(name), launcher
+        self.name, self.log, self._launcher = name, new_log(name), launcher
         self._channel, channel = socket.socketpair()
         self._lifeline, lifeline = socket.socketpair()
         self._lines = self._channel.makefile("rb")
@@ -147,7 +169,8 @@ class Worker:
         """The keeper's process id, the engine's, and then the engine's exit code."""
         with channel, lifeline, self.log.open("ab") as log, suppress(OSError):
             # A dead launcher shows as the end of the channel, like any other death.
-            launcher.fork([channel.fileno(), lifeline.fileno(), log.fileno()])
+            if surroundings := launcher.fork([channel.fileno(), lifeline.fileno(), log.fileno()]):
+                self.send("enter", SECONDS_TO_ENTER, **surroundings)
 
     @property
     def alive(self) -> bool:
@@ -226,7 +249,7 @@ def _hang_up(lifeline: socket.socket) -> None:
         lifeline.shutdown(socket.SHUT_WR)
 
 
-def _new_log(name: str) -> Path:
+def new_log(name: str) -> Path:
     filename = f"{time.strftime('%Y%m%d-%H%M%S')}-{name.lower()}-{uuid.uuid4().hex[:6]}.log"
     folder = cache_folder() / "logs"
     with suppress(OSError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Generator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -116,6 +117,12 @@ def pytest_configure(config: pytest.Config) -> None:
         except InputError as error:
             raise pytest.UsageError(str(error)) from None
     _tell_runners(config)
+    if config.stash[OPTIONS].get("keep_warm"):
+        from harness.engines.pool import shared_pool
+
+        stack = ExitStack()
+        stack.enter_context(shared_pool().keeping_warm(True))
+        config.add_cleanup(stack.close)
     if hasattr(config, "workerinput"):
         config.option.loadgroup |= config.workerinput.get("parity_groups", False)
     else:

@@ -13,6 +13,7 @@ from harness.core.files import write_atomic
 from harness.core.progress import say
 from harness.core.serial import plain
 from harness.core.survey import FORMAT, Row, Surveyed
+from harness.engines.pool import shared_pool
 from harness.report import survey as report
 from harness.report.terminal import printable
 from harness.survey.catalogue import catalogue
@@ -37,7 +38,8 @@ def run_survey(
     read_known(known)
     began, found, finished = time.monotonic(), [], False
     say("Asking the engines what they have")
-    listed = catalogue(model_types, kind, options, pools=True)
+    with shared_pool().keeping_warm(options.get("keep_warm", False)):
+        listed = catalogue(model_types, kind, options, pools=True)
     runnable = sum(not row.reason for row in listed)
     with_variants = bool(model_types) if variants is None else variants
     try:

@@ -144,7 +144,7 @@ def survey(
 def _quietly(listed: Row, with_variants: bool, options: Mapping[str, Any]) -> list[Surveyed]:
     """The survey shows its own progress, in place of each check's."""
     try:
-        with redirect_stderr(StringIO()):
+        with redirect_stderr(StringIO()), shared_pool().keeping_warm(options.get("keep_warm", False)):
             return survey_type(listed, with_variants, options)
     except Exception as error:
         return [_failed(listed, f"vllm-parity itself failed on it, with {type(error).__name__}", error)]

@@ -14,7 +14,7 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import NoReturn
@@ -69,27 +69,39 @@ def _end_with_parent() -> None:
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
+def try_import(module: str) -> bool:
+    try:
+        import_engine(module)
+    except Exception:
+        # Each engine meets the same error when it imports for itself, and can report it.
+        traceback.print_exc()
+        return False
+    return True
+
+
+def fork_engine(module: str, descriptors: list[int], sockets: Iterable[socket.socket]) -> None:
+    """`sockets` are the launcher's own, which the engine must not keep open."""
+    channel, lifeline, log = descriptors
+    if os.fork() == 0:
+        os.setsid()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for one in sockets:
+            one.close()
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.set_inheritable(channel, False)
+        keep(lifeline, partial(serve, module, channel), channel)
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
 def launch(module: str, control: int, preload: bool) -> None:
     if preload:
-        try:
-            import_engine(module)
-        except Exception:
-            # Each engine meets the same error when it imports for itself, and can report it.
-            traceback.print_exc()
+        try_import(module)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests = socket.socket(fileno=control)
     while descriptors := socket.recv_fds(requests, 1, 3)[1]:
-        channel, lifeline, log = descriptors
-        if os.fork() == 0:
-            os.setsid()
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            requests.close()
-            os.dup2(log, 1)
-            os.dup2(log, 2)
-            os.set_inheritable(channel, False)
-            keep(lifeline, partial(serve, module, channel), channel)
-        for descriptor in descriptors:
-            os.close(descriptor)
+        fork_engine(module, descriptors, [requests])
 
 
 def main() -> None:

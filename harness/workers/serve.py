@@ -12,6 +12,7 @@ import importlib
 import inspect
 import json
 import logging
+import os
 import pkgutil
 import socket
 import sys
@@ -39,6 +40,13 @@ def import_engine(module: str) -> Any:
         gc.enable()
 
 
+def enter(folder: str, variables: dict[str, str]) -> None:
+    """Take on the caller's surroundings, since a warm launcher was started by an earlier command."""
+    os.chdir(folder)
+    os.environ.update(variables)
+    importlib.invalidate_caches()
+
+
 def serve(module: str, descriptor: int) -> None:
     channel = socket.socket(fileno=descriptor)
 
@@ -49,6 +57,9 @@ def serve(module: str, descriptor: int) -> None:
     for line in channel.makefile("rb"):
         call = json.loads(line)
         arguments = call["arguments"]
+        if call["method"] == "enter":
+            enter(**arguments)
+            continue
         for name, kind in (("requests", Request), ("targets", Target)):
             if arguments.get(name) is not None:
                 arguments[name] = [kind(**item) for item in arguments[name]]
