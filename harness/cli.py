@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -64,6 +65,11 @@ def check(model: str, json_path: Path | None, html_path: Path | None, **values: 
         if path:
             check_writable(path, option, spared=inputs)
             inputs.append(path)
+    if options.watch:
+        from harness.checking.watch import watch
+
+        outputs = [path for path in (json_path, html_path) if path]
+        watch(options, lambda result: _publish(result, json_path, html_path), _print, outputs)
     try:
         result = run_check(options)
     except Interrupted as interrupted:
@@ -213,6 +219,7 @@ def warm_stop() -> None:
 def main() -> None:
     """Exit code 1 means `different`, so nothing else may end with it, as an uncaught exception would."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    gc.set_threshold(50_000)  # By default, collecting takes a tenth of the time of our imports.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     code = COULD_NOT_RUN
     try:

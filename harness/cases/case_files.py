@@ -50,6 +50,17 @@ def read_cases(path: str | Path, tell: Callable[[str], None] = say, raw_prompts:
     return [case for _, case in placed]
 
 
+def media_files(path: str | Path) -> list[Path]:
+    """The files that its cases name, with none of them opened."""
+    path = Path(path).expanduser().absolute()
+    found: list[Any] = []
+    for place, _, data in read_rows(path, lambda _: None):
+        with _at(place):
+            for case in (c for row in parse_rows(data, False) for c in cases_from_row(row, path.parent, "")):
+                found += [case.audio, *(item.source for item in (*case.images, *case.videos))]
+    return [file for file in found if isinstance(file, Path)]
+
+
 def read_rows(
     path: Path, tell: Callable[[str], None], columns: Columns = field_of
 ) -> Iterator[tuple[str, int, Any]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 import time
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.errors import InputError
-from harness.core.files import cache_folder, digest, write_atomic
+from harness.core.files import digest, remembered_digest
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 MISTRAL_WEIGHTS = "consolidated"
@@ -243,20 +242,7 @@ def one_layout(weight_files: list[str]) -> list[str]:
 
 
 def _file_digest(path: Path) -> str:
-    """A large file is read once: its digest is kept for as long as the system sees no write to it."""
-    stat = path.stat()
-    if stat.st_size < 1 << 24:
-        return digest(path.read_bytes())
-    stamp = (str(path.resolve()), stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns)
-    memo = cache_folder() / "digests" / digest(repr(stamp).encode())
-    with suppress(OSError, ValueError):
-        if len(known := bytes.fromhex(memo.read_text())) == 16:
-            return known.hex()
-    with path.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()[:32]
-    with suppress(OSError):
-        write_atomic(memo, found.encode())
-    return found
+    return digest(path.read_bytes()) if path.stat().st_size < 1 << 24 else remembered_digest([str(path)])
 
 
 @lru_cache(maxsize=1)

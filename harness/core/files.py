@@ -6,8 +6,8 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -46,6 +46,23 @@ def write_json(path: Path, data: Mapping[str, Any] | list[Any]) -> None:
 
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
+
+
+def remembered_digest(paths: Sequence[str]) -> str:
+    """Of the files' contents. They are read once: it is kept for as long as the system sees no write."""
+    stats = ((path, os.stat(path)) for path in paths)
+    stamps = [(path, s.st_size, s.st_dev, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
+    memo = cache_folder() / "digests" / digest(repr(stamps).encode())
+    with suppress(OSError, ValueError):
+        if len(known := bytes.fromhex(memo.read_text())) == 16:
+            return known.hex()
+    contents = hashlib.sha256()
+    for path in paths:
+        with open(path, "rb") as file:
+            hashlib.file_digest(file, lambda: contents)
+    with suppress(OSError):
+        write_atomic(memo, contents.hexdigest()[:32].encode())
+    return contents.hexdigest()[:32]
 
 
 def store(folder: Path, data: bytes, suffix: str) -> Path:

@@ -6,9 +6,6 @@ import re
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-import huggingface_hub as hub
-from huggingface_hub import errors
-
 from harness.core.checkpoint import MODULE_FOLDER, WEIGHT_SUFFIXES, Checkpoint, one_layout
 from harness.core.errors import EngineError, InputError
 
@@ -54,6 +51,9 @@ def find_checkpoint(
 
 @cache
 def _download(name: str, revision: str | None, weights: bool) -> Path:
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
     try:
         info = hub.model_info(name, revision=revision, timeout=LOOKUP_SECONDS)
     except Exception as error:
@@ -75,6 +75,9 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
 
 
 def _from_cache(name: str, revision: str | None, error: Exception) -> Path:
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
     for file in ("config.json", "tokenizer_config.json", "adapter_config.json"):
         if isinstance(found := hub.try_to_load_from_cache(name, file, revision=revision), str):
             return Path(found).parent

@@ -7,9 +7,6 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from rich.console import Console
-from rich.text import Text
-
 SECONDS_BETWEEN_LINES = 15
 
 
@@ -22,6 +19,8 @@ class Progress:
 
     def __enter__(self) -> Progress:
         if sys.stderr.isatty():
+            from rich.console import Console
+
             self._spinner = Console(stderr=True).status("")
             self._spinner.start()
         return self
@@ -34,6 +33,8 @@ class Progress:
         now = time.monotonic()
         text = f"[{now - self._began:3.0f} s] {activity}" + (f": {done} of {total} cases" if total else "")
         if self._spinner:
+            from rich.text import Text
+
             self._spinner.update(Text(text))
         elif activity not in self._activities or now - self._last_line > SECONDS_BETWEEN_LINES:
             self._activities.add(activity)

@@ -116,7 +116,8 @@ class CachedSession(Session):
         engine = self._live.engine
         arguments = {**engine.load_arguments(self.side, Capacity()), "folder": self.side.checkpoint.identity}
         arguments["adapters"] = [adapter.identity for adapter in self.side.checkpoint.adapters]
-        variables = worker_variables(engine.environment)
+        # Another environment may lack what finds the cache folder.
+        variables = worker_variables(engine.environment) | {"VLLM_PARITY_CACHE": str(cache_folder())}
         command = tuple(worker_command(engine.environment, "fingerprint"))
         on_gpu = variables.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
         return [arguments, _fingerprint(command, json.dumps(variables)), on_gpu]
@@ -158,6 +159,10 @@ def _fingerprint(command: tuple[str, ...], variables: str) -> str:
     if done.returncode:
         raise EngineError(f"{command[0]} cannot run a worker: {done.stderr[-500:]}")
     return done.stdout
+
+
+def forget_fingerprints() -> None:
+    _fingerprint.cache_clear()
 
 
 def _size_limit() -> float:

@@ -10,7 +10,6 @@ from harness.core.errors import InputError, loaded
 from harness.engines.base import Capability, Engine
 from harness.engines.hf import HfEngine
 from harness.engines.recording import RecordedEngine
-from harness.engines.server import ServerEngine
 from harness.engines.vllm import VllmEngine
 
 ENTRY_POINT_GROUP = "vllm_parity.engines"
@@ -39,6 +38,8 @@ def find_engine(given: Any, folder: Path) -> Engine:
 def engine_named(text: str) -> Engine | None:
     """For a URL, `NAME` or `NAME@WHERE`. An entry point cannot take the place of a built-in engine."""
     if text.lower().startswith(("http://", "https://")):
+        from harness.engines.server import ServerEngine
+
         return ServerEngine(text)
     name, at, where = text.partition("@")
     engine = BUILT_IN.get(name) or _installed(name)

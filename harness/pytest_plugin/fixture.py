@@ -51,6 +51,7 @@ class Parity:
 
     def _with_baseline(self, options: Options) -> Options:
         __tracebackhide__ = True
+        _refuse_watch(options)
         if options.rollouts:
             return options  # They are a record already.
         test = plain_id(self._item.nodeid)
@@ -110,9 +111,17 @@ def is_baseline_folder(reference: Any) -> bool:
     return isinstance(reference, Path) or engine_named(reference) is None
 
 
+def _refuse_watch(options: Options) -> None:
+    if options.watch:
+        raise InputError(
+            "A test that watches would never end. Use `vllm-parity check MODEL --watch`, or have a watcher "
+            "run pytest with --parity-keep-warm."
+        )
+
+
 def validate(options: Mapping[str, Any], files: Mapping[str, str | None]) -> None:
     """Find bad `--parity-...` options before any test runs."""
-    Options("", **options)
+    _refuse_watch(Options("", **options))
     for side in ("reference", "candidate"):
         if side in options and not (side == "reference" and is_baseline_folder(options[side])):
             find_engine(options[side], scratch_folder())

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 import importlib.util
 import json
+import os
 import platform
 import shutil
 import subprocess
 from pathlib import Path
 
+from harness.core.files import remembered_digest
 from harness.workers.settings import package_versions
 
 
@@ -17,18 +18,19 @@ def fingerprint() -> dict[str, object]:
     # Source is read because a checkout, or a file patched in place, changes with no change of version.
     spec = importlib.util.find_spec("transformers")
     roots = [Path(spec.origin).parent] if spec and spec.origin else []
-    source = hashlib.sha256()
-    roots += [Path(__file__).parent.parent / name for name in ("workers", "families", "media", "core")]
-    for root in roots:
-        for path in sorted(root.rglob("*.py")):
-            source.update(path.read_bytes())
+    package = Path(__file__).resolve().parent.parent
+    roots += [package / name for name in ("workers", "families", "media", "core")]
+    walked = (found for root in roots for found in os.walk(root))
+    files = sorted(
+        f"{folder}/{name}" for folder, _, names in walked for name in names if name.endswith(".py")
+    )
     gpus = ""
     if shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
         gpus = subprocess.run(query, capture_output=True, text=True, check=False).stdout
     return {
         "packages": package_versions(),
-        "source": source.hexdigest(),
+        "source": remembered_digest(files),
         "machine": platform.machine(),
         "gpus": gpus,
     }

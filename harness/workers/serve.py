@@ -141,6 +141,8 @@ def error_kinds(error: BaseException) -> list[str]:
 
 def _words(error: BaseException) -> str:
     """A bare assertion has none, so its line of code stands for them."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.msg}, in line {error.lineno} of {error.filename}: `{(error.text or '').strip()}`"
     frames = traceback.extract_tb(error.__traceback__)[-1:]
     return str(error) or "".join(f"`{frame.line}` in {Path(frame.filename).name}" for frame in frames)
 

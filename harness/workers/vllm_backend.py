@@ -19,6 +19,7 @@ from harness.workers import (
     vllm_adapters,
     vllm_api,
     vllm_model,
+    vllm_preload,
     vllm_probes,
     vllm_prompts,
     vllm_registry,
@@ -30,6 +31,8 @@ from harness.workers.serve import ContextTooShort, not_run
 from harness.workers.settings import config_settings, package_versions
 from harness.workers.tensors import to_array
 from harness.workers.text import answer_ids
+
+vllm_preload.preload()
 
 SPLIT_BUDGET = 24
 """Tokens a step, for the `split` schedule: fewer than an image takes, and no multiple of a block."""
@@ -65,7 +68,7 @@ class Backend:
         share: float,
         without_plugin: str = "",
     ) -> None:
-        plugins = vllm_registry.choose_plugins(without_plugin)
+        plugins = vllm_registry.load_plugins(without_plugin)
         if unknown := sorted(set(arguments) - vllm_api.known_arguments()):
             raise TypeError(f"vLLM {vllm.__version__} has no engine argument {', '.join(unknown)}")
         self.weights, self.normalisation = weights, normalisation
@@ -74,8 +77,10 @@ class Backend:
         self.requests_made = 0
         self.running: dict[str, Any] = {"plugins": plugins} if plugins else {}
         arguments = {"model": folder, "dtype": dtype, **sizing["arguments"], **pickles.unpacked(arguments)}
-        if vllm_api.on_cpu():
-            vllm_registry.inspect_here(read_json(folder, "config.json").get("architectures") or [])
+        if arguments.get("model_impl") != "transformers":
+            architectures = read_json(folder, "config.json").get("architectures") or []
+            vllm_registry.check_syntax(architectures)
+            vllm_registry.inspect_here(architectures if vllm_api.on_cpu() else [])
         if not weights:
             self.llm = vllm_api.start_front_end(arguments)
             return

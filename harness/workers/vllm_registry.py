@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,7 @@ def inspect_here(architectures: list[str]) -> None:
     of this one. So this is for a CPU. If anything here fails, vLLM does that, and reports the cause.
     """
     for entry in map(registry.ModelRegistry.models.get, architectures):
-        with suppress(Exception):
+        with _unless_syntax():
             spec = importlib.util.find_spec(entry.module_name)
             key = entry._get_modelinfo_module_hash(Path(str(spec and spec.origin)))
             if entry._load_modelinfo_from_cache(key) is None:
@@ -65,13 +66,49 @@ def inspect_here(architectures: list[str]) -> None:
                 entry._save_modelinfo_to_cache(facts, key)
 
 
-def choose_plugins(without: str) -> list[str]:
-    """The general plugins that will run, other than vLLM's own. Call it before any of them is loaded."""
-    allowed = os.environ.get("VLLM_PLUGINS")
-    groups = [group for group in metadata.entry_points().groups if group.startswith("vllm.")]
-    found = [entry for group in groups for entry in metadata.entry_points(group=group)]
-    found = [entry for entry in found if allowed is None or entry.name in allowed.split(",")]
+def check_syntax(architectures: list[str]) -> None:
+    """vLLM would only say that the architecture "failed to be inspected", and take 15 s over that."""
+    for entry in map(registry.ModelRegistry.models.get, architectures):
+        with _unless_syntax():
+            spec: Any = importlib.util.find_spec(entry.module_name)
+            spec.loader.get_code(spec.name)
+
+
+@contextmanager
+def _unless_syntax() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, SyntaxError):
+            raise
+
+
+def has_outside_plugins() -> bool:
+    return any(not entry.value.startswith("vllm.") for entry in _plugins())
+
+
+def load_plugins(without: str) -> list[str]:
+    """Load the general plugins as vLLM's start would, and name those that are not its own.
+
+    vLLM goes on without one that fails to import. Its own model would then be checked in the plugin's place.
+    """
+    found = [entry for entry in _plugins() if entry.name != without]
     if without:
-        os.environ["VLLM_PLUGINS"] = ",".join(entry.name for entry in found if entry.name != without)
-    general = (entry for entry in found if entry.group == "vllm.general_plugins" and entry.name != without)
-    return sorted(entry.name for entry in general if not entry.value.startswith("vllm."))
+        os.environ["VLLM_PLUGINS"] = ",".join(entry.name for entry in found)
+    outside = [e for e in found if e.group == "vllm.general_plugins" and not e.value.startswith("vllm.")]
+    for entry in outside:
+        try:
+            entry.load()
+        except Exception as error:
+            raise ImportError(
+                f"the plugin {entry.name} cannot be imported. Repair it, or leave it out with VLLM_PLUGINS"
+            ) from error
+    load_general_plugins()
+    return sorted(entry.name for entry in outside)
+
+
+def _plugins() -> list[metadata.EntryPoint]:
+    allowed, installed = os.environ.get("VLLM_PLUGINS"), metadata.entry_points()
+    groups = [group for group in installed.groups if group.startswith("vllm.")]
+    found = [entry for group in groups for entry in installed.select(group=group)]
+    return [entry for entry in found if allowed is None or entry.name in allowed.split(",")]
