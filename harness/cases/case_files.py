@@ -57,7 +57,7 @@ def media_files(path: str | Path) -> list[Path]:
     for place, _, data in read_rows(path, lambda _: None):
         with _at(place):
             for case in (c for row in parse_rows(data, False) for c in cases_from_row(row, path.parent, "")):
-                found += [case.audio, *(item.source for item in (*case.images, *case.videos))]
+                found += [case.audio, *(i.source for i in case.images), *(v.source for v in case.videos)]
     return [file for file in found if isinstance(file, Path)]
 
 

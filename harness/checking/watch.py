@@ -61,11 +61,7 @@ def watch(
             say("Watching for changes. Press Ctrl-C to stop.")
             changed = watched.wait(before)
             more = f" and {len(changed) - FILES_NAMED} more" * (len(changed) > FILES_NAMED)
-            say(
-                printable(
-                    f"\nChecking again. Changed: {', '.join(changed[:FILES_NAMED]) or 'and back'}{more}"
-                )
-            )
+            say(printable(f"\nChecking again. Changed: {', '.join(changed[:FILES_NAMED])}{more}"))
     finally:
         for kept in running() if kept_for else ():
             if kept.about["kept_for"] == kept_for:
@@ -76,7 +72,7 @@ def _check_apart(options: Options, kept_for: str) -> Result:
     with spool() as folder:
         (folder / "options").write_bytes(cloudpickle.dumps(options))
         command = [sys.executable, "-c", CHILD, str(folder), *sys.path]
-        # It ends when its input is closed, so also if this process is killed. Ctrl-C reaches it only that way.
+        # It ends when its input closes: on Ctrl-C, and also if this process is killed.
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, env={**os.environ, KEPT_FOR: kept_for}, process_group=0
         ) as process:

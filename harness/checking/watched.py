@@ -44,6 +44,7 @@ class Watched:
     def wait(self, before: Stamps) -> list[str]:
         """The files that differ from `before`, once some do and they have stopped changing."""
         self._find()
+        changed: set[str] = set()
         while (now := self.look()) == before:
             folders = {path for path in self._walk() if path.endswith("/")}
             with suppress(FileNotFoundError):
@@ -56,10 +57,11 @@ class Watched:
                     yield_on_timeout=True,
                 )
                 next(changes)
-        while True:
+        while now != before:
+            changed |= {path for path, _ in now.items() ^ before.items()}
             time.sleep(QUIET_SECONDS)
-            if now == (now := self.look()):
-                return sorted({path for path, _ in now.items() ^ before.items()})
+            before, now = now, self.look()
+        return sorted(changed)
 
     def _find(self) -> None:
         options = self._options
@@ -69,7 +71,7 @@ class Watched:
                 base = Checkpoint("", folder).read("adapter_config.json").get("base_model_name_or_path")
                 self._checkpoints += _paths([base])
         self._files = _paths(options.files)
-        if pipe := next((path for path in self._files if path.is_fifo()), None):
+        if pipe := next((p for p in self._files if p.is_fifo() or p == Path("/dev/stdin")), None):
             raise InputError(f"{pipe} is a pipe, which --watch could read only once. Save it as a file.")
         with suppress(InputError):  # The check shows what is wrong with it.
             self._files += media_files(options.cases) if options.cases else []

@@ -86,6 +86,10 @@ def launcher_variables(backend: str, environment: Environment, imports: Path | N
     return worker_variables(environment, imports) | ({"USE_HUB_KERNELS": "NO"} if backend == "hf" else {})
 
 
+def backend_module(backend: str) -> str:
+    return f"harness.workers.{backend}_backend"
+
+
 def worker_command(environment: Environment, module: str, imports: Path | None = None) -> list[str]:
     start = (imports or import_folder()) / "start.py"
     return [str(environment.python), str(start), f"harness.workers.{module}"]
@@ -126,7 +130,7 @@ class OwnLauncher:
         # An import may touch CUDA, which a forked process cannot then use.
         preload = "preload" if sys.platform == "linux" and not has_nvidia_gpu() else "plain"
         descriptors = [control.fileno(), lifeline.fileno()]
-        arguments = [f"harness.workers.{backend}_backend", *map(str, descriptors), preload]
+        arguments = [backend_module(backend), *map(str, descriptors), preload]
         with control, lifeline, self.log.open("ab") as log:
             self._process = subprocess.Popen(
                 [*worker_command(environment, "launcher"), *arguments],

@@ -24,6 +24,7 @@ from harness.core.progress import say
 from harness.engines.process import (
     PACKAGE,
     STARTER,
+    backend_module,
     import_folder,
     launcher_variables,
     new_log,
@@ -130,7 +131,7 @@ class WarmLauncher:
             listener.listen(128)
             control.connect(path)
             told = {
-                "module": f"harness.workers.{self._backend}_backend",
+                "module": backend_module(self._backend),
                 "listener": listener.fileno(),
                 "began": time.time_ns(),
                 "idle_seconds": IDLE_SECONDS,
@@ -180,7 +181,7 @@ def _relative_paths(name: str, value: str) -> list[str]:
 
 def _difference(surroundings: dict[str, str], others: list[Kept]) -> str:
     differing = [{name for name, _ in surroundings.items() ^ o.about["surroundings"].items()} for o in others]
-    names = sorted(min(differing, key=len)) if differing else []
+    names = sorted(sorted(differing, key=len)[0]) if differing else []
     return f" The one that is waiting differs in {', '.join(names[:4])}." if names else ""
 
 

@@ -21,9 +21,7 @@ def fingerprint() -> dict[str, object]:
     package = Path(__file__).resolve().parent.parent
     roots += [package / name for name in ("workers", "families", "media", "core")]
     walked = (found for root in roots for found in os.walk(root))
-    files = sorted(
-        f"{folder}/{name}" for folder, _, names in walked for name in names if name.endswith(".py")
-    )
+    files = sorted(f"{folder}/{n}" for folder, _, names in walked for n in names if n.endswith(".py"))
     gpus = ""
     if shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]

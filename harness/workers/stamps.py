@@ -7,11 +7,11 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from importlib.util import source_from_cache
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-NOT_FILES = ("/proc/", "/sys/", "/dev/")
 IMPORTABLE = (".py", ".so", ".pth", ".dist-info", ".egg-info", ".egg-link", ".egg")
 OF_INSTALLATIONS = ("*.pth", "*-info/entry_points.txt", "*-info/METADATA", "*-info/PKG-INFO")
 CLOCK_STEP = 10**8
@@ -40,37 +40,22 @@ def first_change(stamps: Mapping[str, str]) -> str | None:
 @contextmanager
 def stamping(began: int) -> Iterator[dict[str, str]]:
     """Gives the stamps, once the block ends, of all that this process has read since it `began`."""
-    stamps: dict[str, str] = {}
-    files: set[str] = set()
-    listening = True
+    stamps = {f"{folder}/": stamp(f"{folder}/") for folder in sys.path}
+    tried: set[str] = set()
+    get_code = SourceFileLoader.get_code
 
-    def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        nonlocal listening
-        if not listening or event not in ("open", "os.listdir", "os.scandir"):
-            return
-        if not isinstance(arguments[0], str | os.PathLike):
-            return
-        path = os.path.abspath(os.fsdecode(arguments[0]))
-        if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
-            files.add(path)
-        elif event != "open" and f"{path}/" not in stamps:
-            listening = False
-            stamps[f"{path}/"] = stamp(f"{path}/")
-            listening = True
+    def noting(loader: SourceFileLoader, name: str) -> Any:
+        tried.add(loader.path)  # One that fails leaves no module, and an engine may go on without it.
+        return get_code(loader, name)
 
-    stamps |= {f"{folder}/": stamp(f"{folder}/") for folder in sys.path}
-    sys.addaudithook(hear)
-    try:
+    # An audit hook would see more, but it cannot be removed, and would slow every engine.
+    with mock.patch.object(SourceFileLoader, "get_code", noting):
         yield stamps
-    finally:
-        listening = False
-    for path in map(_source, {*files, *_unheard_files()} - {sys.argv[0]}):
-        if not os.path.isdir(path):
-            stamps[path] = found = stamp(path)
-            if found and began - CLOCK_STEP <= int(found.split()[-1]) <= time.time_ns() + 60 * 10**9:
-                stamps[path] = UNSETTLED
-    for path in [path for path in stamps if path.startswith(NOT_FILES)]:
-        del stamps[path]
+    for path in {*tried, *_loaded(), *_scanned()} - {*stamps, sys.argv[0]}:
+        stamps[path] = found = stamp(path)
+        written = int(found.split()[-1]) if found and not path.endswith("/") else 0
+        if began - CLOCK_STEP <= written <= time.time_ns() + 60 * 10**9:
+            stamps[path] = UNSETTLED
 
 
 def _is_importable(entry: os.DirEntry[str]) -> bool:
@@ -79,22 +64,24 @@ def _is_importable(entry: os.DirEntry[str]) -> bool:
     return entry.name.endswith(IMPORTABLE) or (entry.is_dir() and os.path.exists(f"{entry.path}/__init__.py"))
 
 
-def _source(path: str) -> str:
-    if path.endswith(".pyc"):
-        with suppress(ValueError):
-            return source_from_cache(path)
-    return path
+def _scanned() -> Iterator[str]:
+    """Transformers reads all of its models' files as it is imported, to learn which classes there are."""
+    for root in getattr(sys.modules.get("transformers"), "__path__", ()):
+        for folder, inner, names in os.walk(root):
+            inner[:] = set(inner) - {"__pycache__"}
+            yield from (f"{folder}/", *(f"{folder}/{name}" for name in names if name.endswith(".py")))
 
 
-def _unheard_files() -> Iterator[str]:
-    """What Python read as it started, the libraries that the system loaded, and the installed packages."""
+def _loaded() -> Iterator[str]:
+    """The modules and their folders, the libraries that the system loaded, and the installed packages."""
+    yield from (f"{folder}/" for folder in list(sys.path_importer_cache) if os.path.isdir(folder))
     for module in list(sys.modules.values()):
         with suppress(AttributeError):  # Asked in the usual way, a lazy module would import itself.
             if isinstance(file := object.__getattribute__(module, "__dict__").get("__file__"), str):
                 yield from [file] * os.path.isabs(file)
     for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
         _, permissions, *_, path = line.split(maxsplit=5)
-        if "x" in permissions and path.startswith("/") and not path.startswith("/memfd:"):
+        if "x" in permissions and path.startswith("/") and not path.startswith(("/memfd:", "/dev/")):
             yield path.removesuffix(" (deleted)")
     for folder in sys.path:
         yield from (str(path) for pattern in OF_INSTALLATIONS for path in Path(folder).glob(pattern))

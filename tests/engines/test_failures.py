@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from commands import run, start, wait_for
+from commands import all_gone, run, start, wait_for
 
 import harness
 from harness.core.hub import find_checkpoint
@@ -27,16 +27,6 @@ def check(llama, monkeypatch):
 
 def one_round_then(prompt):
     return [*(f"Prompt {number}" for number in range(BATCH_SIZE)), prompt]
-
-
-def all_gone(processes):
-    def is_gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(is_gone, processes))
 
 
 @pytest.mark.parametrize(("word", "cause"), [("CRASH", "SIGSEGV"), ("GLUTTON", "can't allocate memory")])
