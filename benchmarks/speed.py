@@ -1,6 +1,6 @@
-"""Times the standard sweep in each way of running it, and how a check grows with its cases.
+"""Times the standard sweep in each way of running it, a re-check, and how a check grows with its cases.
 
-python -m benchmarks.speed [--rounds N] [NAME ...]
+python -m benchmarks.speed [--rounds N] [GROUP ...]
 """
 
 from __future__ import annotations
@@ -13,17 +13,25 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import click
+import psutil
 
+from benchmarks.own_vllm import own_vllm, scale_attention
 from benchmarks.speed_scripts import MODEL, SIZE, SWEEP, TOKENS
-from harness.engines.process import usable_cores
+from harness.engines.process import ALLOCATOR, usable_cores
 
 PYTHON = [sys.executable, "-m"]
+COMMAND = [*PYTHON, "harness"]
+SCRIPT = [*PYTHON, "benchmarks.speed_scripts"]
 FACTORS = [factor for factors in SWEEP for factor in factors]
-CHECK = [*PYTHON, "harness", "check", MODEL, "--dtype=float32", f"--max-tokens={TOKENS}"]
+CHECK = [*COMMAND, "check", MODEL, "--dtype=float32", f"--max-tokens={TOKENS}"]
 CHECK += [f"--processor-arg=size={json.dumps(SIZE)}"]
 PYTEST = [*PYTHON, "pytest", "-q", "benchmarks/speed_tests.py", "-k"]
 # What the engine needs on any machine without a network to report to, for those who start it themselves.
@@ -34,74 +42,140 @@ PLAIN = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": str(usable_cores()),
 }
+# The floor gets every setting that makes our own vLLM faster.
+TUNED = {**PLAIN, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCH_COMPILE_DISABLE": "1"}
+TUNED["GLIBC_TUNABLES"] = ALLOCATOR
+RATIOS = [
+    ("tiny, cold", "tiny, warm"),
+    ("edited, cold", "edited, warm"),
+    ("check, warm and cached", "floor, imported"),
+    *(("baseline", name) for name in ("check", "check, cached", "check, warm and cached", "fixture")),
+    ("1,400 cases", "140 cases"),
+    ("check, ten times", "check"),
+]
 
 
-def sweep(times: int) -> list[str]:
+class Run(NamedTuple):
+    seconds: float
+    own_megabytes: float = 0
+    engine_megabytes: float = 0
+    """The peak of the largest process that it started. A warm launcher's engines are not among those."""
+    output: str = ""
+
+
+Runs = Iterator[tuple[str, Run]]
+
+
+def measure(command: list[str], cache: Path, variables: dict[str, str] | None = None, code: int = 0) -> Run:
+    variables = {**os.environ, **(variables or {}), "VLLM_PARITY_CACHE": str(cache)}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Or pytest compiles its plugins anew at every start.
+    began, peaks = time.monotonic(), {}
+    with tempfile.TemporaryFile("w+") as log:
+        process = psutil.Popen(command, env=variables, stdout=log, stderr=subprocess.STDOUT)
+        with open(os.pidfd_open(process.pid)) as ended:
+            # Linux keeps the peak, so it can be read seldom. Frequent reading slows an engine by a twentieth.
+            while not select.select([ended], [], [], 1)[0]:
+                with suppress(OSError, psutil.Error):
+                    for one in (process, *process.children(recursive=True)):
+                        if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{one.pid}/status").read_text()):
+                            peaks[one.pid] = int(found[1]) * 1024 / 1e6
+        seconds = time.monotonic() - began
+        log.seek(0)
+        output = log.read()
+    if process.wait() != code:
+        sys.exit(f"{command} did not exit with {code}:\n{output[-3000:]}")
+    return Run(seconds, peaks.pop(process.pid, 0), max(peaks.values(), default=0), output)
+
+
+def size_factors(times: int) -> str:
     """Each further copy is at slightly other sizes, so that no cache can stand in for it."""
-    factors = [factor * (1 - copy / 100) for copy in range(times) for factor in FACTORS]
-    return [*CHECK, "--size-factors=" + ",".join(f"{factor:g}" for factor in factors)]
+    factors = [factor * (1 - copy / 200) for copy in range(times) for factor in FACTORS]
+    return "--size-factors=" + ",".join(f"{factor:g}" for factor in factors)
 
 
-# Each name has its command, its variables, and the cache that it uses, which is empty at first.
-RUNS = {
-    "baseline": ([*PYTHON, "benchmarks.speed_scripts", "baseline"], PLAIN, "none"),
-    "bare": (
-        [*PYTHON, "benchmarks.speed_scripts", "bare"],
-        {**PLAIN, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
-        "none",
-    ),
-    "check": (sweep(1), {}, "check"),
-    "check-again": (sweep(1), {}, "check"),
-    "fixture": ([*PYTEST, "test_fixture"], {}, "fixture"),
-    "fixture-again": ([*PYTEST, "test_fixture"], {}, "fixture"),
-    "runners": ([*PYTEST, "test_runners"], {}, "runners"),
-    "check-ten-times": (sweep(10), {}, "ten"),
+def tiny(family: str, folder: Path) -> str:
+    measure([*COMMAND, "tiny", family, str(folder / family)], folder)
+    return str(folder / family)
+
+
+def warm(command: list[str], cache: Path, variables: dict[str, str] | None = None, code: int = 0) -> Run:
+    run = measure([*command, "--keep-warm"], cache, variables, code)
+    if "Importing" in run.output:
+        sys.exit(f"{command} was not warm:\n{run.output}")
+    return run
+
+
+def recheck(folder: Path) -> Runs:
+    """A tiny Llama that has been checked once. Then an edit to vLLM's file must be caught."""
+    check, source = [*COMMAND, "check", tiny("llama", folder)], own_vllm(folder / "checkout")
+    variables, cache = {"PYTHONPATH": str(folder / "checkout")}, folder / "cache"
+    measure([*check, "--keep-warm"], cache, variables)
+    yield "tiny, cold", measure(check, cache, variables)
+    yield "tiny, warm", warm(check, cache, variables)
+    # Two edits, so that the second run finds nothing of the first in the reference cache or in vLLM's own.
+    scale_attention(source, 1.05)
+    yield "edited, cold", measure(check, cache, variables, code=1)
+    scale_attention(source, 0.95)
+    yield "edited, warm", warm(check, cache, variables, code=1)
+
+
+def sweep(folder: Path) -> Runs:
+    check, cache = [*CHECK, size_factors(1)], folder / "cache"
+    yield "baseline", measure([*SCRIPT, "baseline"], cache, PLAIN)
+    yield "check", measure(check, cache)
+    yield "check, cached", measure(check, cache)
+    measure([*COMMAND, "check", tiny("llama", folder), "--keep-warm"], cache)
+    yield "check, warm and cached", warm(check, cache)
+    yield "floor", (floor := measure([*SCRIPT, "floor"], cache, TUNED))
+    parts = json.loads(re.findall(r"^floor: (.*)", floor.output, re.MULTILINE)[0])
+    yield "floor, imported", Run(parts["start"] + parts["generation"])
+    yield "floor, started", Run(parts["generation"])
+
+
+def growth(folder: Path) -> Runs:
+    """On a tiny LLaVA, so that our own share is as large as it gets."""
+    check = [*COMMAND, "check", tiny("llava", folder), "--max-tokens=8"]
+    yield "140 cases", measure([*check, size_factors(10)], folder / "few")
+    yield "1,400 cases", measure([*check, size_factors(100)], folder / "many")
+
+
+def ten_times(folder: Path) -> Runs:
+    yield "check, ten times", measure([*CHECK, size_factors(10)], folder)
+
+
+def in_pytest(folder: Path) -> Runs:
+    yield "fixture", measure([*PYTEST, "test_fixture"], folder)
+    yield "fixture, cached", measure([*PYTEST, "test_fixture"], folder)
+    yield "runners", measure([*PYTEST, "test_runners"], folder)
+
+
+GROUPS: dict[str, Callable[[Path], Runs]] = {
+    "recheck": recheck,
+    "sweep": sweep,
+    "growth": growth,
+    "ten-times": ten_times,
+    "pytest": in_pytest,
 }
 
 
-def measure(command: list[str], variables: dict[str, str]) -> tuple[float, float]:
-    """Seconds, and the peak megabytes of the command's own process, without its workers."""
-    variables = {**os.environ, **variables}
-    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Or pytest compiles its plugins anew at every start.
-    began, peak = time.monotonic(), 0.0
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(command, env=variables, stdout=log, stderr=subprocess.STDOUT)
-        with open(os.pidfd_open(process.pid)) as ended:
-            # Linux keeps the peak, so it can be read seldom. Frequent reading slows an engine by a twentieth.
-            while not select.select([ended], [], [], 0.5)[0]:
-                if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                    peak = int(found[1]) * 1024 / 1e6
-        if process.wait():
-            log.seek(0)
-            sys.exit(f"{command} failed:\n{log.read()[-3000:]}")
-    return time.monotonic() - began, peak
-
-
-def ratio(over: list[float] | None, under: list[float] | None) -> str:
-    """The median and range of each round's own ratio, since a machine's speed drifts."""
-    if not (over and under):
-        return ""
-    ratios = [one / other for one, other in zip(over, under, strict=True)]
-    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(list(RUNS)))
-@click.option("--rounds", default=1, type=click.IntRange(1), help="The table gives medians over these.")
-def main(names: tuple[str, ...], rounds: int) -> None:
-    found: dict[str, list[tuple[float, float]]] = {name: [] for name in names or RUNS}
-    for _ in range(rounds):
-        with tempfile.TemporaryDirectory() as caches:
-            for name, runs in found.items():
-                command, variables, cache = RUNS[name]
-                runs.append(measure(command, {**variables, "VLLM_PARITY_CACHE": str(Path(caches, cache))}))
-                print(f"{name}: {runs[-1][0]:.1f} s, {runs[-1][1]:.0f} MB", file=sys.stderr, flush=True)
-    seconds = {name: [took for took, _ in runs] for name, runs in found.items()}
-    print("| run | seconds | baseline over it | it over bare | own memory, MB |\n" + "| --- " * 5 + "|")
-    for name, took in seconds.items():
-        ratios = ratio(seconds.get("baseline"), took), ratio(took, seconds.get("bare"))
-        memory = median(peak for _, peak in found[name])
-        print(f"| {name} | {median(took):.0f} | {ratios[0]} | {ratios[1]} | {memory:.0f} |")
+@click.argument("groups", nargs=-1, type=click.Choice(list(GROUPS)))
+@click.option("--rounds", default=3, type=click.IntRange(1), help="The table gives medians over these.")
+def main(groups: tuple[str, ...], rounds: int) -> None:
+    found: dict[str, list[Run]] = defaultdict(list)
+    for group in (groups or ("recheck", "sweep", "growth")) * rounds:
+        with tempfile.TemporaryDirectory() as folder:  # Warm launchers end when their cache folder goes.
+            for name, run in GROUPS[group](Path(folder)):
+                found[name].append(run)
+                print(f"{name}: {run.seconds:.1f} s", file=sys.stderr, flush=True)
+    print("| run | seconds | own memory, MB | largest engine, MB |\n" + "| --- " * 4 + "|")
+    for name, runs in found.items():
+        seconds, own, engine = (median(run[at] for run in runs) for at in range(3))
+        print(f"| {name} | {seconds:.1f} | {own:.0f} | {engine:.0f} |")
+    print("\nEach round's own ratio, since a machine's speed drifts: the median, and the range.")
+    for over, under in (pair for pair in RATIOS if set(pair) <= found.keys()):
+        ratios = [one.seconds / other.seconds for one, other in zip(found[over], found[under], strict=True)]
+        print(f"{over} / {under}: {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,18 @@
-"""The standard sweep without vllm-parity: a bare script, and a baseline that works as vLLM's harness does.
+"""The standard sweep without vllm-parity: vLLM alone, and a baseline that works as vLLM's harness does.
 
-python -m benchmarks.speed_scripts bare|baseline
+python -m benchmarks.speed_scripts floor|baseline
 """
 
 from __future__ import annotations
 
 import gc
+import json
 import sys
+import time
 from typing import Any
 
 from harness import IMAGE_ASSETS, check_logprobs_close, rescale_image_size
+from harness.workers.serve import import_engine
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SIZE = {"longest_edge": 512}
@@ -51,21 +54,17 @@ def load_transformers() -> tuple[Any, Any]:
     return model, AutoProcessor.from_pretrained(MODEL, size=SIZE)
 
 
-def bare() -> None:
-    """One vLLM in this process, one batch, and one scoring pass for each distinct case."""
-    import torch
-
-    cases = [(asset.name, factor) for factors in SWEEP for asset in IMAGE_ASSETS for factor in factors]
-    pictures = {asset.name: asset.pil_image for asset in IMAGE_ASSETS}
-    images = {(name, factor): rescale_image_size(pictures[name], factor) for name, factor in set(cases)}
-    outputs = dict(zip(cases, run_vllm(start_vllm(), [images[case] for case in cases]), strict=True))
-    model, processor = load_transformers()
-    for case, (tokens, _, rows) in outputs.items():
-        inputs = processor(text=PROMPT, images=[images[case]], return_tensors="pt")
-        inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([tokens[:-1]])], dim=1)
-        del inputs["attention_mask"]
-        scores = model(**inputs).logits[0, -len(tokens) :].log_softmax(-1)
-        assert max(abs(scores[at, t] - row[t].logprob) for at, row in enumerate(rows) for t in row) < 1e-2
+def floor() -> None:
+    """vLLM alone, in this process, on the sweep's requests as one batch. Nothing is compared."""
+    images = [rescale_image_size(a.pil_image, f) for a in IMAGE_ASSETS for factors in SWEEP for f in factors]
+    import_engine("vllm.entrypoints.llm")
+    imported = time.monotonic()
+    llm = start_vllm()
+    started = time.monotonic()
+    outputs = run_vllm(llm, images)
+    times = {"start": started - imported, "generation": time.monotonic() - started}
+    assert [len(tokens) for tokens, _, _ in outputs] == [TOKENS] * len(images)
+    print(f"floor: {json.dumps(times)}", flush=True)
 
 
 def baseline() -> None:
@@ -95,4 +94,4 @@ def generate(model: Any, processor: Any, image: Any) -> tuple[list[int], str, li
 
 
 if __name__ == "__main__":
-    {"bare": bare, "baseline": baseline}[sys.argv[1]]()
+    {"floor": floor, "baseline": baseline}[sys.argv[1]]()

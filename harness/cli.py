@@ -209,7 +209,7 @@ def warm_status() -> None:
 
 @warm.command("stop")
 def warm_stop() -> None:
-    """End them all. A check that is under way goes on."""
+    """End them all. Engines that are already running a check go on."""
     from harness.engines.warm_store import running
 
     stopped = [one.stop() for one in running()]

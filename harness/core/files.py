@@ -59,7 +59,8 @@ def remembered_digest(paths: Sequence[str]) -> str:
     contents = hashlib.sha256()
     for path in paths:
         with open(path, "rb") as file:
-            hashlib.file_digest(file, lambda: contents)
+            while chunk := file.read(1 << 20):  # A worker's Python may be too old for `file_digest`.
+                contents.update(chunk)
     with suppress(OSError):
         write_atomic(memo, contents.hexdigest()[:32].encode())
     return contents.hexdigest()[:32]

@@ -132,7 +132,7 @@ def test_an_edit_to_what_vllm_has_imported_starts_afresh(llama, tmp_path):
     sampling = tmp_path / "vllm" / "sampling_params.py"
     text = sampling.read_text()
     sampling.unlink()
-    sampling.write_text(f"{text}\nSamplingParams.all_stop_token_ids = property(lambda self: 1 / 0)\n")
+    sampling.write_text(f"{text}\nSamplingParams.clone = lambda self: 1 / 0\n")
     code, output = run("check", llama, *SMALL, "--keep-warm", PYTHONPATH=tmp_path)
     assert (code, f"{sampling} has changed" in output) == (3, True), output
 
