@@ -236,6 +236,7 @@ def main() -> None:
     except (Exception, SystemExit):
         traceback.print_exc()
     finally:
+        gc.freeze()  # Or Python spends a quarter of a second collecting as it ends.
         sys.exit(code)  # Even if printing the error failed, as it does into a closed pipe.
 
 

@@ -25,7 +25,7 @@ _CONTENT = {
 
 
 class _Nested(BaseModel):
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", defer_build=True)
 
     @model_validator(mode="before")
     @classmethod

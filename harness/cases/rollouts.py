@@ -72,7 +72,7 @@ class Rollout:
 
 
 class _Row(Sampling):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
+    model_config = ConfigDict(coerce_numbers_to_str=True, defer_build=True)
 
     prompt_token_ids: Ids
     completion_token_ids: Ids

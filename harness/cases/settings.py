@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from harness.cases.values import Object, Objects, Real, TokenIds, Whole, as_list, from_cell
 from harness.core.errors import InputError
@@ -41,6 +41,8 @@ REFUSED = {
 
 
 class Chat(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
     tools: Objects | None = None
     documents: Objects | None = None
     chat_template: str | None = None
@@ -55,6 +57,8 @@ class Chat(BaseModel):
 
 class Sampling(BaseModel):
     """A default here is the value at which the field does nothing."""
+
+    model_config = ConfigDict(defer_build=True)
 
     temperature: Annotated[Real, Field(ge=0)] | None = None
     top_p: Annotated[Real, Field(gt=0, le=1)] | None = None

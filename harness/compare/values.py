@@ -46,8 +46,7 @@ def measure(reference: Logprobs, candidate: Logprobs, k: int, tokens: Sequence[i
 
 def value_of(row: dict[int, float], token: int, k: int) -> float:
     """A token's logprob, or the most that it can be if the row, which holds a top k, leaves it out."""
-    values = list(row.values())
-    return row.get(token, values[min(k, len(values)) - 1])
+    return row[token] if token in row else list(row.values())[min(k, len(row)) - 1]
 
 
 def _position(

@@ -20,21 +20,32 @@ UNSETTLED = "changed during the import"
 
 
 def stamp(path: str) -> str:
-    """For a file, this changes with any write, even one that puts its size and its date back.
+    """This changes with any write to a file, even one that puts its size and its date back.
 
-    A path that ends with a slash stands for the names that can be imported from that folder.
+    A path that ends with a slash is a folder. Its stamp goes on with the names that can be imported from it.
     """
-    try:
+    own = _own_stamp(path)
+    with suppress(OSError):
         if path.endswith("/"):
-            return "/".join(sorted(entry.name for entry in os.scandir(path) if _is_importable(entry)))
+            return "/".join([own, *sorted(entry.name for entry in os.scandir(path) if _is_importable(entry))])
+    return own
+
+
+def first_change(stamps: Mapping[str, str]) -> str | None:
+    """An editor's files come and go in a folder, so only its importable names count."""
+    for path, known in stamps.items():
+        own, _, names = known.partition("/")
+        if _own_stamp(path) != own and not (path.endswith("/") and stamp(path).partition("/")[2] == names):
+            return path
+    return None
+
+
+def _own_stamp(path: str) -> str:
+    try:
         found = os.stat(path)
     except OSError:
         return ""
     return f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
-
-
-def first_change(stamps: Mapping[str, str]) -> str | None:
-    return next((path for path, known in stamps.items() if stamp(path) != known), None)
 
 
 @contextmanager
