@@ -14,8 +14,9 @@ check: setup
 quick: setup
 	$(BIN)/pytest -n 2 -m 'not (engine or browser or extended or gpu or hub_model)'
 
+# Two at a time, since importing and starting an engine keeps only one core busy.
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 extended: setup
 	$(BIN)/pytest -m extended

@@ -50,7 +50,7 @@ RATIOS = [
     ("edited, cold", "edited, warm"),
     ("check, warm and cached", "floor, imported"),
     *(("baseline", name) for name in ("check", "check, cached", "check, warm and cached", "fixture")),
-    ("1,400 cases", "140 cases"),
+    ("700 cases", "70 cases"),
     ("check, ten times", "check"),
 ]
 
@@ -135,8 +135,8 @@ def sweep(folder: Path) -> Runs:
 def growth(folder: Path) -> Runs:
     """On a tiny LLaVA, so that our own share is as large as it gets."""
     check = [*COMMAND, "check", tiny("llava", folder), "--max-tokens=8"]
-    yield "140 cases", measure([*check, size_factors(10)], folder / "few")
-    yield "1,400 cases", measure([*check, size_factors(100)], folder / "many")
+    yield "70 cases", measure([*check, size_factors(5)], folder / "few")
+    yield "700 cases", measure([*check, size_factors(50)], folder / "many")
 
 
 def ten_times(folder: Path) -> Runs:
