@@ -12,6 +12,7 @@ from typing import Any
 from harness.compare.pairing import common_length
 from harness.core.result import Finding, Location, Remark, Result, StageSummary
 from harness.report import pooling
+from harness.report.known_wording import KNOWN_SENTENCES
 from harness.report.video_wording import VIDEO_SENTENCES, spell_frames
 
 CELLS_NAMED = 12
@@ -47,6 +48,7 @@ RIVALS = {
 
 SENTENCES = {
     **VIDEO_SENTENCES,
+    **KNOWN_SENTENCES,
     # Findings. `ours` and `theirs` are the names of the reference and the candidate.
     "refusal": "the {side} refuses this input and the {other} takes it: {words}",
     "adapter_refused": "the {side} refuses the adapter: {words}",
@@ -204,16 +206,11 @@ SENTENCES = {
     "model with no separate encoder, and a prompt that both sides tokenise alike.",
     "prompts_refused": "The logprobs of some prompts' own tokens were not compared: {words}",
     "tokenizer_overridden": "The tokenizer departs from tokenizer.json, as tokenizer_config.json asks it to.",
-    "only_base": "The adapters agree, and only requests with no adapter differ. On a CPU, vLLM 0.32.0 gives "
-    "those the adapter in its last slot. If that is the cause, a max_loras above the number of adapters "
-    "avoids it.",
     "not_split": "The candidate's prefill budget cannot be lowered, so no prompt was split across steps.",
     "front_end_pixels": "In {count} cases the tensors that reached vLLM's model could not be seen, so the "
     "pixels stage used those that its processor made. A later change to them shows only in the logprobs.",
     "transformers_back_end": "vLLM ran this model on Transformers' own modelling code. Agreement covers "
     "vLLM's attention, cache, loading, inputs and sampling, and is no second opinion on the model's code.",
-    "known": "This model has a known difference, which may be all or part of what was found: {title}. See "
-    "{name} in docs/known-differences.md.",
     "same_engine": "Both sides are the same engine with the same settings, so this shows only that it "
     "repeats itself.",
     **pooling.SENTENCES,
