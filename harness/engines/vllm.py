@@ -135,9 +135,7 @@ def _lora_arguments(side: Side) -> dict[str, Any]:
         return {}
     needed = max(map(largest_rank, adapters))
     rank = next((rank for rank in LORA_RANKS if rank >= needed), LORA_RANKS[-1])
-    # On a CPU, vLLM gives a request with no adapter the one in its last slot, so that slot is left free.
-    slots = min(len(adapters) + 1, _number(side, "max_cpu_loras", len(adapters) + 1))
-    return {"enable_lora": True, "max_lora_rank": rank, "max_loras": slots}
+    return {"enable_lora": True, "max_lora_rank": rank}
 
 
 def _context(side: Side, capacity: Capacity) -> int:
