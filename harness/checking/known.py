@@ -34,6 +34,8 @@ class Cause:
     """What a real checkpoint's config must have for it to apply, or None if that is not known."""
     beyond: str | None = None
     """A key of the config. It shows only in a text of more tokens than that."""
+    cases: list[str] = field(default_factory=list)
+    """The names of cases of the `edge` suite that show it, if a few short prompts or photos do not."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,7 @@ class Known:
 
         `longest` is the most tokens in a case, with its output.
         """
-        row, config = row_of(result, ""), checkpoint.text_config
-        types = {checkpoint.config.get("model_type"), config.get("model_type")}
+        row, config, types = row_of(result, ""), checkpoint.text_config, _types(checkpoint)
         fitting = (
             entry.cause
             for entry in self.architectures
@@ -91,6 +92,21 @@ class Known:
                 longest > limit for limit in filter(None, _values(config, cause.beyond))
             ):
                 yield Remark("known", {"title": cause.title, "name": name})
+
+
+def fitting_causes(checkpoint: Checkpoint) -> list[tuple[str, Cause]]:
+    """The shipped causes, by name, that its model type and config could show, whatever the versions."""
+    known, types = read_known("default"), _types(checkpoint)
+    names = {entry.cause for entry in known.architectures if entry.model_type in types}
+    return [
+        (name, cause)
+        for name, cause in known.causes.items()
+        if name in names and cause.needs is not None and _meets(checkpoint.text_config, cause.needs)
+    ]
+
+
+def _types(checkpoint: Checkpoint) -> list[Any]:
+    return [config.get("model_type") for config in (checkpoint.config, checkpoint.text_config)]
 
 
 @cache
