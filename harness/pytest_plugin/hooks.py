@@ -186,13 +186,14 @@ def pytest_collection_modifyitems(
         return (yield)
     from harness.pytest_plugin import placement
 
-    models = {item: placement.model_of(item) for item in ours}
+    for item in ours:
+        item.stash[placement.MODEL] = placement.model_of(item)
     if ours and hasattr(config, "workerinput"):
         placement.take_share(config)
-        placement.mark_groups(models)
+        placement.mark_groups(ours)
     yield
     if shard:
-        placement.keep_shard(config, items, models, shard)
+        placement.keep_shard(config, items, shard)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -7,7 +7,7 @@ import inspect
 import os
 import re
 import textwrap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ import pytest
 
 PLACE = pytest.StashKey[str]()
 """As `places` gives it, until the worker has taken its share."""
+MODEL = pytest.StashKey[str]()
+"""As `model_of` gives it. A test is no safe key: pytest 8 hashes it by its node id, which xdist rewrites."""
 GROUP_PREFIX = "parity-"
 MODEL_PARAMETERS = ("model", "model_name", "model_id", "model_path", "checkpoint")
 
@@ -45,27 +47,24 @@ def model_of(item: pytest.Item) -> str:
     return next((str(model) for model in found if isinstance(model, str | Path)), _file_of(item))
 
 
-def mark_groups(models: Mapping[pytest.Item, str]) -> None:
-    for item, model in models.items():
+def mark_groups(items: Sequence[pytest.Item]) -> None:
+    for item in items:
         if not item.get_closest_marker("xdist_group"):
             dtype = getattr(getattr(item, "callspec", None), "params", {}).get("dtype", "")
             # Only the name's end, since a folder may lie elsewhere on each worker and their ids must agree.
-            name = re.sub(r"[^\w.-]+", "_", f"{Path(model).name} {dtype}".strip())
+            name = re.sub(r"[^\w.-]+", "_", f"{Path(item.stash[MODEL]).name} {dtype}".strip())
             item.add_marker(pytest.mark.xdist_group(GROUP_PREFIX + name))
 
 
-def keep_shard(
-    config: pytest.Config, items: list[pytest.Item], models: Mapping[pytest.Item, str], shard: str
-) -> None:
+def keep_shard(config: pytest.Config, items: list[pytest.Item], shard: str) -> None:
     match = re.fullmatch(r"(\d+)/(\d+)", shard)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise pytest.UsageError(
             f"--parity-shard is {shard!r}. Write it as I/N, with I from 1 to N, such as 2/4."
         )
-    keys = {item: Path(models[item]).name if item in models else _file_of(item) for item in items}
-    ours = set(sorted(set(keys.values()))[int(match[1]) - 1 :: int(match[2])])
-    config.hook.pytest_deselected(items=[item for item in items if keys[item] not in ours])
-    items[:] = [item for item in items if keys[item] in ours]
+    kept = set(sorted(set(map(_shard_key, items)))[int(match[1]) - 1 :: int(match[2])])
+    config.hook.pytest_deselected(items=[item for item in items if _shard_key(item) not in kept])
+    items[:] = [item for item in items if _shard_key(item) in kept]
 
 
 def places(specs: Sequence[Any]) -> list[str]:
@@ -97,6 +96,10 @@ def take_share(config: pytest.Config) -> None:
 
         share.take_share(*map(int, place.split("/")))
         del config.stash[PLACE]
+
+
+def _shard_key(item: pytest.Item) -> str:
+    return Path(item.stash[MODEL]).name if MODEL in item.stash else _file_of(item)
 
 
 def _file_of(item: pytest.Item) -> str:
