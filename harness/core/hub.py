@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import re
-from functools import cache
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from harness.core.checkpoint import MODULE_FOLDER, WEIGHT_SUFFIXES, Checkpoint, one_layout
-from harness.core.errors import EngineError, InputError
-
-SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm", ".bpe", ".vocab", ".codes")
-LOOKUP_SECONDS = 10
+from harness.core.checkpoint import Checkpoint
+from harness.core.errors import InputError
+from harness.core.hub_snapshots import cache_notes, find_snapshot
 
 
 def find_files(name: str, revision: str | None, weights: bool) -> Checkpoint:
@@ -26,14 +23,19 @@ def find_files(name: str, revision: str | None, weights: bool) -> Checkpoint:
         raise InputError(
             f"There is no folder {name!r}. Give a checkpoint's folder, or a Hub name: org/model."
         )
-    folder = _download(name, revision, weights)
+    folder = find_snapshot(name, revision, weights)
     return Checkpoint(name, folder, folder.name)
 
 
 def find_checkpoint(
     name: str, revision: str | None = None, *, weights: bool = True, config: bool = True
 ) -> Checkpoint:
-    checkpoint = find_files(name, revision, weights)
+    return usable(find_files(name, revision, weights), weights=weights, config=config)
+
+
+def usable(checkpoint: Checkpoint, *, weights: bool, config: bool = True) -> Checkpoint:
+    """Raises InputError unless it has a config and weights, as far as those are asked for."""
+    name = checkpoint.name
     if config and not checkpoint.config and checkpoint.read("params.json"):
         raise InputError(
             f"{name} is only in Mistral's own format, which Transformers cannot read. Give a copy that has "
@@ -49,68 +51,7 @@ def find_checkpoint(
     return checkpoint
 
 
-@cache
-def _download(name: str, revision: str | None, weights: bool) -> Path:
-    import huggingface_hub as hub
-    from huggingface_hub import errors
-
-    try:
-        info = hub.model_info(name, revision=revision, timeout=LOOKUP_SECONDS)
-    except Exception as error:
-        return _from_cache(name, revision, error)
-    files = _wanted([file.rfilename for file in info.siblings or []], weights)
-    kept = Path(
-        hub.constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]), "snapshots", str(info.sha)
-    )
-    if files and all((kept / file).is_file() for file in files):
-        return kept
-    try:
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=files))
-    except errors.GatedRepoError:
-        raise _gated(name) from None
-    except Exception as error:
-        raise EngineError(
-            f"{name} could not be downloaded: {error}. Check the network and the disk."
-        ) from None
-
-
-def _from_cache(name: str, revision: str | None, error: Exception) -> Path:
-    import huggingface_hub as hub
-    from huggingface_hub import errors
-
-    for file in ("config.json", "tokenizer_config.json", "adapter_config.json"):
-        if isinstance(found := hub.try_to_load_from_cache(name, file, revision=revision), str):
-            return Path(found).parent
-    if isinstance(error, errors.GatedRepoError):
-        raise _gated(name) from None
-    if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
-        raise InputError(
-            f"{name}{f' at {revision}' if revision else ''} is neither a folder nor a model that the Hub "
-            "will give. Check its spelling. If it is private or gated, get access and set HF_TOKEN."
-        ) from None
-    raise InputError(
-        f"{name} is neither a folder nor in the Hub's cache, and the Hub cannot be reached "
-        f"({type(error).__name__}). Check its spelling, or connect once to download it."
-    ) from None
-
-
-def _gated(name: str) -> InputError:
-    return InputError(f"{name} is gated. Ask for access on its Hub page, then set HF_TOKEN.")
-
-
-def _wanted(files: list[str], weights: bool) -> list[str]:
-    """The files that the engines read: at the top, and in the folders of sentence-transformers' modules."""
-    folders: dict[str, list[str]] = {}
-    for file in files:
-        if "/" not in file or ("modules.json" in files and MODULE_FOLDER.fullmatch(file.partition("/")[0])):
-            folders.setdefault(file.rpartition("/")[0], []).append(file)
-    return [file for together in folders.values() for file in _in_one_format(together, weights)]
-
-
-def _in_one_format(files: list[str], weights: bool) -> list[str]:
-    wanted = [file for file in files if file.endswith(SMALL_SUFFIXES)]
-    for suffix in WEIGHT_SUFFIXES if weights else ():
-        found = [file for file in files if PurePosixPath(file).suffix == suffix]
-        if found:
-            return wanted + one_layout(found)
-    return wanted
+def hub_notes(*checkpoints: Checkpoint) -> list[str]:
+    """One for each of these, or of their adapters, that came from the cache since the Hub did not answer."""
+    folders = dict.fromkeys(one.folder for each in checkpoints for one in (each, *each.adapters))
+    return [cache_notes[folder] for folder in folders if folder in cache_notes]

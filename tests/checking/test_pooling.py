@@ -11,7 +11,7 @@ from harness.checking.plan import make_plan
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
 from harness.core.evidence import CaseNoise, Evidence, Noise, Observation, Pair, Terms
-from harness.core.hub import _wanted
+from harness.core.hub_files import wanted_files
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.core.result import Setup
@@ -121,9 +121,9 @@ def test_an_encoder_is_not_started_to_generate(checkpoint):
         plan_for(checkpoint("BertModel", LIBRARY), task="generate")
 
 
-def test_a_modules_files_are_fetched_and_are_part_of_the_identity(checkpoint):
+def test_a_modules_files_are_fetched_and_are_part_of_the_identity(checkpoint, tmp_path):
     kept = ["modules.json", "model.safetensors", "1_Pooling/config.json", "2_Dense/pytorch_model.bin"]
-    assert _wanted([*kept, "pytorch_model.bin", "onnx/config.json"], True) == kept
+    assert wanted_files([*kept, "pytorch_model.bin", "onnx/config.json"], True, tmp_path) == kept
     before = checkpoint("BertModel", LIBRARY).identity
     assert (
         checkpoint("BertModel", LIBRARY | {"1_Pooling/config.json": {"pooling_mode": "cls"}}).identity
