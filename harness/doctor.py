@@ -12,6 +12,8 @@ import psutil
 from huggingface_hub import constants as hub
 from rich.filesize import decimal
 
+from harness.core.errors import InputError
+from harness.core.extras import EXTRAS, installed_version
 from harness.core.files import cache_folder
 from harness.environments import missing_remedy
 from harness.environments.gpu import has_nvidia_gpu, visible_gpus
@@ -35,6 +37,7 @@ def report() -> str:
             _package("uv", "ENGINE@VERSION needs it."),
         ],
         "Engines": [_transformers(), _vllm()],
+        "Extras": [_extra(name) for name in EXTRAS],
         "Devices": _devices(),
         "Built environments": [*built] or [("none", "hf@VERSION and vllm@VERSION build one on first use.")],
         "Caches": _caches(sum(found.size for found in environments)),
@@ -58,6 +61,17 @@ def _version(distribution: str) -> str | None:
 def _package(name: str, why: str) -> _Row:
     version = _version(name)
     return (name, version) if version else (name, "not installed", f"{why} Run `pip install {name}`.")
+
+
+def _extra(name: str) -> _Row:
+    extra = EXTRAS[name]
+    version = installed_version(extra)
+    found = f"{extra.package} {'not installed' if version is None else version or 'of unknown version'}"
+    try:
+        extra.require(f"[{name}]", version)
+    except InputError as error:
+        return (name, found, str(error))
+    return (name, found)
 
 
 def _transformers() -> _Row:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.core.errors import EngineError
+from harness.core.extras import EXTRAS
 from harness.core.files import digest
 from harness.environments.store import run_installer
 
@@ -20,7 +21,15 @@ _VERSION = re.compile(
 )
 # The torch of the locked environments, so that uv links its files from the cache and downloads nothing.
 _TORCH = ("torch==2.13.0", "torchvision==0.28.0")
-_HF_COMPANIONS = ("pillow", "numpy", "accelerate", "sentencepiece", "einops")
+COMPANIONS = ("num2words", "timm", EXTRAS["video"].requirement)
+"""What neither engine asks for, and each imports: for SmolVLM, for some vision towers, and for media."""
+_HF_COMPANIONS = ("pillow", "numpy", "accelerate", "einops", "sentencepiece", "protobuf", "tiktoken")
+_HF_COMPANIONS_SINCE = {
+    EXTRAS["lora"].requirement: (4, 41),
+    EXTRAS["pooling"].requirement: (4, 41),
+    "compressed-tensors": (4, 45),
+}
+"""Each with the first Transformers that it can be used with."""
 
 
 @dataclass(frozen=True)
@@ -71,12 +80,13 @@ def lock_file(version: str) -> Path:
 
 
 def hf_recipe(version: str) -> Recipe:
-    # OpenVLA's remote code targets Transformers 4.40 and refuses timm 1.
-    timm = "timm<1" if _series(version) == (4, 40) else "timm"
+    companions = [name for name, first in _HF_COMPANIONS_SINCE.items() if _series(version) >= first]
+    if _series(version) == (4, 40):
+        companions.append("timm<1")  # OpenVLA's remote code targets this Transformers and refuses timm 1.
     return Recipe(
         f"hf@{version}",
         f"the makers' transformers {version} with torch, about 5 GB. Its dependencies are not locked",
-        (f"transformers=={version}", *_TORCH, *_HF_COMPANIONS, timm),
+        (f"transformers=={version}", *_TORCH, *COMPANIONS, *_HF_COMPANIONS, *companions),
         python=_python(old=_series(version) < (4, 46)),
     )
 
@@ -91,6 +101,7 @@ def vllm_recipe(version: str, *, gpu: bool) -> Recipe:
         companions = ("transformers<5" if _series(version) < (0, 12) else "transformers<5.17",)
     else:
         companions = ()
+    companions += COMPANIONS
     if gpu:
         summary = (
             f"the makers' vllm {version} for NVIDIA GPUs, roughly 10 GB. Its dependencies are not locked"

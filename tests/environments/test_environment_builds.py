@@ -121,7 +121,7 @@ def test_an_unlocked_version_says_so_and_takes_torch_from_pypi(uv):
     said = []
     resolve_environment("vllm", "0.30.0", said.append)
     assert "not locked" in said[0]
-    assert installs(uv)[-1][-2:] == ["--", "torch==2.13.0"]
+    assert installs(uv)[-1][-5:] == ["--", *recipes.COMPANIONS, "torch==2.13.0"]
 
 
 @pytest.mark.parametrize(("version", "timm"), [("4.40.1", "timm<1"), ("4.56.2", "timm")])
