@@ -9,11 +9,13 @@ from packaging.version import Version
 
 from harness.core.adapters import find_model
 from harness.core.checkpoint import MISTRAL_WEIGHTS, Checkpoint, one_layout
-from harness.core.errors import InputError
+from harness.core.errors import InputError, needs_trust
 from harness.core.hub import find_checkpoint
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.engines.base import Capability, Engine, Side
+from harness.engines.foreseen import refuse_foreseen
+from harness.engines.local import LocalEngine
 from harness.engines.vllm import VllmEngine
 from harness.environments.gpu import has_nvidia_gpu
 from harness.families import Family, family_for
@@ -37,13 +39,9 @@ def find_families(
         )
         if weights and model == options.model and options.reference == "hf":
             _refuse_mistral_layout(family.checkpoint)
-        # Only a hint that is certain is given this early. Otherwise the engine says so itself.
         brings_code = family.needs_remote_code and family.checkpoint.config.get("auto_map")
         if brings_code and not options.trust_remote_code:
-            raise InputError(
-                f"{family.checkpoint.name} runs only with the Python code that it brings. "
-                "Read that code, then pass --trust-remote-code."
-            )
+            raise needs_trust(family.checkpoint.name)
         return family
 
     theirs = options.engine_args.get("revision")
@@ -116,6 +114,8 @@ def make_side(
     method_for(options, jobs).accept(side)
     if side.weights and family.checkpoint.adapters and Capability.ADAPTERS not in can:
         raise InputError("One of the engines cannot take an adapter. Merge it, or use vLLM and Transformers.")
+    if isinstance(engine, LocalEngine):
+        refuse_foreseen(engine, side, jobs)
     return engine.accept(side, jobs)
 
 

@@ -10,10 +10,19 @@ from safetensors import SafetensorError, safe_open
 
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
-from harness.core.hub import find_checkpoint, find_files
+from harness.core.hub import find_checkpoint, find_files, usable
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_ACTIVATED = "an activated LoRA (aLoRA), which acts only from its invocation on"
+_CONDITIONAL = {
+    "alora_invocation_tokens": _ACTIVATED,
+    "invocation_string": _ACTIVATED,
+    "arrow_config": "an Arrow router, which chooses among other adapters",
+    "XLORA": "an X-LoRA, which weighs other adapters in a pass of its own",
+    "POLY": "a Poly adapter, which must be told each request's task",
+}
+"""By a key of the config or by the `peft_type`. IBM's own aLoRA package wrote `invocation_string`."""
 
 
 def find_model(name: str, revision: str | None, weights: bool, adapters: Sequence[str] = ()) -> Checkpoint:
@@ -21,7 +30,7 @@ def find_model(name: str, revision: str | None, weights: bool, adapters: Sequenc
     found = tuple(_validated(find_files(adapter, None, weights), weights) for adapter in adapters)
     files = find_files(name, revision, weights)
     if not _is_adapter(files):
-        return replace(find_checkpoint(name, revision, weights=weights), adapters=found)
+        return replace(usable(files, weights=weights), adapters=found)
     config = _validated(files, weights).read(CONFIG)
     remedy = f"Give the base as MODEL, and this as --adapter {name}."
     if not (base := config.get("base_model_name_or_path")):
@@ -37,6 +46,18 @@ def largest_rank(adapter: Checkpoint) -> int:
     config = adapter.read(CONFIG)
     ranks = [config.get("r"), *(config.get("rank_pattern") or {}).values()]
     return max((rank for rank in ranks if isinstance(rank, int)), default=1)
+
+
+def refuse_conditional(adapter: Checkpoint) -> None:
+    """The reference calls the model with PEFT's layers in it. These kinds also need PEFT's own `forward`."""
+    config = adapter.read(CONFIG)
+    marks = {str(config["peft_type"]), *(key for key, value in config.items() if value)}
+    for mark, kind in _CONDITIONAL.items():
+        if mark in marks:
+            raise InputError(
+                f"{adapter.name} is {kind}, so the reference cannot apply it. Give a LoRA that acts on every "
+                "token, or check the base model alone."
+            )
 
 
 def tensor_names(adapter: Checkpoint) -> list[str]:

@@ -9,8 +9,19 @@ class InputError(ValueError):
     """Bad input or usage. The command exits with 2."""
 
 
+class UnknownArgument(InputError, TypeError):
+    """It is also what an engine's own class would raise, which a test with a runner may expect."""
+
+
 class EngineError(RuntimeError):
     """An engine could not run. The command exits with 3."""
+
+
+def needs_trust(model: str) -> InputError:
+    return InputError(
+        f"{model} runs only with the Python code that it brings. Read that code, then pass "
+        "--trust-remote-code."
+    )
 
 
 def out_of_memory(what: str) -> EngineError:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from harness.core.errors import InputError
-from harness.core.extras import require_extra
+from harness.core.adapters import refuse_conditional
+from harness.core.errors import EngineError, InputError
+from harness.core.extras import EXTRAS, require_extra
 from harness.core.job import Job
 from harness.core.tasks import PoolingModel
 from harness.engines.base import Capability, Footprint, Session, Side
 from harness.engines.cache import CachedSession, can_cache
 from harness.engines.capacity import Capacity
+from harness.engines.foreseen import is_in_doubt, refuse_foreseen
 from harness.engines.local import LocalEngine
 from harness.engines.pool import Memory
+from harness.environments import contents_of
+from harness.media.frames import is_frames
 
 
 class HfEngine(LocalEngine):
@@ -26,13 +30,52 @@ class HfEngine(LocalEngine):
     }
 
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
-        if _pools(side) and self.where is None and PoolingModel(side.checkpoint).library_class:
-            require_extra("pooling", f"The reference for {side.checkpoint.name}")
         if not _pools(side) and any(job.request.pooling for job in jobs):
             raise InputError("An HfRunner cannot be a side in a check of a pooling model. Give hf instead.")
-        if side.weights and side.checkpoint.adapters and self.where is None:
-            require_extra("lora", "An adapter")
+        for adapter in side.checkpoint.adapters if side.weights else ():
+            refuse_conditional(adapter)
+        self._require_extras(side, jobs)
         return super().accept(side, jobs)
+
+    def refuse_unsupported(self, side: Side) -> None:
+        """Transformers is asked only about what its source leaves in doubt, and loads no weights for that."""
+        if self.where and self.environment:  # This builds a version's, which the plan could not yet read.
+            self._require_extras(side, ())
+        contents = refuse_foreseen(self, side)
+        if contents and is_in_doubt(side, contents) and (words := self._objection(side)):
+            raise InputError(words.replace(str(side.checkpoint.folder), side.checkpoint.name))
+
+    def _objection(self, side: Side) -> str:
+        with suppress(EngineError):  # It then says what is wrong when it starts.
+            return self.call(
+                "hf_objections",
+                "objection",
+                side.timeout,
+                folder=str(side.checkpoint.folder),
+                trust_remote_code=side.trust_remote_code,
+                processor_args=side.processor_args,
+                generates=side.weights and not _pools(side),
+            )
+        return ""
+
+    def _require_extras(self, side: Side, jobs: Sequence[Job]) -> None:
+        needed = {}
+        if _pools(side) and PoolingModel(side.checkpoint).library_class:
+            needed["pooling"] = f"The reference for {side.checkpoint.name}"
+        if side.weights and side.checkpoint.adapters:
+            needed["lora"] = "An adapter"
+        if not all(is_frames(video) for job in jobs for video in job.request.videos):
+            needed["video"] = "Video"
+        contents = contents_of(self.backend, self.where) if needed and self.where else None
+        for name, purpose in needed.items():
+            if self.where is None:
+                require_extra(name, purpose)
+            elif contents:
+                extra = EXTRAS[name]
+                version = (
+                    contents.versions.get(extra.package, "") if extra.module in contents.folders else None
+                )
+                extra.require(purpose, version, contents.python)
 
     @contextmanager
     def start(self, side: Side) -> Iterator[Session]:

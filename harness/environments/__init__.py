@@ -13,17 +13,19 @@ from typing import Any
 
 from harness.core.errors import EngineError, InputError
 from harness.environments import probe
+from harness.environments.contents import Contents
 from harness.environments.gpu import has_nvidia_gpu
 from harness.environments.libstdcxx import newer_libstdcxx, too_old
 from harness.environments.recipes import (
     COMMUNITY_BUILD,
     LOCKED,
+    Recipe,
     hf_recipe,
     install,
     parse_version,
     vllm_recipe,
 )
-from harness.environments.store import environments_folder, provide
+from harness.environments.store import environments_folder, provide, provided
 
 _PACKAGES = {"hf": "transformers", "vllm": "vllm"}
 _PROBE_SECONDS = 60
@@ -73,6 +75,26 @@ def resolve_environment(kind: str, where: str | None, say: Callable[[str], None]
     return Environment(python, variables)
 
 
+def contents_of(kind: str, where: str | None) -> Contents | None:
+    """None if that environment is yet to be built or lacks the engine, which starting it then reports."""
+    python: Path | None = None
+    if where and (version := parse_version(where)):
+        recipe = _recipe(kind, version)
+        if not (folder := provided(recipe.name, recipe.identity(), "bin/python")):
+            return None
+        python = folder / "bin" / "python"
+    elif where:
+        python = _absolute(where)
+    try:
+        facts = _probe(python, "", {}) if python else probe.contents()
+    except InputError:
+        return None
+    if _PACKAGES[kind] not in facts["found"]:
+        return None
+    folders = {name: Path(place) for name, place in facts["found"].items()}
+    return Contents(str(python or ""), folders, facts["versions"], [*map(Path, facts["plugins"])])
+
+
 def missing_remedy(kind: str) -> str:
     version = list(LOCKED)[-1]
     if kind == "hf":
@@ -96,8 +118,12 @@ def _absolute(where: str) -> Path:
     return Path(os.path.expanduser(where)).absolute()
 
 
+def _recipe(kind: str, version: str) -> Recipe:
+    return hf_recipe(version) if kind == "hf" else vllm_recipe(version, gpu=has_nvidia_gpu())
+
+
 def _built(kind: str, version: str, say: Callable[[str], None]) -> Path:
-    recipe = hf_recipe(version) if kind == "hf" else vllm_recipe(version, gpu=has_nvidia_gpu())
+    recipe = _recipe(kind, version)
 
     def build(folder: Path) -> None:
         say(f"Installing {recipe.summary}. It will be kept in {environments_folder() / recipe.name}.")
@@ -107,6 +133,7 @@ def _built(kind: str, version: str, say: Callable[[str], None]) -> Path:
 
 
 def _probe(python: Path, package: str, variables: dict[str, str]) -> dict[str, Any]:
+    """What `probe.describe` says of the package, or with no package what `probe.contents` says."""
     # With -c, the current folder leads the import path, and a checkout of vLLM there is not an installation.
     start = "import sys; sys.path[:] = filter(None, sys.path); exec(sys.stdin.read())"
     try:

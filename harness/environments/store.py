@@ -60,6 +60,14 @@ def provide(
     return folder
 
 
+def provided(name: str, recipe: str, entry: str) -> Path | None:
+    """What `provide` would give, if it would build nothing."""
+    folder = environments_folder() / name
+    with suppress(OSError):
+        return folder if _is_current(folder, recipe, entry) else None
+    return None
+
+
 def run_installer(command: Sequence[str | Path], purpose: str) -> None:
     """Run one step of a build. It is ended if this process is interrupted."""
     done = subprocess.run(

@@ -11,6 +11,7 @@ import jinja2
 import torch
 
 from harness.core.case import IMAGE_MARK, VIDEO_TAG
+from harness.core.errors import InputError
 from harness.core.trace import Request, pad_prompt
 from harness.media import media_of
 from harness.workers.hf_video import sampling_options
@@ -68,12 +69,13 @@ def check_arguments(processor: Any, arguments: dict[str, Any]) -> None:
     for owner in (processor, *parts):
         calls = (owner.__init__, getattr(owner, "preprocess", owner))
         known.update(vars(owner), *(inspect.signature(call).parameters for call in calls))
-    nested = (name for key, value in arguments.items() if key.endswith("_kwargs") for name in value)
+    inner = (value for key, value in arguments.items() if key.endswith("_kwargs") and isinstance(value, dict))
+    nested = (name for group in inner for name in group)
     for name in sorted({*arguments, *nested} - known):
         close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1))
-        raise ValueError(
+        raise InputError(
             f"{type(processor).__name__} has no argument {name}.{close} "
-            "Check --processor-arg and mm_processor_kwargs"
+            "Correct or remove that --processor-arg, or that key of mm_processor_kwargs."
         )
 
 

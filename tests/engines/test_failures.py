@@ -97,9 +97,9 @@ def test_no_process_outlives_the_command(llama, tmp_path, ending):
 
 
 def test_an_engine_that_cannot_start_is_exit_3_with_its_log(llama):
-    result = harness.check(llama, engine_args={"no_such_flag": 1})
+    result = harness.check(llama, engine_args={"kv_cache_dtype": "no_such_dtype"})
     assert result.exit_code == 3
-    assert "no engine argument no_such_flag" in result.errors[0]
+    assert "no_such_dtype" in result.errors[0]
     assert "  | Traceback" in result.errors[0]
 
 

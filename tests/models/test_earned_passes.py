@@ -68,8 +68,8 @@ def test_a_vision_template_that_takes_only_strings(llava, broken):
 
 
 def test_a_misspelt_processor_argument_is_no_pass(llava):
-    result = harness.check(llava, processor_args={"do_normalise": False}, inputs_only=True)
-    assert (result.verdict, "Did you mean do_normalize?" in result.errors[0]) == ("error", True)
+    with pytest.raises(harness.InputError, match="Did you mean do_normalize"):
+        harness.check(llava, processor_args={"do_normalise": False}, inputs_only=True)
 
 
 @pytest.mark.extended

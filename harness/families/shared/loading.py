@@ -16,6 +16,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from harness.core.errors import needs_trust
+
 IS_VERSION_5 = int(transformers.__version__.split(".")[0]) >= 5
 DTYPE_ARGUMENT = "dtype" if IS_VERSION_5 else "torch_dtype"
 
@@ -47,13 +49,22 @@ def device() -> str:
 
 def load(folder: str, dtype: torch.dtype, asked: Asked) -> tuple[Any, Any, Any]:
     """The config, the processor (a text model's is its tokenizer) and, if asked for, the model."""
+    try:
+        config, processor = _config_and_processor(folder, asked)
+    except ValueError as error:
+        if asked.trust_remote_code or "trust_remote_code=True" not in str(error):
+            raise
+        raise needs_trust(folder) from None
+    return config, processor, _load_model(folder, config, dtype, asked) if asked.weights else None
+
+
+def _config_and_processor(folder: str, asked: Asked) -> tuple[Any, Any]:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=asked.trust_remote_code)
     has_processor = any(Path(folder).glob("*processor_config.json"))
     loader = transformers.AutoProcessor if has_processor else transformers.AutoTokenizer
     # Given a tekken.json, Transformers would hand over to mistral-common, which takes no template's text.
     own_code = {"mistral_format": False} if Path(folder, "tekken.json").is_file() else {}
-    processor = loader.from_pretrained(folder, trust_remote_code=asked.trust_remote_code, **own_code)
-    return config, processor, _load_model(folder, config, dtype, asked) if asked.weights else None
+    return config, loader.from_pretrained(folder, trust_remote_code=asked.trust_remote_code, **own_code)
 
 
 def plain_kernels(config: Any) -> dict[str, Any]:
@@ -93,13 +104,16 @@ def spread_over(gpus: Sequence[int]) -> dict[str, Any]:
 
 
 def model_class(config: Any, trust_remote_code: bool) -> Any:
-    remote = (getattr(config, "auto_map", None) or {}) if trust_remote_code else {}
+    brought = getattr(config, "auto_map", None) or {}
+    remote = brought if trust_remote_code else {}
     for name in AUTO_CLASSES:
         auto = getattr(transformers, name, None)
         if auto is not None and (name in remote or type(config) in auto._model_mapping):
             return auto
     if "AutoModel" in remote:
         return transformers.AutoModel
+    if not trust_remote_code and {"AutoModel", *AUTO_CLASSES} & set(brought):
+        raise needs_trust(config.name_or_path)
     raise ValueError(
         f"Transformers {transformers.__version__} has no class that generates for {config.model_type!r}. "
         "Try another version (hf@VERSION), or --trust-remote-code if the checkpoint brings its own"
