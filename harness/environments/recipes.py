@@ -25,9 +25,9 @@ COMPANIONS = ("num2words", "timm", EXTRAS["video"].requirement)
 """What neither engine asks for, and each imports: for SmolVLM, for some vision towers, and for media."""
 _HF_COMPANIONS = ("pillow", "numpy", "accelerate", "einops", "sentencepiece", "protobuf", "tiktoken")
 _HF_COMPANIONS_SINCE = {
-    EXTRAS["lora"].requirement: (4, 41),
+    EXTRAS["lora"].requirement: (4, 43),
     EXTRAS["pooling"].requirement: (4, 41),
-    "compressed-tensors": (4, 45),
+    "compressed-tensors": (4, 53),
 }
 """Each with the first Transformers that it can be used with."""
 
@@ -81,6 +81,8 @@ def lock_file(version: str) -> Path:
 
 def hf_recipe(version: str) -> Recipe:
     companions = [name for name, first in _HF_COMPANIONS_SINCE.items() if _series(version) >= first]
+    if EXTRAS["lora"].requirement in companions and _series(version) < (5, 6):
+        companions.append("peft<1")  # It has announced that 1.0 drops these, and sets no bound of its own.
     if _series(version) == (4, 40):
         companions.append("timm<1")  # OpenVLA's remote code targets this Transformers and refuses timm 1.
     return Recipe(
