@@ -10,9 +10,9 @@ from pathlib import Path, PurePosixPath
 
 from harness.core.checkpoint import MODULE_FOLDER, WEIGHT_SUFFIXES, one_layout
 
-_SMALL = re.compile(
-    r".*\.(json|txt|model(\.v\w+)?|jinja|py|tiktoken|spm|bpe|vocab|codes|tokenizer|ttf)", re.S
-)
+SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm", ".bpe", ".vocab", ".codes")
+_RARE_SMALL = re.compile(r"\.(model\.v\w+|tokenizer|ttf)$")
+"""Mistral's and ProphetNet's tokenizers, and the font in which ERNIE's processor draws a frame's time."""
 _READ_FOLDERS = re.compile(r"additional_chat_templates|\w*tokenizer\w*|adapters|whisper-large-v3")
 """Transformers reads named templates and a processor's further tokenizers from folders. vLLM reads those of
 Jina's task adapters, and of Kimi-Audio's encoder."""
@@ -57,7 +57,8 @@ def _module_folders(snapshot: Path) -> Iterator[str]:
 
 
 def _in_one_format(files: list[str], weights: bool) -> list[str]:
-    wanted = [file for file in files if _SMALL.fullmatch(file) or (weights and file in _SIDE_WEIGHTS)]
+    wanted = [file for file in files if file.endswith(SMALL_SUFFIXES) or _RARE_SMALL.search(file)]
+    wanted += [file for file in files if weights and file in _SIDE_WEIGHTS]
     for suffix in WEIGHT_SUFFIXES if weights else ():
         if found := [file for file in files if PurePosixPath(file).suffix == suffix]:
             return wanted + one_layout(found)

@@ -47,7 +47,7 @@ def refuse_foreseen(engine: LocalEngine, side: Side, jobs: Sequence[Job] = ()) -
         _refuse_engine_args(side, contents)
     if is_vllm or _has_plain_loader(side):
         _refuse_untrusted(side, contents, is_vllm)
-    given = {"--processor-arg": [side.processor_args]}
+    given: dict[str, list[Any]] = {"--processor-arg": [side.processor_args]}
     given["mm_processor_kwargs"] = [job.request.processor_args for job in jobs if job.request.files]
     given["mm_processor_kwargs"].append(side.engine_args.get("mm_processor_kwargs"))
     if _has_processor(side) and "transformers" in contents.folders:

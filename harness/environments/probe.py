@@ -48,7 +48,7 @@ def contents() -> dict[str, Any]:
 def _place(module: str) -> str | None:
     """A package's folder, or a lone module's file."""
     spec = importlib.util.find_spec(module)
-    return spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
+    return next(iter(spec.submodule_search_locations or ()), spec.origin) if spec else None
 
 
 def _glibcxx(library: Path) -> int:
