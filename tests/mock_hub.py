@@ -17,7 +17,7 @@ class MockHub(ThreadingHTTPServer):
         self.commits, self.main, self.asked = {}, "", []
         self.failures = []
         """What the next requests for `failing` get: a status with its headers, or seconds of silence."""
-        self.failing = "/api/"
+        self.failing = "/api/models/"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def push(self, files):

@@ -39,6 +39,10 @@ class HubFailure(Exception):
         return self.status is None and "Timeout" in self.kinds
 
     @property
+    def is_gated(self) -> bool:
+        return "GatedRepoError" in self.kinds
+
+    @property
     def asked_wait(self) -> int | None:
         stated = re.fullmatch(r"(\d+)", self.headers.get("Retry-After", "")) or re.search(
             r"\br=0;\s*t=(\d+)", self.headers.get("RateLimit", "")
@@ -47,7 +51,7 @@ class HubFailure(Exception):
 
     def for_user(self, name: str, revision: str | None) -> InputError | EngineError:
         """For a model that is not in the cache."""
-        if "GatedRepoError" in self.kinds:
+        if self.is_gated:
             return InputError(f"{name} is gated. Ask for access on its Hub page, then set HF_TOKEN.")
         if self.status in (401, 403, 404):
             return InputError(

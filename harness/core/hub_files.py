@@ -24,7 +24,8 @@ _SIDE_WEIGHTS = {"sparse_linear.pt", "colbert_linear.pt", "mask_embedding.pt", "
 
 def wanted_files(files: Sequence[str], weights: bool, snapshot: Path) -> list[str]:
     """Some files name others, so the answer may grow once they are in `snapshot`."""
-    has_code = any(file.endswith(".py") and "/" not in file for file in files)
+    configs = filter(Path.is_file, snapshot.glob("*config.json"))
+    has_code = any(b'"auto_map"' in path.read_bytes() for path in configs)
     modules = tuple(f"{path}/" for path in _module_folders(snapshot))
     folders: dict[str, list[str]] = {}
     for file in files:

@@ -113,7 +113,7 @@ class _Repository:
         try:
             patiently(partial(hub.snapshot_download, self.name, revision=commit, allow_patterns=patterns))
         except HubFailure as failure:
-            if failure.status or failure.is_timeout:
+            if failure.is_busy or failure.is_timeout or failure.is_gated:
                 raise failure.for_user(self.name, self.revision) from None
             raise EngineError(
                 f"{self.name} could not be downloaded: {failure.words}. Check the network and the disk."

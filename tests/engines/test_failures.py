@@ -100,7 +100,7 @@ def test_an_engine_that_cannot_start_is_exit_3_with_its_log(llama):
     result = harness.check(llama, engine_args={"kv_cache_dtype": "no_such_dtype"})
     assert result.exit_code == 3
     assert "no_such_dtype" in result.errors[0]
-    assert "  | Traceback" in result.errors[0]
+    assert "  | cache_dtype" in result.errors[0]
 
 
 @pytest.mark.extended

@@ -101,6 +101,11 @@ def test_an_adapter_that_the_reference_would_not_apply_is_refused(with_adapter, 
     assert with_adapter({"alora_invocation_tokens": None, "arrow_config": None}).float32_reference
 
 
+def later_setting(folder):
+    edits.set_config(ADAPTER_CONFIG, peft_version="99.0.0")(folder)
+    edits.set_config(ADAPTER_CONFIG, use_new_kind=True)(folder)
+
+
 def stray_tensor(folder):
     weights = load_file(path := folder / "adapter_model.safetensors")
     save_file({**weights, "base_model.model.nowhere.lora_A.weight": np.ones((8, 8), np.float32)}, path)
@@ -110,7 +115,7 @@ def stray_tensor(folder):
     ("edit", "words"),
     [
         (stray_tensor, "nowhere"),
-        (edits.set_config(ADAPTER_CONFIG, peft_version="99.0.0", use_new_kind=True), "sets use_new_kind"),
+        (later_setting, "sets use_new_kind"),
     ],
 )
 def test_what_peft_would_pass_over_is_refused(llama, tmp_path, edit, words):

@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 from commands import run
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, file_download, hf_api
 from mock_hub import NAME, MockHub
 
 from harness.core import hub_calls, hub_snapshots
@@ -33,6 +33,9 @@ def hub(tmp_path, monkeypatch):
         "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
     }.items():
         monkeypatch.setattr(constants, name, value)
+    # Before 1.0, huggingface_hub keeps a copy of this.
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
     monkeypatch.setattr(hf_api.api, "endpoint", server.url)
     monkeypatch.setattr(hub_calls, "WAITS", (0, 0, 0))
     monkeypatch.setattr(hub_snapshots, "LOOKUP_SECONDS", 1)
@@ -76,7 +79,7 @@ def test_all_that_an_engine_reads_is_fetched_and_no_more(hub):
 def test_the_folders_that_a_checkpoints_code_or_index_may_name_are_fetched(hub):
     index = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "tower/model-2.safetensors"}})
     read = ["modeling.py", "layers/norm.py", "layers/table.json", "model-1.safetensors"]
-    read = {**dict.fromkeys([*read, "tower/model-2.safetensors"], b"x"), "config.json": MODEL["config.json"]}
+    read = {**dict.fromkeys([*read, "tower/model-2.safetensors"], b"x"), "config.json": b'{"auto_map": {}}'}
     read["model.safetensors.index.json"] = index.encode()
     hub.push({**read, "original/params.json": b"{}", "layers/other.safetensors": b"x"})
     assert fetched() == set(read)
@@ -127,6 +130,19 @@ def test_a_failing_hub_is_not_taken_for_a_misspelt_name(hub, failure, words):
     with pytest.raises(EngineError, match=words) as raised:
         find_checkpoint(NAME)
     assert "spelling" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("failure", "kind", "words"),
+    [
+        ((403, {"X-Error-Code": "GatedRepo"}), InputError, "is gated"),
+        ((404, {"X-Error-Code": "EntryNotFound"}), EngineError, "could not be downloaded"),
+    ],
+)
+def test_a_file_that_is_listed_and_withheld_is_no_misspelt_name(hub, failure, kind, words):
+    hub.failing, hub.failures = "/resolve/", [failure] * 9
+    with pytest.raises(kind, match=words):
+        find_checkpoint(NAME)
 
 
 def test_a_misspelt_name_is_not_tried_again(hub):

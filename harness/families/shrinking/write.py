@@ -10,7 +10,7 @@ from pathlib import Path
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
 from harness.core.files import write_json
-from harness.core.hub import SMALL_SUFFIXES
+from harness.core.hub_files import SMALL_SUFFIXES
 from harness.families.shared.tiny_tokenizer import chat_template, write_tokenizer
 from harness.families.shared.tiny_weights import as_saved, save_weights
 from harness.families.shrinking.classes import Config, resolve
