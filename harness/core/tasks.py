@@ -12,6 +12,7 @@ from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
 
 _GENERATING_MODELS = ("LMHeadModel", "ChatModel", "ChatGLMModel")
+_LIBRARY = "sentence_transformers."
 _OFFSET_POSITIONS = ("roberta", "camembert", "mpnet", "longformer")
 """These count positions from one past the pad token's id."""
 
@@ -84,6 +85,13 @@ class PoolingModel:
             if not (path.parent / folder / "config.json").is_file():
                 raise InputError(f"{path} names {folder}, and {folder}/config.json is missing. Copy it too.")
         return str(self._settings.get("model_type") or "SentenceTransformer")
+
+    @property
+    def brings_modules(self) -> bool:
+        """Whether one of its modules is code of its own, and no part of sentence-transformers."""
+        path = self.checkpoint.folder / "modules.json"
+        modules = json.loads(path.read_bytes()) if self.library_class and path.is_file() else []
+        return any("." in (kind := str(m.get("type"))) and not kind.startswith(_LIBRARY) for m in modules)
 
     @property
     def prompts(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from harness.core.adapters import refuse_conditional
-from harness.core.errors import EngineError, InputError
+from harness.core.errors import EngineError, InputError, needs_trust
 from harness.core.extras import EXTRAS, require_extra
 from harness.core.job import Job
 from harness.core.tasks import PoolingModel
@@ -32,6 +32,8 @@ class HfEngine(LocalEngine):
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
         if not _pools(side) and any(job.request.pooling for job in jobs):
             raise InputError("An HfRunner cannot be a side in a check of a pooling model. Give hf instead.")
+        if _pools(side) and not side.trust_remote_code and PoolingModel(side.checkpoint).brings_modules:
+            raise needs_trust(side.checkpoint.name)
         for adapter in side.checkpoint.adapters if side.weights else ():
             refuse_conditional(adapter)
         self._require_extras(side, jobs)

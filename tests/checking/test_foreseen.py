@@ -68,6 +68,15 @@ def test_a_model_type_that_no_engine_has_needs_the_flag(model, plan, sides):
     assert plan(folder, trust_remote_code=True, **sides).candidate.trust_remote_code
 
 
+def test_an_embedders_own_module_needs_the_flag(model, plan):
+    """Before 6.0, sentence-transformers runs such code from a folder whether it is trusted or not."""
+    modules = [{"path": "", "type": "custom_st.Transformer"}]
+    folder = model({"modules.json": modules}, model_type="bert", architectures=["BertModel"])
+    with pytest.raises(InputError, match="then pass --trust-remote-code"):
+        plan(folder)
+    assert plan(folder, trust_remote_code=True).reference.task == "embed"
+
+
 def test_code_that_an_engine_has_no_need_of_needs_no_flag(model, plan):
     native = {"AutoConfig": "own.Phi3Config", "AutoModelForCausalLM": "own.Phi3ForCausalLM"}
     side = plan(model(model_type="phi3", auto_map=native)).reference

@@ -20,7 +20,10 @@ from harness.core.trace import Pooled, Request, Trace
 from harness.engines.capacity import Capacity
 from harness.report.stored import read_result
 
-MODULES = [{"path": "", "type": "a.Transformer"}, {"path": "1_Pooling", "type": "a.Pooling"}]
+MODULES = [
+    {"path": "", "type": "sentence_transformers.models.Transformer"},
+    {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
+]
 LIBRARY = {
     "modules.json": MODULES,
     "1_Pooling/config.json": {"pooling_mode": "mean"},
