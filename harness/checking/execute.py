@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -10,23 +10,21 @@ from typing import Any
 from harness.checking.observe import Observer
 from harness.checking.plan import CheckPlan
 from harness.checking.prompts import cases_to_probe, prompt_plan
+from harness.checking.rounding import NoiseMeter
 from harness.checking.videos import probe_video
 from harness.compare.guards import responds
 from harness.core.capture import Capture
 from harness.core.errors import EngineError, out_of_memory
-from harness.core.evidence import COARSEST_FIRST, CaseNoise, Evidence, Noise
-from harness.core.job import BATCH_SIZE, Job, rounds
+from harness.core.evidence import COARSEST_FIRST, Evidence, Noise
+from harness.core.job import Job, rounds
 from harness.core.progress import Progress
 from harness.core.result import Setup
 from harness.core.trace import Logprobs, Target, Trace
-from harness.engines.base import Capability, Session, Side, Traces
+from harness.engines.base import Capability, Session, Side
 from harness.engines.pool import shared_pool
 from harness.engines.scratch import spool
 from harness.media import media_of
 from harness.methods.base import Sessions
-
-BEYOND_FLOAT32 = 3e-4
-"""A mean noise, in nats, from which a quantised model is taken to round its activations."""
 
 
 class CutShort(KeyboardInterrupt):
@@ -99,37 +97,8 @@ class Executor:
     def inspect(self, side: Side, jobs: Sequence[Job], target: Target | None, **how: Any) -> Capture:
         return self.session(side).inspect(jobs, target, self._spool, **how)
 
-    def measure_noise(
-        self, plan: CheckPlan, cases: Sequence[tuple[Job, Target]], exact: Mapping[int, Trace] | None = None
-    ) -> Noise:
-        """`exact` has the float32 reference's scores of the cases, if those are known."""
-        assert plan.float32_reference is not None
-        self.progress.show("Measuring the rounding noise")
-
-        def scored(side: Side, perturbed: bool = False) -> Traces:
-            for start in range(0, len(cases), BATCH_SIZE):
-                jobs, targets = zip(*cases[start : start + BATCH_SIZE], strict=True)
-                yield from self.session(side).score(jobs, targets, None, perturbed)
-
-        exact = exact or {job.index: trace for job, trace in scored(plan.float32_reference)}
-
-        def noise_of(side: Side) -> Noise:
-            found = {}
-            for job, trace in scored(side, perturbed=side.dtype == "float32"):
-                if trace.failure:
-                    raise EngineError(f"Transformers in {side.dtype} broke on {job.name}: {trace.failure}")
-                if trace.ran and exact[job.index].ran:
-                    errors = plan.method.noise_errors(job.request, exact[job.index], trace)
-                    found[job.index] = CaseNoise(errors.mean, errors.worst, len(errors))
-                self.progress.show("Measuring the rounding noise", len(found), len(cases))
-            return Noise(side.dtype, found)
-
-        noise = noise_of(plan.low_precision_reference or plan.float32_reference)
-        is_exact = noise.dtype == "float32" and noise.usable
-        if is_exact and plan.family.checkpoint.quantised and noise.mean > BEYOND_FLOAT32:
-            # One float32 step tips a few activations to the next level, by chance. bfloat16 tips them all.
-            return noise_of(replace(plan.float32_reference, dtype="bfloat16"))
-        return noise
+    def measure_noise(self, plan: CheckPlan, cases: Sequence[tuple[Job, Target]]) -> Noise:
+        return NoiseMeter(plan, self.session, self.progress).measure(cases)
 
     def probe_media(self, side: Side, traced: Sequence[tuple[Job, Trace]]) -> tuple[Trace, Trace] | None:
         """Two traces of one prompt with different images or clips. None if no such case ran."""
@@ -201,8 +170,10 @@ class Executor:
                 tensor.unlink()
         evidence.reference = reference.setup()
         observer.name_end_tokens()
+        observer.compare_weights()
         if plan.measures_noise:
-            evidence.noise, evidence.unmeasured = self._noise(plan, evidence)
+            meter = NoiseMeter(plan, self.session, self.progress)
+            evidence.noise, evidence.unmeasured = meter.for_run(evidence)
         if evidence.terms.probes_media:
             ran = [(seen.job, seen.pair.reference) for seen in evidence.observations if seen.pair.ran]
             evidence.video_probe = self.probe_video(plan.reference, ran)
@@ -231,33 +202,6 @@ class Executor:
 
         adapted, without = scored(), scored(adapter=None)
         return {at: (rows, without[at]) for at, rows in adapted.items() if len(rows) == len(without[at]) > 0}
-
-    def _noise(self, plan: CheckPlan, evidence: Evidence) -> tuple[Noise | None, str]:
-        """The noise, or why there is none."""
-        is_reference = plan.float32_reference == plan.reference
-        for side in () if is_reference or plan.follows else (plan.reference, plan.candidate):
-            if (recorded := side.engine.preset.noise) and recorded.dtype == plan.noisy_dtype:
-                return recorded, ""
-        if plan.float32_reference is None:
-            return None, plan.unmeasured
-        measured = ((seen, plan.method.measure(seen)) for seen in evidence.observations)
-        chosen = list(
-            {seen.job.request.key(): (seen, errors.worst) for seen, errors in measured if errors}.values()
-        )
-        if plan.noisy_dtype == "float32" and not plan.family.checkpoint.quantised:
-            # The allowance matters most where the error is largest.
-            chosen = sorted(chosen, key=lambda item: -item[1])[: plan.method.float32_noise_cases]
-        pairs = [(seen.job, seen.pair) for seen, _ in chosen]
-        cases = [
-            (job, Target(pair.tokens, [*map(sorted, pair.candidate_rows.rows())])) for job, pair in pairs
-        ]
-        try:
-            exact = {job.index: pair.reference for job, pair in pairs} if is_reference else None
-            return self.measure_noise(plan, cases, exact), ""
-        except EngineError as error:
-            if is_reference:
-                raise
-            return None, f"the installed Transformers cannot run the model ({str(error).splitlines()[0]})"
 
 
 def _groups(jobs: Sequence[Job], sessions: set[Session]) -> Iterator[list[list[Job]]]:

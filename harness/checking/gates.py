@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.cases.passages import passage_cases
 from harness.checking.requests import JobMaker
+from harness.compare.decoding import FEWEST_STEPS
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import GATES, Options
@@ -18,6 +19,7 @@ from harness.families import Family
 GATE_LOGPROBS = 256
 SERVED_LOGPROBS = 20
 """The most that vLLM gives, unless it is started for more."""
+DECODING_CASES = 4
 
 
 def with_gate_logprobs(options: Options, family: Family, engines: Sequence[Engine]) -> Options:
@@ -30,6 +32,28 @@ def with_gate_logprobs(options: Options, family: Family, engines: Sequence[Engin
 
 
 def passage_jobs(options: Options, family: Family, maker: JobMaker, jobs: Sequence[Job]) -> list[Job]:
+    """What a gate needs beside the cases: text for a perplexity, and decode steps."""
+    return [*_passages(options, family, maker, jobs), *(_decoding(jobs) if options.gates else ())]
+
+
+def _decoding(jobs: Sequence[Job]) -> list[Job]:
+    """Where the cases are too short to decode, as with one token of an answer, some go on past their end."""
+    plain = {job.request.key(): job for job in jobs if job.request.generates and not job.request.allowed_ids}
+    if sum(job.request.max_tokens - 1 for job in plain.values()) >= FEWEST_STEPS:
+        return []
+    chosen = list(plain.values())[:DECODING_CASES]
+    tokens = FEWEST_STEPS + 1
+    going_on: dict[str, Any] = {"max_tokens": tokens, "stop": [], "stop_token_ids": []}
+    requests = (
+        replace(j.request, sampling={**j.request.sampling, "ignore_eos": True}, **going_on) for j in chosen
+    )
+    return [
+        replace(job, name=f"{job.name}, decoding", request=request, is_extra=True)
+        for job, request in zip(chosen, requests, strict=True)
+    ]
+
+
+def _passages(options: Options, family: Family, maker: JobMaker, jobs: Sequence[Job]) -> list[Job]:
     """The built-in suites gain them under any gate. A user's own cases do only if a perplexity needs them."""
     has_answers = any(job.request.answer is not None for job in jobs)
     is_wanted = options.max_perplexity_ratio and not has_answers if options.has_own_cases else options.gates

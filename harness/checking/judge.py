@@ -13,12 +13,15 @@ import numpy as np
 
 from harness.compare.adapters import left_out, only_base_differs, refused_adapter
 from harness.compare.closeness import closeness, gate_findings, undecided_gate
+from harness.compare.decoding import decode_findings, undecided_decoding
 from harness.compare.frames import frame_notes, frames_taken, with_frames
-from harness.compare.guards import ROUTED_CODES, routing_doubt
+from harness.compare.guards import ROUTED_CODES, routing_doubt, unexplained_noise
 from harness.compare.inputs import case_prompt_finding, tokenizer_findings
-from harness.compare.noise import Limit, case_limits, choose_allowance, own_noise, run_mean
+from harness.compare.noise import Limit, choose_allowance, own_noise, run_mean
 from harness.compare.outputs import stop_finding
+from harness.compare.peers import narrowest_limits
 from harness.compare.processors import with_causes
+from harness.compare.resolved import SETTING, differences, setting_findings, without_configs
 from harness.compare.setups import changes
 from harness.compare.values import Errors
 from harness.core.evidence import Evidence, Observation, Terms
@@ -40,12 +43,14 @@ from harness.report.wording import in_words, sentence, side_names
 
 KEPT_UNDER_GATE = 10
 """A gate compares hundreds of tokens at each position. The result keeps so many of them."""
+SHOWN_BY = {"end tokens": "stop"}
+"""A setting needs no finding of its own beside one of this code, which says the same."""
 
 
 def judge(evidence: Evidence) -> Result:
     terms, method = evidence.terms, METHODS[evidence.terms.method]
     result = ReadableResult(terms.model, dtype=terms.dtype, family=terms.family, command=terms.command)
-    result.reference, result.candidate = evidence.reference, evidence.candidate
+    result.reference, result.candidate = map(without_configs, (evidence.reference, evidence.candidate))
     result.tokens, result.pictures = dict(evidence.tokens), dict(evidence.pictures)
     result.errors = [] if evidence.failure is None else [evidence.failure]
 
@@ -56,7 +61,7 @@ def judge(evidence: Evidence) -> Result:
     limits, noise = {}, own_noise(evidence)
     if errors and result.allowance:
         result.figures = _figures(evidence, errors, result.allowance)
-        limits = method.limits(evidence, errors, result.allowance)
+        limits = narrowest_limits(evidence, errors, method)
     for job in evidence.jobs:
         case = CaseResult(job.name, verdict="error", outcome="not compared", error="the run ended before it")
         case.prompt, case.images, case.size_factor = job.prompt, job.images, job.size_factor
@@ -76,16 +81,15 @@ def judge(evidence: Evidence) -> Result:
     ):
         result.findings.insert(0, in_words(whole, result.tokens, side_names(result)))
     result.errors += evidence.incidents
-    if doubt := routing_doubt(evidence, errors, result):
+    doubt = routing_doubt(evidence, errors, result)
+    _judge_settings(result, evidence)
+    if doubt:
         _withdraw(result, doubt)
 
     _summarise_stages(result, evidence)
     method.summarise(result, evidence)
     result.notes = [*evidence.notes, *map(sentence, _notes(evidence, list(observed.values()))), *result.notes]
     result.notes += map(sentence, filter(None, [unprompted, only_base_differs(evidence, result)]))
-    if result.reference and result.candidate and (result.reference.recorded or result.candidate.recorded):
-        changed = changes(result.reference, result.candidate)
-        result.changes = [sentence(Remark("change", {"name": n, "old": a, "new": b})) for n, a, b in changed]
     if not result.errors and (shortfall := _shortfall(result, evidence, observed, errors)):
         result.errors.append(sentence(shortfall))
     result.verdict = "error" if result.errors else "different" if result.stage else "equivalent"
@@ -169,7 +173,7 @@ def _judge_prompts(result: Result, evidence: Evidence) -> Remark | None:
     method, numbers = METHODS[prompts.terms.method], {job.index: at for at, job in enumerate(evidence.jobs)}
     errors = {seen.job.index: found for seen in prompts.observations if (found := method.measure(seen))}
     allowance = choose_allowance(prompts, errors)
-    limits, refusal = case_limits(prompts, errors, allowance), None
+    limits, refusal = narrowest_limits(prompts, errors, method), None
     if errors:
         result.prompt_allowance, result.prompt_figures = allowance, _figures(prompts, errors, allowance)
     for seen in prompts.observations:
@@ -202,7 +206,22 @@ def _judge_closeness(result: Result, evidence: Evidence, errors: Mapping[int, Er
         for case in result.cases if terms.gates else ():
             case.reference_top = case.reference_top.best(KEPT_UNDER_GATE, case.token_ids)
             case.candidate_top = case.candidate_top.best(KEPT_UNDER_GATE, case.token_ids)
-        result.findings += [in_words(f, result.tokens) for f in gate_findings(result.closeness, terms.gates)]
+        failed = list(gate_findings(result.closeness, terms.gates))
+        failed = failed or list(decode_findings(evidence, errors))
+        result.findings += [in_words(finding, result.tokens) for finding in failed]
+
+
+def _judge_settings(result: Result, evidence: Evidence) -> None:
+    """Versions and arguments are named only against a recording, since the user has not just typed those."""
+    found, reference, candidate = differences(evidence), evidence.reference, evidence.candidate
+    changed = [(one.name, one.reference, one.candidate) for one in found]
+    if reference and candidate and (reference.recorded or candidate.recorded):
+        changed = changes(reference, candidate) + changed
+    result.changes = [sentence(Remark("change", {"name": n, "old": a, "new": b})) for n, a, b in changed]
+    findings = setting_findings(evidence, found, METHODS[evidence.terms.method].runs_model)
+    codes = {finding.code for finding in result.findings}
+    unshown = (finding for finding in findings if SHOWN_BY.get(finding.facts["name"]) not in codes)
+    result.findings += [in_words(finding, result.tokens, side_names(result)) for finding in unshown]
 
 
 def _withdraw(result: Result, doubt: Remark) -> None:
@@ -215,7 +234,9 @@ def _withdraw(result: Result, doubt: Remark) -> None:
             if case.stage is None:
                 case.verdict, case.error = "error", "its difference may come from routing"
     result.stages["model"] = StageSummary(detail="no verdict")
-    result.stages["sampling"].differing = sum(finding.stage == "sampling" for finding in result.findings)
+    result.stages["sampling"].differing = sum(
+        f.stage == "sampling" and f.code != SETTING for f in result.findings
+    )
     (result.notes if result.findings else result.errors).append(sentence(doubt))
 
 
@@ -256,7 +277,10 @@ def _summarise_stages(result: Result, evidence: Evidence) -> None:
     for finding in result.findings:
         if finding.case is None and finding.stage and not result.stages[finding.stage].differing:
             summary = result.stages[finding.stage]
-            summary.status, summary.detail = "differs", f"over all {summary.checked} cases"
+            if finding.code != SETTING:
+                summary.status, summary.detail = "differs", f"over all {summary.checked} cases"
+            elif summary.status != "differs":
+                summary.status, summary.detail = "differs", "in a setting, though no case showed it"
     result.stage = next((stage for stage in STAGES if result.stages[stage].status == "differs"), None)
 
 
@@ -280,6 +304,8 @@ def _notes(evidence: Evidence, observations: Sequence[Observation]) -> Iterator[
         yield Remark("front_end_pixels", {"count": unseen})
     if evidence.terms.overrides_tokenizer and any(map(tokenizer_findings, observations)):
         yield Remark("tokenizer_overridden")
+    if evidence.terms.gates and not any(job.request.generates for job in evidence.jobs):
+        yield Remark("no_decoding")
     candidate = evidence.candidate
     wants_split = any(job.schedule == "split" for job in evidence.jobs)
     if wants_split and candidate and not candidate.settings.get("splits prefills"):
@@ -297,9 +323,10 @@ def _shortfall(
     if missing := [case.name for case in result.cases if case.outcome == "not compared"]:
         return Remark("cases_missing", {"count": len(missing), "name": missing[0]})
     if result.stage:
-        return None
+        return unexplained_noise(evidence, is_pass=False)
     distinct = list({observed[index].job.request.key(): observed[index] for index in errors}.values())
     objections = (
         guard(evidence, distinct, result.allowance) for guard in METHODS[evidence.terms.method].guards
     )
-    return next(filter(None, objections), None) or undecided_gate(result.closeness, result.gates)
+    objection = next(filter(None, objections), None) or unexplained_noise(evidence, is_pass=True)
+    return objection or undecided_gate(result.closeness, result.gates) or undecided_decoding(evidence, errors)

@@ -5,9 +5,11 @@ Tensors are too large to keep as evidence, so the `pixels` stage is compared her
 
 from __future__ import annotations
 
+import filecmp
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,8 @@ import numpy as np
 from harness.checking.plan import CheckPlan
 from harness.checking.videos import one_spelling, parted_frames
 from harness.compare.inputs import code_finding, few_levels_apart, pixel_finding, who_follows, without_filler
+from harness.compare.resolved import differences
+from harness.core.checkpoint import WEIGHT_SUFFIXES
 from harness.core.errors import InputError
 from harness.core.evidence import Evidence, Observation, Pair
 from harness.core.files import digest
@@ -61,6 +65,17 @@ class Observer:
         for setup in filter(None, (self._evidence.reference, self._evidence.candidate)):
             for token in setup.settings.get("end tokens") or ():
                 self._evidence.tokens.setdefault(token, self._family.checkpoint.token_text(token))
+
+    def compare_weights(self) -> None:
+        """By their files, which are read only if a setting differs that a conversion might explain."""
+        sides = (self._plan.reference, self._plan.candidate)
+        folders = [side.checkpoint.folder for side in sides]
+        if self._plan.follows or folders[0] == folders[1] or not differences(self._evidence):
+            return
+        files = [[f for f in folder.iterdir() if f.suffix in WEIGHT_SUFFIXES] for folder in folders]
+        one, other = (sorted(own, key=lambda file: file.name) for own in files)
+        alike = len(one) == len(other) and all(map(partial(filecmp.cmp, shallow=False), one, other))
+        self._evidence.other_weights = bool(one and other) and not alike
 
     def _aligned(self, trace: Trace) -> Trace:
         trace = one_spelling(trace, self._family)

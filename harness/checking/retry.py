@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from harness.checking.execute import Executor
 from harness.checking.judge import compare_case
 from harness.checking.plan import CheckPlan
+from harness.compare.resolved import SETTING
 from harness.core.errors import EngineError
 from harness.core.job import Job, rounds
 from harness.core.result import IN_PROMPT, Remark, Result
@@ -33,7 +34,8 @@ class Retrier:
     @property
     def only_in_prompts(self) -> bool:
         """Running a case again shows nothing of such a difference."""
-        return all(f.code == IN_PROMPT for f in self.result.findings if f.stage == self.result.stage)
+        found = (f for f in self.result.findings if f.stage == self.result.stage and f.code != SETTING)
+        return {finding.code for finding in found} == {IN_PROMPT}
 
     def round_of(self, job: Job) -> list[Job]:
         return next(jobs for jobs in rounds(self.plan.jobs) if job in jobs)

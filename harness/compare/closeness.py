@@ -10,6 +10,7 @@ import numpy as np
 from harness.compare.noise import CASES_TO_ESTIMATE
 from harness.compare.values import Errors
 from harness.core.evidence import Evidence, Observation
+from harness.core.job import Job
 from harness.core.result import Closeness, Estimate, Finding, Remark
 
 BLOCK = 8
@@ -25,18 +26,14 @@ Series = Sequence[np.ndarray]
 
 
 def closeness(evidence: Evidence, errors: Mapping[int, Errors]) -> Closeness:
-    measured = _distinct(seen for seen in evidence.observations if seen.job.index in errors)
-    # Passages that were added to a user's own cases are there for the perplexity, and must dilute nothing.
-    own = [s for s in measured if not s.job.is_extra or s.job.request.generates]
-    found = [errors[seen.job.index] for seen in own]
-    result = Closeness(sum(map(len, found)), min((s.job.request.num_logprobs for s in own), default=0))
-    if found:
-        result.kl = _positive([each.divergences for each in found])
-        result.top1_agreement = _share([each.agreements for each in found])
+    measured = distinct(seen for seen in evidence.observations if seen.job.index in errors)
+    own = [seen for seen in measured if not _is_added(seen.job)]
+    result = figures_of([(errors[seen.job.index], slice(None)) for seen in own])
+    result.top_k = min((seen.job.request.num_logprobs for seen in own), default=0)
     # On its own greedy output, even a ruined model has the lower perplexity.
     given, result.perplexity_text = [s for s in measured if s.job.request.answer is not None], "answers"
     if not given and evidence.prompts:
-        given, result.perplexity_text = _distinct(evidence.prompts.observations), "prompts"
+        given, result.perplexity_text = distinct(evidence.prompts.observations), "prompts"
     if losses := [loss for seen in given if len(loss := _added_loss(seen))]:
         mean, margin = _mean(losses)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -45,12 +42,21 @@ def closeness(evidence: Evidence, errors: Mapping[int, Errors]) -> Closeness:
     return result
 
 
+def figures_of(errors: Sequence[tuple[Errors, slice]]) -> Closeness:
+    """The KL and the top-1 agreement at some positions of each case."""
+    divergences = [each.divergences[part] for each, part in errors if len(each.divergences[part])]
+    if not divergences:
+        return Closeness()
+    agreements = [each.agreements[part] for each, part in errors if len(each.agreements[part])]
+    return Closeness(sum(map(len, divergences)), kl=_positive(divergences), top1_agreement=_share(agreements))
+
+
 def gate_findings(found: Closeness, gates: Mapping[str, float]) -> Iterator[Finding]:
     for gate, limit in gates.items():
-        if (estimate := getattr(found, GATED[gate])) and not _holds(gate, estimate.value, limit):
+        if (estimate := getattr(found, GATED[gate])) and not holds(gate, estimate.value, limit):
             facts = {"figure": GATED[gate], "gate": gate.replace("_", "-"), "limit": limit}
             finding = Finding("model", size=estimate.value, allowance=limit, code="gate", facts=facts)
-            if _holds(gate, estimate.low, limit) or _holds(gate, estimate.high, limit):
+            if holds(gate, estimate.low, limit) or holds(gate, estimate.high, limit):
                 finding.remarks.append(Remark("near_gate"))
             yield finding
 
@@ -62,16 +68,21 @@ def undecided_gate(found: Closeness | None, gates: Mapping[str, float]) -> Remar
         facts = {"figure": GATED[gate], "gate": gate.replace("_", "-"), "limit": limit}
         if estimate is None:
             return Remark("gate_unmeasured", facts)
-        if not (_holds(gate, estimate.low, limit) and _holds(gate, estimate.high, limit)):
+        if not (holds(gate, estimate.low, limit) and holds(gate, estimate.high, limit)):
             return Remark("gate_undecided", {**facts, **vars(estimate)})
     return None
 
 
-def _holds(gate: str, value: float, limit: float) -> bool:
+def holds(gate: str, value: float, limit: float) -> bool:
     return value >= limit if gate.startswith("min") else value <= limit
 
 
-def _distinct(observations: Iterable[Observation]) -> list[Observation]:
+def _is_added(job: Job) -> bool:
+    """What a gate adds to a user's own cases, for a perplexity or to decode, must dilute nothing."""
+    return job.is_extra and (not job.request.generates or "ignore_eos" in job.request.sampling)
+
+
+def distinct(observations: Iterable[Observation]) -> list[Observation]:
     return list({seen.job.request.key(): seen for seen in observations if seen.pair.ran}.values())
 
 

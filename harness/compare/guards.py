@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from harness.compare.noise import is_suspect
 from harness.compare.values import Errors
 from harness.core.evidence import Evidence, Observation
 from harness.core.result import IN_PROMPT, Allowance, Remark, Result
+from harness.core.rope import drift_left_out
 from harness.core.trace import Trace
 
 Guard = Callable[[Evidence, Sequence[Observation], Allowance | None], Remark | None]
@@ -62,6 +64,19 @@ def too_few_positions(evidence: Evidence, measured: Sequence[Observation], *_: o
 def too_noisy(evidence: Evidence, _: object, allowance: Allowance | None) -> Remark | None:
     if allowance and allowance.source == "measured" and allowance.mean > WIDEST_ALLOWANCE:
         return Remark("too_noisy", {"noise": allowance.noise, "dtype": evidence.terms.noisy_dtype})
+    return None
+
+
+def unexplained_noise(evidence: Evidence, is_pass: bool) -> Remark | None:
+    """Noise that was refuted leaves no verdict. Noise that is only suspect still allows a difference."""
+    for part in filter(None, (evidence, evidence.prompts)):
+        if not part.noise or not (is_pass or part.noise.repeats is False):
+            continue
+        room = {seen.job.index: drift_left_out(seen.length) for seen in part.observations}
+        room |= {index: case.drift for index, case in part.noise.cases.items() if case.drift > 1}
+        if is_suspect(part.noise, part.terms, room if part.noise.dtype == "float32" else None):
+            facts = {"noise": max(c.mean for c in part.noise.cases.values()), "dtype": part.noise.dtype}
+            return Remark("noise_unconfirmed" if part.noise.repeats is None else "noise_refuted", facts)
     return None
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
 
 from harness.compare.values import Errors
-from harness.core.evidence import CaseNoise, Evidence, Noise
+from harness.core.evidence import CaseNoise, Evidence, Noise, Terms
 from harness.core.result import Allowance
 
 FLOAT32_MEAN_FACTOR = 10
@@ -77,7 +77,18 @@ def own_noise(evidence: Evidence) -> dict[int, CaseNoise]:
     keys = {seen.job.index: seen.job.request.key() for seen in evidence.observations}
     by_key = {keys[index]: case for index, case in measured.items() if index in keys and case.mean > 0}
     found = {index: by_key[key] for index, key in keys.items() if key in by_key}
-    return {index: CaseNoise(scale * c.mean, scale * c.worst, c.positions) for index, c in found.items()}
+    return {index: replace(c, mean=scale * c.mean, worst=scale * c.worst) for index, c in found.items()}
+
+
+def is_suspect(noise: Noise, terms: Terms, room: Mapping[int, float] | None = None) -> bool:
+    """Whether a case has more noise than its dtype gives most models, and that has not been confirmed.
+
+    `room` has, by case index, how many times more a case's length explains.
+    """
+    if not noise.usable or noise.repeats is not None:
+        return noise.repeats is False
+    usual = default_allowance(noise.dtype, terms.layers, "").mean
+    return any(case.mean > usual * (room or {}).get(index, 1.0) for index, case in noise.cases.items())
 
 
 def run_mean(evidence: Evidence, errors: Mapping[int, Errors]) -> float:

@@ -11,7 +11,7 @@ from harness.compare.noise import Limit
 from harness.compare.pairing import common_length, parting
 from harness.compare.values import Errors, value_of
 from harness.core.evidence import Pair
-from harness.core.result import Allowance, Finding, Remark
+from harness.core.result import Finding, Remark
 from harness.core.trace import Request, Trace
 
 TIE = 1e-5
@@ -41,7 +41,7 @@ def model_finding(pair: Pair, errors: Errors, limit: Limit, k: int) -> Finding |
     return finding
 
 
-def sampling_finding(pair: Pair, request: Request, allowance: Allowance) -> Finding | None:
+def sampling_finding(pair: Pair, request: Request, limit: Limit) -> Finding | None:
     choosers = [("candidate", pair.candidate, pair.reference_rows)]
     if pair.both_chose:
         choosers.append(("reference", pair.reference, pair.candidate_rows))
@@ -53,7 +53,7 @@ def sampling_finding(pair: Pair, request: Request, allowance: Allowance) -> Find
         # Against its own logprobs a choice is exact, so a penalty shows even under coarse rounding.
         views = [
             ("not_own_best", trace.logprobs.rows(), TIE),
-            ("not_others_best", other_rows.rows()[: pair.shared], 2 * allowance.worst),
+            ("not_others_best", other_rows.rows()[: pair.shared], 2 * limit.worst),
         ]
         for code, rows, allowed in views:
             for position, (token, row) in enumerate(zip(trace.output_ids, rows, strict=False)):

@@ -106,12 +106,20 @@ class Observation:
     recipe_placeholders: int | None = None
     """How many the model's authors would use, if the prompts differ and that is known."""
 
+    @property
+    def length(self) -> int:
+        """The tokens that the reference read. A prompt that is scored is its own output."""
+        scored = 0 if self.job.request.prompt_positions else len(self.pair.tokens)
+        return len(self.pair.reference.prompt_ids) + scored
+
 
 @dataclass(frozen=True)
 class CaseNoise:
     mean: float
     worst: float
     positions: int
+    drift: float = 1.0
+    """How many times more than was measured it may be, between engines that round their ropes apart."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +129,8 @@ class Noise:
     dtype: str
     cases: dict[int, CaseNoise]
     """By case index. Of cases that are repeats, one stands for all."""
+    repeats: bool | None = None
+    """Whether it was found again with nothing cached. That is tried only where it is unusually large."""
 
     @property
     def usable(self) -> bool:
@@ -163,6 +173,8 @@ class Evidence:
     tokens: dict[int, str] = field(default_factory=dict)
     """The text of each token id that a result may show."""
     pictures: dict[str, str] = field(default_factory=dict)
+    other_weights: bool = False
+    """The two sides' checkpoints are known to hold other weights."""
 
     def save(self, path: Path) -> None:
         """For benchmarks and tests. Unlike a result's, this format may change with any commit."""

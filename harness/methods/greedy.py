@@ -107,7 +107,7 @@ class Greedy(Method):
         if errors:
             found["model"] = model_finding(pair, errors, limit, request.num_logprobs)
         if request.generates and not request.has_rule:
-            found["sampling"] = sampling_finding(pair, request, allowance)
+            found["sampling"] = sampling_finding(pair, request, limit)
         if seen.texts:
             found["text"] = text_finding(*seen.texts)
         return found

@@ -54,9 +54,8 @@ class Sampled(Greedy):
         found, pair = super().compare(seen, errors, allowance, limit), seen.pair
         if not seen.job.request.has_rule:
             return found
-        found["sampling"] = draws.stray_finding(pair, allowance) or stop_finding(
-            pair.reference, pair.candidate
-        )
+        stray = draws.stray_finding(pair, replace(allowance, worst=limit.worst))
+        found["sampling"] = stray or stop_finding(pair.reference, pair.candidate)
         if pair.reference.margins is None and not found["sampling"]:
             del found["sampling"]
         if errors and seen.job.request.reports_processed:

@@ -53,6 +53,11 @@ SENTENCES = {
     "refusal": "the {side} refuses this input and the {other} takes it: {words}",
     "adapter_refused": "the {side} refuses the adapter: {words}",
     "gate": "the {figure:figure} is {size:.4g}, and --{gate} is {limit:.6g}",
+    "decode_gate": "in decode steps alone, the {figure:figure} is {size:.4g}, and --{gate} is {limit:.6g}",
+    "decode_loss": "in decode steps, the KL is {size:.4g} nats, where --max-perplexity-ratio {limit:.6g} "
+    "allows {allowed:.2g}. The perplexity itself covers only prefill",
+    "setting": "the setting {name} differs, which can change the output: {ours} {reference:setting}, "
+    "{theirs} {candidate:setting}",
     "prompt": f"the prompts {_PARTING}",
     "encoder_prompt": f"the encoder's prompts {_PARTING}",
     "pixel_shapes": "the tensors' shapes differ: {ours} {reference:shapes}, {theirs} {candidate:shapes}",
@@ -157,6 +162,12 @@ SENTENCES = {
     "rollouts_missing": "Only {count} of the {total} rollouts were compared.",
     "too_noisy": "Rounding alone moves this model's logprobs by {noise:.2g} nats in {dtype}, which would "
     "hide even a lost layer. Use a finer --dtype, or state a --tolerance.",
+    "noise_refuted": "The reference's scores of one text lay {noise:.2g} apart, which {dtype} rounding does "
+    "not explain: run again, they did not behave the same. Its checkpoint or its code may have changed, or "
+    "the model may be random. Run the check again with --no-cache.",
+    "noise_unconfirmed": "The noise of {noise:.2g} is more than {dtype} rounding gives most models, and it "
+    "could not be measured again. Put the checkpoint's weights on this machine, make the recording again, or "
+    "state a --tolerance.",
     "routing": "{dtype} gives no verdict for this mixture of experts. Some logprobs differ, by up to "
     "{worst:.2g} nats, but so they do when rounding sends a token to another expert. Use --dtype float32, or "
     "state a --tolerance.",
@@ -173,6 +184,10 @@ SENTENCES = {
     "that runs, and an engine that can score it.",
     "gate_undecided": "The {figure:figure} is {value:.4g}, but its range of {low:.4g} to {high:.4g} reaches "
     "past --{gate} {limit:.6g}. Add cases or raise --max-tokens to narrow it.",
+    "decode_undecided": "In decode steps the {figure:figure} is {value:.4g}, where --{gate} allows "
+    "{allowed:.4g}, but they are too few to be sure. Add cases or raise --max-tokens.",
+    "few_decode_steps": "A gate must judge decoding too, and only {count} decode steps were compared, where "
+    "it needs {least}. Add cases that the model answers at length, or raise --max-tokens.",
     "gate_unmeasured": "--{gate} could not be applied, since no case measures the {figure:figure}. Give "
     "cases that run. For a perplexity they must bring their answers.",
     "blind": "The reference's output does not depend on the {medium}: a very different one moved no logprob "
@@ -197,6 +212,7 @@ SENTENCES = {
     "character. vLLM then repeats the prompt's last characters in its output.",
     "shared_out": "In {count} of the cases vLLM's logprobs leave tokens out, so both sides' are compared "
     "and shown as shares of the tokens that it reported, at a temperature of 1.",
+    "no_decoding": "No case generates, so the gate says nothing of decoding.",
     "case_refused": "Both sides refuse it: {words}",
     "case_cut": "Neither side can score the other's tokens, so only the first {count} were compared.",
     "some_refused": "Both sides refuse {count} of the cases, so those were not compared.",

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+
+from harness.core.rope import drift_left_out
 
 FLOAT32_STEP = 2.0**-23
 TF32_OFF = {
@@ -49,11 +52,13 @@ def full_float32() -> Iterator[None]:
 
 
 @contextmanager
-def perturbing(model: Any) -> Iterator[None]:
+def perturbing(model: Any, whole_drift: bool = False) -> Iterator[None]:
     """Move the result of every weighted module, and each rope frequency, by about one float32 step.
 
     That is what another order of summation does. How far the logprobs then move is this model's own
     float32 noise, with its depth and its sensitivity in it, and no float64 copy has to fit in memory.
+
+    In a long text the frequencies move by less, as `harness.core.rope` explains, unless `whole_drift` is set.
     """
     generator = torch.Generator().manual_seed(0)
     steps = torch.randn(1 << 20, generator=generator) * FLOAT32_STEP
@@ -67,14 +72,40 @@ def perturbing(model: Any) -> Iterator[None]:
     def hook(_module: Any, _inputs: Any, output: Any) -> Any:
         return perturb(output) if getattr(output, "dtype", None) == torch.float32 else output
 
+    def drift(module: Any, args: Any, kwargs: Any, output: Any) -> Any:
+        """A rope may choose its frequencies as it runs, so it runs again, without the code that chooses."""
+        with ExitStack() as undo:
+            for name, exact in _frequencies(module).items():
+                undo.callback(setattr, module, name, exact)
+                setattr(
+                    module, name, exact + exact * steps[: exact.numel()].view(exact.shape).to(exact.device)
+                )
+            moved = inspect.unwrap(type(module).forward)(module, *args, **kwargs)
+        positions = kwargs.get("position_ids", args[1] if len(args) > 1 else None)
+        length = int(positions.max()) + 1 if isinstance(positions, torch.Tensor) else 1
+        return _partly(output, moved, 1.0 if whole_drift else 1 / drift_left_out(length))
+
     with ExitStack() as undo:
         for module in model.modules():
             if isinstance(getattr(module, "weight", None), torch.Tensor):
                 undo.callback(module.register_forward_hook(hook).remove)
-            if isinstance(frequencies := getattr(module, "inv_freq", None), torch.Tensor):
-                undo.callback(setattr, module, "inv_freq", frequencies)
-                module.inv_freq = perturb(frequencies)
+            if _frequencies(module):
+                undo.callback(module.register_forward_hook(drift, with_kwargs=True).remove)
         yield
+
+
+def _frequencies(module: Any) -> dict[str, Any]:
+    """A model with several kinds of layer has a set for each, such as `sliding_attention_inv_freq`."""
+    held = {**vars(module), **dict(module.named_buffers(recurse=False))}
+    return {name: v for name, v in held.items() if name.endswith("inv_freq") and isinstance(v, torch.Tensor)}
+
+
+def _partly(exact: Any, moved: Any, share: float) -> Any:
+    """A frequency cannot move by less than one step, but the cosines and sines that it gives can."""
+    if type(exact) in (tuple, list):
+        return type(exact)(_partly(one, other, share) for one, other in zip(exact, moved, strict=True))
+    is_real = isinstance(exact, torch.Tensor) and (exact.is_floating_point() or exact.is_complex())
+    return exact + share * (moved - exact) if is_real else exact
 
 
 @contextmanager

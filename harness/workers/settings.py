@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
+from harness.core.reported import CONFIG, KEYS_OF, PIXEL_SETTINGS, PROCESSOR
+from harness.core.secrets import hide
 from harness.families.shared.settings import flat_args
+from harness.workers.configs import config_report, flat
 
 PACKAGES = (
     "vllm",
@@ -25,8 +29,7 @@ PACKAGES = (
 )
 FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 """By Pillow's numbers."""
-PIXEL_SETTINGS = ("resample", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
-"""Those of an image processor that change the values of its pixels, and not how many there are."""
+PROCESSORS = ("image_processor", "video_processor", "feature_extractor")
 
 MAY_BE_OFF = ("rope scaling", "window", "attention soft cap", "logit soft cap")
 """For any other setting, None would only mean that the config names it in a way that is not known here."""
@@ -53,26 +56,29 @@ def config_settings(config: Any) -> dict[str, Any]:
     rope = dict(_first(text, "rope_parameters", "rope_scaling") or {})
     theta = rope.pop("rope_theta", None) or _first(text, "rope_theta")
     scaling = {key: value for key, value in rope.items() if key not in ("type", "rope_type")}
-    found = {
-        "vocabulary": _first(text, "vocab_size"),
-        "rope theta": theta,
-        "rope scaling": scaling or None,
-        "norm epsilon": _first(text, "rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon"),
-        "window": _first(text, "sliding_window") or None,
-        "activation": _first(text, "hidden_activation", "hidden_act", "activation_function"),
-        "attention soft cap": _first(text, "attn_logit_softcapping"),
-        "logit soft cap": _first(text, "final_logit_softcapping"),
-        "vision activation": _first(vision, "hidden_act"),
-        "vision feature layer": _first(config, "vision_feature_layer"),
-    }
+    owners = {"vision activation": vision, "vision feature layer": config}
+    found = {name: _first(owners.get(name, text), *keys) for name, keys in KEYS_OF.items()}
+    found |= {"rope theta": theta, "rope scaling": scaling or None, "window": found["window"] or None}
+    found[CONFIG] = config_report(config, getattr(config, "name_or_path", ""))
     return {name: value for name, value in found.items() if value is not None or name in MAY_BE_OFF}
 
 
 def processor_settings(processor: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Of its image processor, when called with these arguments. What cannot be read is left out."""
-    if (images := getattr(processor, "image_processor", None)) is None:
-        return {}
+    """Of its processors, when called with these arguments. What cannot be read is left out."""
     given = flat_args(arguments)
+    parts: dict[str, Any] = {name: getattr(processor, name, None) for name in PROCESSORS}
+    found = _pixel_settings(parts["image_processor"], given)
+    with suppress(Exception):  # A checkpoint's own class may not be able to list them.
+        if whole := {
+            name: part.to_dict() | given for name, part in parts.items() if hasattr(part, "to_dict")
+        }:
+            found[PROCESSOR] = hide(flat(whole))
+    return found
+
+
+def _pixel_settings(images: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    if images is None:
+        return {}
     found = {name: given.get(name, getattr(images, name, None)) for name in PIXEL_SETTINGS}
     resample = getattr(found["resample"], "value", found["resample"])
     found["resample"] = FILTERS.get(resample, resample) if isinstance(resample, int) else resample

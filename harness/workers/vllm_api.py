@@ -24,9 +24,13 @@ import vllm
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
+from harness.core.reported import CONFIG
 from harness.media import MEDIA
+from harness.workers import vllm_config
+from harness.workers.configs import config_report
 from harness.workers.settings import processor_settings
 from harness.workers.tensors import media_tensors
+from harness.workers.vllm_rope import rope_rounding
 
 HAS_RENDERER = hasattr(vllm.LLM, "_preprocess_chat")
 IS_VERSION_0_8 = vllm.__version__.startswith("0.8.")
@@ -284,9 +288,12 @@ def engine_settings(llm: Any) -> dict[str, Any]:
 
 
 def input_settings(llm: Any) -> dict[str, Any]:
-    """Its end tokens and its image processor's settings. They are for show, so what it hides is left out."""
-    found: dict[str, Any] = {}
-    config = model_config(llm)
+    """Its end tokens, and the settings of its config and its processors. What it hides is left out."""
+    config, code = model_config(llm), []
+    with suppress(Exception):  # A front end has no workers.
+        code = on_workers(llm, vllm_config.model_files)[0]
+    folder, overrides = vllm_config.config_folder(config), vllm_config.overrides(config)
+    found: dict[str, Any] = {CONFIG: config_report(config.hf_config, folder, overrides, code)}
     with suppress(Exception):
         listed = config.try_get_generation_config().get("eos_token_id")
         ends = {tokenizer(llm).eos_token_id, *(listed if isinstance(listed, list) else [listed])}
@@ -294,6 +301,8 @@ def input_settings(llm: Any) -> dict[str, Any]:
     with suppress(Exception):
         processor = llm.renderer.get_mm_processor().info.get_hf_processor()
         found |= processor_settings(processor, config.get_multimodal_config().mm_processor_kwargs or {})
+    with suppress(Exception):
+        found |= on_workers(llm, rope_rounding)[0]
     return found
 
 

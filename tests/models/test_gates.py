@@ -6,10 +6,10 @@ import pytest
 from commands import run
 
 import harness
-from benchmarks import edits
+from benchmarks import edits, patches
 
 pytestmark = pytest.mark.engine
-GATES = {"max_kl": 0.2, "min_top1": 0.7, "max_perplexity_ratio": 1.1, "num_logprobs": 20}
+GATES = {"max_kl": 0.2, "min_top1": 0.7, "max_perplexity_ratio": 1.1}
 
 
 def test_eight_bits_pass_a_gate_that_four_bits_fail(llama, broken, tmp_path):
@@ -21,6 +21,14 @@ def test_eight_bits_pass_a_gate_that_four_bits_fail(llama, broken, tmp_path):
     four = harness.check(llama, candidate_model=broken(llama, edits.round_weights(4)), max_tokens=16, **GATES)
     assert four.stage == "model"
     assert {finding.allowance for finding in four.findings if finding.code == "gate"} >= {0.2, 0.7}, str(four)
+
+
+def test_a_perplexity_gate_sees_a_fault_in_decode_steps(llama):
+    with harness.VllmRunner(llama, dtype="float32", enforce_eager=True) as engine:
+        engine.apply_model(patches.scale_output("layers.0.self_attn", 0, patches.decoding))
+        result = harness.check(llama, candidate=engine, max_tokens=8, max_perplexity_ratio=1.05)
+    assert result.closeness.perplexity_ratio.value == pytest.approx(1, abs=1e-3)
+    assert [finding.code for finding in result.findings] == ["decode_loss"], str(result)
 
 
 @pytest.mark.extended

@@ -14,10 +14,13 @@ from harness.checking.explain.locate import Placement, errors_between, locate, r
 from harness.checking.explain.pooling import locate_pooled
 from harness.checking.explain.reproduce import reproduction
 from harness.checking.retry import Retrier
+from harness.checking.rounding import may_drift
+from harness.compare.resolved import SETTING
 from harness.compare.setups import differing_settings
 from harness.compare.values import measure
 from harness.core.capture import Capture
 from harness.core.result import Explanation
+from harness.core.rope import drift_left_out
 from harness.core.trace import Target
 from harness.engines.base import Capability
 from harness.report.explaining import said
@@ -28,6 +31,8 @@ def explain(retrier: Retrier) -> None:
     result = retrier.result
     if not retrier.worst_cases():
         summary = f"The sides part at the {result.stage} stage, over all cases, so no module is named."
+        if found := [f.message for f in result.findings if f.stage == result.stage and f.code == SETTING]:
+            summary = f"No single case differs, so no module is named. But {'; and '.join(found)}."
         command, reproduced = reproduction(retrier, None)
         result.explanation = Explanation(summary, reproduce=command, reproduced=reproduced)
         result.explanation.bug_report = bug_report(result, result.explanation)
@@ -118,6 +123,8 @@ class Inquiry:
         exact = ours if float32 == plan.reference else capture(float32, [job], target)
         noisy = capture(coarse or float32, [job], target, perturbed=coarse is None)
         scale = 2**0.5 if self.candidate.dtype == plan.reference.dtype != "float32" else 1.0
+        if coarse is None and may_drift(self.result.reference, self.result.candidate):
+            scale = drift_left_out(len(exact.trace.prompt_ids) + len(target.output_ids))
         noise = {
             name: scale * rms(row_errors(values, noisy.values[name]))
             for name, values in exact.values.items()
