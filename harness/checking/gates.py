@@ -39,7 +39,7 @@ def passage_jobs(options: Options, family: Family, maker: JobMaker, jobs: Sequen
 def _decoding(jobs: Sequence[Job]) -> list[Job]:
     """Where the cases are too short to decode, as with one token of an answer, some go on past their end."""
     plain = {job.request.key(): job for job in jobs if job.request.generates and not job.request.allowed_ids}
-    if sum(job.request.max_tokens - 1 for job in plain.values()) >= FEWEST_STEPS:
+    if sum(job.request.max_tokens - 1 for job in plain.values()) >= 2 * FEWEST_STEPS:  # Some end early.
         return []
     chosen = list(plain.values())[:DECODING_CASES]
     tokens = FEWEST_STEPS + 1

@@ -16,6 +16,7 @@ from harness.report.known_wording import KNOWN_SENTENCES
 from harness.report.video_wording import VIDEO_SENTENCES, spell_frames
 
 CELLS_NAMED = 12
+LONGEST_SETTING = 160
 ROLES = ("reference", "candidate")
 BLOCKS = {"mlp": "MLP"}
 EXCERPTS = {
@@ -347,4 +348,5 @@ class _Speller(string.Formatter):
         return " and the ".join(names)
 
     def setting(self, value: Any) -> str:
-        return "none" if value in (None, "") else str(value)
+        text = "none" if value in (None, "") else str(value)
+        return text if len(text) <= LONGEST_SETTING else f"{text[:LONGEST_SETTING]}..."
