@@ -54,10 +54,13 @@ class AdapterFault(Fault):
                 write_adapter(model, Path(folder, f"a{seed}"), seed, **config)
                 for seed, config in enumerate(self.adapters)
             ]
+            # With fewer slots no batch mixes adapters, and vLLM's fault with its last slot would stand in for
+            # the one that was placed.
+            slots = {"max_loras": len(adapters) + 1}
             if self.edit:
                 self.edit(broken := shutil.copytree(adapters[0], Path(folder, "broken")))
-                return run(model, adapters=adapters, candidate_model=broken, **options)
-            arguments = {"enforce_eager": True, "enable_lora": True, "max_loras": len(adapters) + 1}
+                return run(model, adapters=adapters, candidate_model=broken, engine_args=slots, **options)
+            arguments = {"enforce_eager": True, "enable_lora": True, **slots}
             with harness.VllmRunner(model, dtype=dtype, **arguments) as engine:
                 engine.apply_model(self.patch)
                 return run(model, adapters=adapters, candidate=engine, **options)

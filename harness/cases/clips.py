@@ -96,6 +96,8 @@ def edge_clips() -> Iterator[Case]:
     yield replace(small, name="video split across steps", schedule="split")
     yield replace(small, name="video forwards", schedule="warm")
     yield replace(small, name="the same video backwards", videos=(backwards,), schedule="warm")
+    # More steps in time than patches across, as a long video has. Older recordings lack it, so it is last.
+    yield from swept(whole, [8], [0.1])
 
 
 def _clip(video: Any, number: int) -> Clip:

@@ -65,6 +65,8 @@ class PoolingCase:
     schedule: Schedule = "batch"
     is_request: bool = False
     """It came in the form of a request to vLLM, so nothing is added to it."""
+    is_extra: bool = False
+    """Older recordings lack it, so it comes last."""
 
 
 def pooling_suite(suite: str, task: str, model: PoolingModel, cut: int) -> list[PoolingCase]:
@@ -87,7 +89,7 @@ def pooling_suite(suite: str, task: str, model: PoolingModel, cut: int) -> list[
     cases.append(replace(cases[1], name=f"{first.name}, alone", schedule="alone"))
     if suite != "quick":
         cases += _edges(suite, first, model, min(limit or longest, longest), cut)
-    return cases
+    return sorted(cases, key=lambda case: case.is_extra)
 
 
 def _pairs() -> Iterator[PoolingCase]:
@@ -109,9 +111,8 @@ def _long_text(tokens: int) -> str:
 
 def _edges(suite: str, like: PoolingCase, model: PoolingModel, limit: int, cut: int) -> Iterator[PoolingCase]:
     for name, text in ODD_TEXTS.items():
-        # An empty document is a known difference, which would stand before any other in every reranker.
-        if text or like.document is None:
-            yield _with_text(like, name, text, cut)
+        case = _with_text(like, name, text, cut)
+        yield replace(case, is_extra=case.document == "")
     for length in (length for length in (*BLOCK_EDGES, limit - 1) if length < limit):
         yield _with_text(like, f"{length} tokens", _long_text(length), length)
     words = _long_text(MANY[suite] + 24).split()

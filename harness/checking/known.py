@@ -14,10 +14,11 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 from pydantic import TypeAdapter, ValidationError
 
+from harness.checking.symptoms import symptoms
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
 from harness.core.result import Location, Remark, Result
-from harness.core.survey import Row
+from harness.core.survey import Row, Symptom
 
 SHIPPED = Path(__file__).with_name("known.json")
 SAME_SIZE = 0.1
@@ -36,6 +37,40 @@ class Cause:
     """A key of the config. It shows only in a text of more tokens than that."""
     cases: list[str] = field(default_factory=list)
     """The names of cases of the `edge` suite that show it, if a few short prompts or photos do not."""
+    in_any_case: bool = False
+    """Once one text is longer than `beyond`, short ones show it too, since the engine's context decides."""
+    any_size: bool = False
+    """It reads memory that nothing wrote, so its error is another in each run."""
+    remark: str | None = None
+    """For a cause that has no rows: the code of the remark that a finding gets if its evidence shows it."""
+    versions: dict[str, str] = field(default_factory=dict)
+    device: Literal["cpu", "gpu"] | None = None
+    """With `remark`, where it has been seen. Anywhere else it is new."""
+
+    def was_seen_with(self, row: Row) -> bool:
+        versions = {role: name.replace("vllm server ", "vllm ") for role, name in row.versions.items()}
+        return self.device in (None, row.device) and _has_versions(
+            self.versions, replace(row, versions=versions)
+        )
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What a result does not say about its check."""
+
+    checkpoint: Checkpoint
+    lengths: dict[int, int]
+    """By case number, the tokens in its prompt and its output."""
+    is_as_surveyed: bool = True
+    """Both sides ran one checkpoint, and nobody changed the engine."""
+    videos: frozenset[int] = frozenset()
+    """The numbers of the cases that have one."""
+
+    def limit(self, cause: Cause) -> float:
+        """The length that a text must pass for the cause to show."""
+        if not cause.beyond:
+            return -math.inf
+        return min(filter(None, _values(self.checkpoint.text_config, cause.beyond)), default=math.inf)
 
 
 @dataclass(frozen=True)
@@ -58,40 +93,51 @@ class Known:
             return row
         if row.verdict == "equivalent":
             return replace(row, status="fixed" if listed else "agrees", cause=None, remark=None)
-        objections = [next(_mismatches(entry, row), None) for entry in listed]
+        names = {symptom.cause for symptom in row.findings or ()}
+        if row.verdict == "different" and names and names <= self.recognised().keys():
+            name = min(filter(None, names))
+            return replace(row, status="known", cause=name, remark=self.causes[name].title)
+        causes = [self.causes.get(entry.cause or "") or Cause("") for entry in listed]
+        objections = [next(_mismatches(*pair, row), None) for pair in zip(listed, causes, strict=True)]
         if None not in objections:
             remark = f"It is listed, but {objections[0]}." if listed else None
             return replace(row, status="new", cause=None, remark=remark)
-        name = listed[objections.index(None)].cause
-        cause = self.causes.get(name or "")
-        return replace(row, status="known", cause=name, remark=cause.title if cause else None)
+        at = objections.index(None)
+        return replace(row, status="known", cause=listed[at].cause, remark=causes[at].title or None)
 
-    def remarks(self, result: Result, checkpoint: Checkpoint, longest: int) -> Iterator[Remark]:
-        """For a check of a user's own model: the known causes that fit it. None changes its verdict.
+    def recognised(self) -> dict[str, Cause]:
+        """The causes that a finding's own evidence shows, in any model."""
+        return {name: cause for name, cause in self.causes.items() if cause.remark}
 
-        `longest` is the most tokens in a case, with its output.
-        """
-        row, config, types = row_of(result, ""), checkpoint.text_config, _types(checkpoint)
-        fitting = (
-            entry.cause
-            for entry in self.architectures
-            if entry.model_type in types
-            and (entry.verdict, entry.stage) == (row.verdict, row.stage)
-            and entry.device in (None, row.device)
-            and entry.implementation in (None, row.implementation)
-            and (entry.kind != "vision" or any(case.images for case in result.cases))
-            and _has_versions(entry, row)
-            and _has_reason(entry, row)
-            and _may_be_same_place(entry, row)
-        )
-        for name in dict.fromkeys(fitting):
-            cause = self.causes.get(name or "")
-            if not cause or cause.needs is None or not _meets(config, cause.needs):
-                continue
-            if not cause.beyond or any(
-                longest > limit for limit in filter(None, _values(config, cause.beyond))
+    def fitting(self, result: Result, scene: Scene) -> Iterator[tuple[Row, Cause]]:
+        """For a check of a user's own model: the entries that could be its difference, with their causes."""
+        row, config = row_of(result, ""), scene.checkpoint.text_config
+        stages = {finding.stage for finding in result.findings} | {row.stage}
+        causes = read_known("default").causes | self.causes
+        for entry in self.architectures:
+            # A variant is named after the key that it turns on, or in a pooling row after its task.
+            needs = {entry.variant: True} if entry.variant and entry.kind != "pooling" else {}
+            cause = causes.get(entry.cause or "") or Cause("", needs=needs)
+            if (
+                entry.model_type in _types(scene.checkpoint)
+                and entry.verdict == row.verdict
+                and entry.stage in (stages if row.verdict == "different" else [row.stage])
+                and entry.device in (None, row.device)
+                and entry.implementation in (None, row.implementation)
+                and (entry.kind != "vision" or any(case.images for case in result.cases))
+                and _has_versions(entry.versions, row)
+                and _has_reason(entry, row)
+                and _may_be_same_place(entry, row)
+                and cause.needs is not None
+                and _meets(config, cause.needs)
+                and (not cause.beyond or max(scene.lengths.values(), default=0) > scene.limit(cause))
             ):
-                yield Remark("known", {"title": cause.title, "name": name})
+                yield entry, cause
+
+    def remarks(self, result: Result, scene: Scene) -> Iterator[Remark]:
+        """The causes that fit a check's result. None changes its verdict."""
+        titles = {entry.cause: cause.title for entry, cause in self.fitting(result, scene) if cause.title}
+        return (Remark("known", {"title": title, "name": name}) for name, title in titles.items())
 
 
 def fitting_causes(checkpoint: Checkpoint) -> list[tuple[str, Cause]]:
@@ -109,12 +155,19 @@ def _types(checkpoint: Checkpoint) -> list[Any]:
     return [config.get("model_type") for config in (checkpoint.config, checkpoint.text_config)]
 
 
-@cache
-def read_known(given: str | None) -> Known:
+def read_known(given: str | Path | None) -> Known:
     """`given` is a path, `default`, or None for nothing known."""
     if given is None:
         return Known([])
-    path = SHIPPED if given == "default" else Path(given).expanduser()
+    return _shipped() if given == "default" else _read(Path(given).expanduser())
+
+
+@cache
+def _shipped() -> Known:
+    return _read(SHIPPED)
+
+
+def _read(path: Path) -> Known:
     try:
         known = TypeAdapter(Known).validate_python(json.loads(path.read_bytes()))
     except OSError as error:
@@ -136,7 +189,7 @@ def read_known(given: str | None) -> Known:
 
 
 def row_of(result: Result, model_type: str) -> Row:
-    theirs, sides = result.candidate, {"candidate": result.candidate, "reference": result.reference}
+    candidate, sides = result.candidate, {"candidate": result.candidate, "reference": result.reference}
     first = next((finding for finding in result.findings if finding.stage == result.stage), None)
     reason = next(iter([*result.errors, *([first.message] if first else [])]), "")
     mean = result.figures.mean if result.figures else math.nan
@@ -147,8 +200,9 @@ def row_of(result: Result, model_type: str) -> Row:
         location=result.location,
         reason=reason.partition("\nThe end of its log")[0] or None,
         mean_error=mean if math.isfinite(mean) else None,
-        implementation=theirs.settings.get("implementation") if theirs else None,
-        device=None if theirs is None else "cpu" if theirs.device == "cpu" else "gpu",
+        findings=symptoms(result),
+        implementation=candidate.settings.get("implementation") if candidate else None,
+        device=None if candidate is None else "cpu" if candidate.device == "cpu" else "gpu",
         versions={role: f"{setup.engine} {setup.version}" for role, setup in sides.items() if setup},
     )
 
@@ -163,25 +217,52 @@ def _lack(entry: Row) -> str | None:
     return None
 
 
-def _mismatches(entry: Row, row: Row) -> Iterator[str]:
+def _mismatches(entry: Row, cause: Cause, row: Row) -> Iterator[str]:
     if (entry.verdict, entry.stage) != (row.verdict, row.stage):
         yield f"as {entry.verdict}" + (f" at stage {entry.stage}" if entry.stage else "")
     if not _has_reason(entry, row):
         yield "with another error"
     if not _is_same_place(entry.location, row.location):
         yield "at another place"
-    size = entry.mean_error if entry.stage == "model" else None
-    if size is not None and not math.isclose(size, row.mean_error or 0, rel_tol=SAME_SIZE):
-        yield f"with a mean error of {size:.2g}"
-    if not _has_versions(entry, row):
+    for symptom in row.findings or ():
+        if not _lists(entry, symptom, row):
+            yield f"without this row's `{symptom.code}` at stage {symptom.stage}"
+    is_measured = row.stage == "model" or any(found.stage == "model" for found in row.findings or ())
+    if is_measured and not cause.any_size and not _is_same_size(entry.mean_error, row.mean_error):
+        yield (
+            "with no `mean_error`"
+            if entry.mean_error is None
+            else f"with a mean error of {entry.mean_error:.2g}"
+        )
+    if not _has_versions(entry.versions, row):
         yield f"for {' against '.join(entry.versions.values())}"
 
 
-def _is_same_place(ours: Location | None, theirs: Location | None) -> bool:
+def _lists(entry: Row, symptom: Symptom, row: Row) -> bool:
+    if entry.findings is None:
+        # Only the first finding was kept, as the reason.
+        alike = [other for other in row.findings or () if other.stage == symptom.stage]
+        is_first = len(alike) == 1 and (entry.reason or "") in (row.reason or "")
+        return entry.implies(symptom) and (symptom.stage == "model" or is_first)
+    return any(
+        (listed.stage, listed.code, listed.digest) == (symptom.stage, symptom.code, symptom.digest)
+        and (symptom.stage == "model" or _is_same_size(listed.size, symptom.size))
+        for listed in entry.findings
+    )
+
+
+def _is_same_size(listed: float | None, found: float | None) -> bool:
+    """None is for what is not finite, or has no size."""
+    return (
+        listed == found if listed is None or found is None else math.isclose(listed, found, rel_tol=SAME_SIZE)
+    )
+
+
+def _is_same_place(listed: Location | None, found: Location | None) -> bool:
     """The step counts only if both name one."""
-    if ours and theirs and not (ours.step and theirs.step):
-        return replace(ours, step=None) == replace(theirs, step=None)
-    return ours == theirs
+    if listed and found and not (listed.step and found.step):
+        return replace(listed, step=None) == replace(found, step=None)
+    return listed == found
 
 
 def _has_reason(entry: Row, row: Row) -> bool:
@@ -190,12 +271,12 @@ def _has_reason(entry: Row, row: Row) -> bool:
 
 def _may_be_same_place(entry: Row, row: Row) -> bool:
     """A real model has other layers than its tiny one, and without --explain it has no location."""
-    ours, theirs = entry.location, row.location
-    return not (ours and theirs) or (ours.part, ours.block) == (theirs.part, theirs.block)
+    listed, found = entry.location, row.location
+    return not (listed and found) or _is_same_place(replace(listed, layer=None), replace(found, layer=None))
 
 
-def _has_versions(entry: Row, row: Row) -> bool:
-    for role, listed in entry.versions.items():
+def _has_versions(versions: Mapping[str, str], row: Row) -> bool:
+    for role, listed in versions.items():
         engine, _, version = row.versions.get(role, "").partition(" ")
         try:
             is_within = (_range(listed) or SpecifierSet()).contains(Version(version), prereleases=True)

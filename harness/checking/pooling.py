@@ -21,16 +21,8 @@ from harness.engines.base import Preset
 
 APPLIED = {
     *("reference", "candidate", "candidate_model", "revision", "dtype", "task", "suite", "prompts", "cases"),
-    *(
-        "only",
-        "raw_prompts",
-        "engine_args",
-        "tolerance",
-        "trust_remote_code",
-        "explain",
-        "no_cache",
-        "timeout",
-    ),
+    *("only", "raw_prompts", "engine_args", "tolerance", "trust_remote_code", "explain", "no_cache"),
+    *("timeout", "known", "keep_warm", "watch"),
 }
 """Any other option is about generating or about media, and is refused."""
 SERVED_BY = {
@@ -133,9 +125,8 @@ def pooling_jobs(options: Options, checkpoint: Checkpoint, task: str, notes: lis
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
         shown = case.text if case.document is None else f"query: {case.text}\ndocument: {case.document}"
-        jobs.append(
-            Job(len(jobs), name, request, case.schedule, f"token ids {case.ids}" if case.ids else shown)
-        )
+        shown = f"token ids {case.ids}" if case.ids else shown
+        jobs.append(Job(len(jobs), name, request, case.schedule, shown, is_extra=case.is_extra))
     return jobs
 
 

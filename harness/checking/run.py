@@ -5,24 +5,28 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
+from harness.checking.accept import read_listing, settle
+from harness.checking.causes import name_causes
 from harness.checking.execute import CutShort, Executor, describe_failure
 from harness.checking.explain import explain
 from harness.checking.gates import quantised_run
 from harness.checking.history import with_histories
 from harness.checking.judge import judge
-from harness.checking.known import read_known
+from harness.checking.known import Scene, read_known
 from harness.checking.own_output import add_own_output
 from harness.checking.plan import CheckPlan, make_plan
 from harness.checking.retry import Retrier
 from harness.checking.rollouts import check_rollouts
-from harness.core.errors import EngineError
+from harness.core.errors import EngineError, InputError
 from harness.core.evidence import Evidence
-from harness.core.options import Options
-from harness.core.result import Result
+from harness.core.options import BLANK_PROMPT, Options
+from harness.core.result import STAGES, Finding, Result, Stage
 from harness.engines.base import Capability
 from harness.engines.pool import shared_pool
 from harness.engines.scratch import spool
+from harness.report.subject import new_findings
 from harness.report.terminal import ReadableResult
 from harness.report.wording import sentence
 
@@ -48,7 +52,10 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
             if options.rollouts:
                 result = check_rollouts(options, stack)
                 return result
-            plan = make_plan(options, stack.enter_context(spool()))
+            listing = read_listing(options.known)
+            # What is known has no part in what runs, or in a command that shows the difference again.
+            plan = make_plan(replace(options, known=None), stack.enter_context(spool()))
+            _refuse_blank_prompts(plan)
             executor = Executor(stack)
             plan = with_histories(executor, executor.with_dtypes(plan))
             try:
@@ -58,12 +65,18 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
                 raise
             keep(evidence)
             result = judge(evidence)
+            scene, causes = _scene(plan, evidence), [*name_causes(result, evidence)]
             if result.verdict == "different":
-                _investigate(Retrier(executor, plan, result))
+                listing.mark(result, scene)
+                _investigate(Retrier(executor, plan, result), listing.needs_location(result, scene))
+                listing.mark(result, scene)  # Its location may have changed what fits.
             elif options.explain and result.verdict == "equivalent":
                 result.notes.append("Nothing differs, so there is no location to name.")
-            if not result and not options.candidate_model and not plan.candidate.engine.preset.patched:
-                result.notes += _known_causes(result, plan, evidence)
+            if not result and scene.is_as_surveyed:
+                causes += read_known("default").remarks(result, scene)
+            result.notes += map(sentence, causes)
+            if options.known and result.verdict == "different":
+                settle(result, evidence)
         if result.closeness and _has_own_quantised_checkpoint(plan):
             result.quantised_run = quantised_run(options, run_check)
     except (EngineError, OSError, MemoryError) as error:
@@ -84,10 +97,21 @@ def _has_own_quantised_checkpoint(plan: CheckPlan) -> bool:
     return is_other and plan.candidate.checkpoint.quantised and plan.reference.can(Capability.NOISE)
 
 
-def _known_causes(result: Result, plan: CheckPlan, evidence: Evidence) -> list[str]:
-    traces = (seen.pair.candidate for seen in evidence.observations)
-    longest = max((len(trace.prompt_ids) + len(trace.output_ids) for trace in traces), default=0)
-    return [*map(sentence, read_known("default").remarks(result, plan.family.checkpoint, longest))]
+def _refuse_blank_prompts(plan: CheckPlan) -> None:
+    """Size factors give an empty prompt its images, but only if the model takes any."""
+    options = plan.options
+    is_blank = options.size_factors is not None and not all(map(str.strip, options.prompts))
+    if is_blank and not any(job.request.files for job in plan.jobs):
+        raise InputError(BLANK_PROMPT)
+
+
+def _scene(plan: CheckPlan, evidence: Evidence) -> Scene:
+    numbers = {job.index: number for number, job in enumerate(evidence.jobs)}
+    traces = {numbers[seen.job.index]: seen.pair.candidate for seen in evidence.observations}
+    lengths = {number: len(trace.prompt_ids) + len(trace.output_ids) for number, trace in traces.items()}
+    is_changed = plan.options.candidate_model or plan.candidate.engine.preset.patched
+    videos = frozenset(number for number, job in enumerate(evidence.jobs) if job.request.videos)
+    return Scene(plan.family.checkpoint, lengths, not is_changed, videos)
 
 
 def _at_one_time(executor: Executor, plan: CheckPlan) -> Evidence:
@@ -98,12 +122,22 @@ def _at_one_time(executor: Executor, plan: CheckPlan) -> Evidence:
     return evidence
 
 
-def _investigate(retrier: Retrier) -> None:
-    """The verdict stands whatever happens here."""
+def _investigate(retrier: Retrier, must_locate: bool) -> None:
+    """Look into the findings that nothing accounts for, if there are any. The verdict stands regardless."""
+    result, findings = retrier.result, retrier.result.findings
+    result.stage = _earliest(new_findings(result)) or result.stage
+    if unexplained := [f for f in findings if f.stage == result.stage and not (f.known or f.known_cause)]:
+        result.findings = [*unexplained, *(f for f in findings if f.stage != result.stage)]
     try:
         add_own_output(retrier)
         retrier.name_conditions()
-        if retrier.plan.options.explain:
+        if retrier.plan.options.explain or must_locate:
             explain(retrier)
     except (EngineError, OSError, MemoryError) as error:
         retrier.result.notes.append(f"The difference could not be looked into further: {error}")
+    finally:
+        result.findings = findings
+
+
+def _earliest(findings: list[Finding]) -> Stage | None:
+    return next((stage for stage in STAGES if any(finding.stage == stage for finding in findings)), None)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from harness.compare.guards import RESPONSE
 from harness.compare.values import Errors, measure
 from harness.core.evidence import Evidence, Observation
+from harness.core.job import rounds
 from harness.core.result import Allowance, Finding, Remark, Result
 
 MARGIN = 2
@@ -57,6 +58,29 @@ def left_out(evidence: Evidence, seen: Observation, allowance: Allowance) -> Rem
     error = measure(without, seen.pair.candidate_rows, seen.job.request.num_logprobs)
     is_clear = _effect(evidence, seen).mean > MARGIN * allowance.mean
     return Remark("adapter_left_out") if is_clear and error.mean <= allowance.mean else None
+
+
+def got_an_adapter(evidence: Evidence, result: Result) -> list[Finding]:
+    """The findings of requests with no adapter, in a batch whose adapters fill all of vLLM's slots.
+
+    None, if the base model also differs where it has no such batch.
+    """
+    slots = result.candidate.arguments.get("max_loras", 1) if result.candidate else 1
+    crowded = {
+        job.index
+        for jobs in rounds(evidence.jobs)
+        for job in jobs
+        if job.schedule == "batch"
+        and isinstance(slots, int)
+        and len({other.request.adapter for other in jobs} - {None}) >= slots
+    }
+    found = [
+        (finding, evidence.jobs[finding.case])
+        for finding in result.findings
+        if finding.case is not None and finding.code == "logprobs"
+    ]
+    base = [(finding, job) for finding, job in found if job.request.adapter is None]
+    return [finding for finding, _ in base] if all(job.index in crowded for _, job in base) else []
 
 
 def only_base_differs(evidence: Evidence, result: Result) -> Remark | None:

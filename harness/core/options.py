@@ -55,6 +55,14 @@ _PAIRS: dict[str, Any] = {"metavar": "KEY=VALUE", "repeatable": True, "parse": p
 _CHECK_ONLY: dict[str, Any] = {"recordable": False}
 _GATE: dict[str, Any] = {"kind": float, **_CHECK_ONLY}
 GATES = ("max_kl", "min_top1", "max_perplexity_ratio")
+BLANK_PROMPT = (
+    "--prompt is empty, as an unset shell variable leaves it. Give a text, or an --image to go with it, or "
+    "leave it out to run the built-in suite."
+)
+
+
+def _is_blank(value: object) -> bool:
+    return isinstance(value, str) and not value.strip()
 
 
 @dataclass(frozen=True)
@@ -161,6 +169,7 @@ class Options:
     watch: bool = _option(
         False, "Check again whenever the checkpoint, the cases or the model's source change.", **_CHECK_ONLY
     )
+    known: str | Path | None = None
 
     def __post_init__(self) -> None:
         """Bring each value to one form, and refuse what is wrong whatever the model."""
@@ -177,7 +186,9 @@ class Options:
             check_number(count, int, "a frame count")
         for name, flag in FLAGS.items():
             value = getattr(self, name)
-            if not flag.repeatable and value == "":
+            if name != "prompts" and any(
+                map(_is_blank, value if isinstance(value, list | tuple) else [value])
+            ):
                 raise InputError(
                     f"--{flag.name} is empty, as an unset shell variable leaves it. Give a value."
                 )
@@ -191,6 +202,7 @@ class Options:
         if not all(isinstance(prompt, str) for prompt in self.prompts):
             raise InputError("A prompt is not text. Give conversations in a file, as `cases`.")
         settle(task=str(self.task).replace("_", "-"))
+        self._refuse_blank_prompts()
         if self.task not in TASKS:
             raise InputError(f"There is no task {self.task!r}. Choose one of {', '.join(TASKS)}.")
         if self.suite not in (None, "quick", "edge", "full"):
@@ -205,6 +217,13 @@ class Options:
                 raise InputError(
                     f"{name} cannot be an engine argument, as the check must know it. Use {remedy}."
                 )
+
+    def _refuse_blank_prompts(self) -> None:
+        """Beside a medium an empty prompt stands for the family's own. A score's document may be empty."""
+        if self.images or self.audio or self.videos or self.frame_counts or self.size_factors is not None:
+            return
+        if any(map(_is_blank, self.prompts[:1] if self.task == "score" else self.prompts)):
+            raise InputError(BLANK_PROMPT)
 
     @property
     def gates(self) -> dict[str, float]:
@@ -232,6 +251,7 @@ class Options:
     def files(self) -> list[Any]:
         """What may be the path of an input, which no output may replace."""
         named = [self.cases, self.rollouts, self.chat_template, self.reference, self.candidate]
+        named += [] if self.known == "default" else [self.known]
         return [*named, *self.images, *self.audio, *self.videos]
 
     def command(self) -> str:
@@ -245,7 +265,7 @@ class Options:
         words, defaults = [self.model], Options("")
         for name, flag in FLAGS.items():
             value = getattr(self, name)
-            if value == getattr(defaults, name) or name in ("explain", "keep_warm", "watch"):
+            if value == getattr(defaults, name) or name in ("explain", "keep_warm", "watch", "known"):
                 continue
             if flag.metavar is None:
                 words += [f"--{flag.name}"] if value else []

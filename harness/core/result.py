@@ -49,6 +49,10 @@ class Finding:
     """The kind of difference, such as `logprobs` or `pixel_values`."""
     excerpts: dict[str, tuple[str, str, str]] = field(default_factory=dict)
     """For prompts or texts, by each side's name: what comes before the difference, that, and what follows."""
+    known_cause: str | None = None
+    """Its name in docs/known-differences.md, if the evidence shows which of those it is."""
+    known: bool = False
+    """Whether `--known` lists it."""
     facts: dict[str, Any] = field(default_factory=dict, metadata=TRANSIENT, repr=False)
     """What `message` is made from."""
     remarks: list[Remark] = field(default_factory=list, metadata=TRANSIENT, repr=False)
@@ -312,18 +316,24 @@ class Result:
     """Small images, as base64 data URLs of PNG or JPEG."""
     test: str | None = None
     """The id of the pytest test that made it, in the file of a whole run."""
+    nothing_new: bool = False
+    """The sides differ only as `--known` lists, so the check passes although its verdict is `different`."""
+
+    @property
+    def passes(self) -> bool:
+        return self.verdict == "equivalent" or (self.verdict == "different" and self.nothing_new)
 
     @property
     def exit_code(self) -> int:
-        return {"equivalent": 0, "different": 1, "error": 3}[self.verdict]
+        return 0 if self.passes else 1 if self.verdict == "different" else 3
 
     def to_json(self) -> dict[str, Any]:
         """Strict JSON: a number that is not finite becomes null."""
         return {"format": FORMAT, **plain(self)}
 
     def __bool__(self) -> bool:
-        """So that `assert harness.check(...)` cannot pass on a difference."""
-        return self.verdict == "equivalent"
+        """So that `assert harness.check(...)` cannot pass on a difference that is not known."""
+        return self.passes
 
     def __repr__(self) -> str:
         return f"<Result {self.verdict}{f' at stage {self.stage}' if self.stage else ''}: {self.model}>"

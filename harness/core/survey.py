@@ -12,6 +12,24 @@ FORMAT = 1
 Status = Literal["agrees", "new", "known", "fixed", "left out"]
 
 
+LOGPROB_CODES = ("logprobs", "not_finite", "vector", "score", "label_score", "pooled_not_finite")
+"""The findings of the `model` stage that a mean error measures."""
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """All of a row's findings of one kind."""
+
+    stage: Stage | None
+    code: str
+    size: float | None = None
+    """That of the largest."""
+    digest: str | None = None
+    """Of what the findings that have no size show, such as two texts."""
+    cause: str | None = None
+    """The name of their known cause, if the evidence shows which it is."""
+
+
 @dataclass
 class Row:
     """The outcome for one model type, or for one variant of its config."""
@@ -39,6 +57,12 @@ class Row:
     remark: str | None = None
     """What the known file has to say about it."""
     seconds: float = 0.0
+    findings: list[Symptom] | None = None
+    """Every kind of difference, at every stage. None is for files that were saved without them."""
+
+    def implies(self, symptom: Symptom) -> bool:
+        """For a row with no `findings`: whether its `stage` stands for this one."""
+        return symptom.stage == self.stage and (self.stage != "model" or symptom.code in LOGPROB_CODES)
 
     @property
     def name(self) -> str:

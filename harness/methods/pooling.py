@@ -107,7 +107,7 @@ class Pooling(Method):
             return
         if ours.ran and "maximum context length" in (theirs.refusal or ""):
             yield Remark("not_truncated")
-        elif seen.job.request.document == "" and seen.pair.ran:
+        elif seen.job.request.document == "" and seen.pair.ran and _lacks_only_separators(ours, theirs):
             yield Remark("empty_document")
         elif given.get("truncation_side") and seen.pair.ran:
             yield Remark("truncation_side")
@@ -142,6 +142,13 @@ class Pooling(Method):
             result.figures.top1_agreement = float("nan")
         for stage in ("pixels", "sampling", "text"):
             result.stages[stage].detail = "a pooling model has none"
+
+
+def _lacks_only_separators(reference: Trace, candidate: Trace) -> bool:
+    """Whether the candidate's ids are the reference's, less the one or two that close a pair."""
+    counts = [(t.pooled and t.pooled.tokens) or len(t.prompt_ids) for t in (reference, candidate)]
+    is_start = reference.prompt_ids[: len(candidate.prompt_ids)] == candidate.prompt_ids
+    return is_start and counts[0] - counts[1] in (1, 2)
 
 
 def _counted(request: Request, trace: Trace, other: Trace) -> Trace:

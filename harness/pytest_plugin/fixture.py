@@ -11,18 +11,21 @@ from typing import Any
 
 import pytest
 
+from harness.checking.accept import read_listing
 from harness.checking.record import record
 from harness.checking.run import Interrupted, run_check
 from harness.core.errors import EngineError, InputError
 from harness.core.files import digest
 from harness.core.options import Options, overridden
-from harness.core.result import Result
+from harness.core.result import Remark, Result
 from harness.engines.registry import engine_named, find_engine
 from harness.engines.scratch import scratch_folder
 from harness.pytest_plugin.display import numbered_ids
 from harness.pytest_plugin.placement import plain_id
 from harness.report.saving import check_writable
+from harness.report.subject import outcome
 from harness.report.terminal import ReadableResult, headline
+from harness.report.wording import sentence
 
 
 class Parity:
@@ -31,21 +34,23 @@ class Parity:
         self._checks = 0
 
     def check(self, model: str | Path, **options: Any) -> Result:
-        """As `harness.check`, but raises unless the verdict is `equivalent`. `--parity-...` options win."""
+        """As `harness.check`, but raises unless the check passes. `--parity-...` options win."""
         __tracebackhide__ = True
         self._checks += 1
         try:
-            result = run_check(
-                self._with_baseline(Options(str(model), **overridden(options, self._command_line)))
-            )
+            asked = Options(str(model), **overridden(options, self._command_line))
+            if asked.rollouts and "known" not in options:  # --parity-known is for the run's other checks.
+                asked = replace(asked, known=None)
+            result = run_check(self._with_baseline(asked))
         except Interrupted as interrupted:
             self._keep(interrupted.result)
             raise
         except BaseException as error:
             self._keep(ReadableResult(str(model), errors=[f"{type(error).__name__}: {error}"]))
             raise
-        self._keep(result)
-        if result.verdict == "equivalent":
+        is_recorded = self._item.config.getoption("parity_record") and not asked.rollouts
+        self._keep(result, _baseline_note(result) if is_recorded else None)
+        if result:
             return result
         raise (AssertionError if result.verdict == "different" else EngineError)(str(result))
 
@@ -82,7 +87,9 @@ class Parity:
         self._checks += 1
         self._keep(result)
 
-    def _keep(self, result: Result) -> None:
+    def _keep(self, result: Result, caveat: str | None = None) -> None:
+        """`caveat` goes into its notes, and into the run's summary."""
+        result.notes[:0] = [caveat] if caveat else []
         config, suffix = self._item.config, "" if self._checks == 1 else f"_{self._checks}"
         in_full = config.getoption("parity_json") or config.getoption("parity_html")
         entry: dict[str, Any] = {
@@ -90,7 +97,12 @@ class Parity:
             "headline": headline(result),
             "text": str(result),
         }
-        entry |= {"verdict": result.verdict, "stage": result.stage}
+        entry |= {
+            "verdict": result.verdict,
+            "stage": result.stage,
+            "outcome": outcome(result),
+            "caveat": caveat,
+        }
         self._results.append(json.dumps({**entry, "result": result.to_json() if in_full else None}))
         figures: dict[str, Any] = {"model": result.model, "verdict": result.verdict, "stage": result.stage}
         if result.figures and result.allowance:
@@ -102,6 +114,13 @@ class Parity:
         self._item.user_properties += [
             (f"parity_{name}{suffix}", value) for name, value in figures.items() if value is not None
         ]
+
+
+def _baseline_note(result: Result) -> str | None:
+    if not result.candidate:
+        return None
+    other = "vLLM" if result.candidate.engine == "transformers" else "Transformers"
+    return sentence(Remark("new_baseline", {"recorded": result.candidate.label, "other": other}))
 
 
 def is_baseline_folder(reference: Any) -> bool:
@@ -121,10 +140,11 @@ def _refuse_watch(options: Options) -> None:
 
 def validate(options: Mapping[str, Any], files: Mapping[str, str | None]) -> None:
     """Find bad `--parity-...` options before any test runs."""
-    _refuse_watch(Options("", **options))
+    _refuse_watch(asked := Options("", **options))
+    read_listing(asked.known)
     for side in ("reference", "candidate"):
         if side in options and not (side == "reference" and is_baseline_folder(options[side])):
             find_engine(options[side], scratch_folder())
     for name, path in files.items():
         if path:
-            check_writable(Path(path), f"--parity-{name}")
+            check_writable(Path(path), f"--parity-{name}", spared=asked.files)

@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 WORST_FIRST = ("error", "different", "equivalent")
+PASSES = ("nothing new", "equivalent")
 JOB_SUMMARY_CHARACTERS = 200_000
 NOTHING_CHECKED = (
     "--parity-strict checked nothing, so the run fails. It checks what harness.VllmRunner generates "
@@ -48,6 +49,7 @@ class Summary:
         self._entries.sort(key=lambda entry: entry["test"])
         self._unchecked.sort(key=lambda entry: entry["test"])
         self._lines += [f"Not checked: {entry['what']} ({entry['test']})" for entry in self._unchecked]
+        self._lines += dict.fromkeys(filter(None, (entry["caveat"] for entry in self._entries)))
         if self._is_strict and not self._strict_checks:
             self._lines.append(NOTHING_CHECKED)
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
@@ -73,8 +75,10 @@ class Summary:
             terminalreporter.line(printable(line))
 
     def _counts(self) -> str:
-        verdicts = [entry["verdict"] for entry in self._entries]
-        return ", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in reversed(WORST_FIRST))
+        outcomes = [entry["outcome"] for entry in self._entries]
+        counts = [f"{outcomes.count(verdict)} {verdict}" for verdict in reversed(WORST_FIRST)]
+        known = outcomes.count("nothing new")
+        return ", ".join(counts + [f"{known} with only known differences"] * bool(known))
 
     def _write_files(self, passed: bool) -> None:
         if not any(self._files.values()):
@@ -96,6 +100,8 @@ class Summary:
                 for case in result["cases"]
             ]
             run = {"format": FORMAT, "verdict": verdict, "stage": stage, "cases": cases, "results": results}
+            outcomes = {entry["outcome"] for entry in self._entries} - {"equivalent"}
+            run["nothing_new"] = passed and outcomes == {"nothing new"}
             run |= {"unchecked": self._unchecked} if self._is_strict else {}
             write_atomic(Path(path), json.dumps(run).encode())
             self._lines.append(f"JSON: {path}")
@@ -106,7 +112,9 @@ class Summary:
     def _write_job_summary(self, path: Path) -> None:
         from harness.report.markdown import fenced
 
-        entries = sorted(self._entries, key=lambda entry: WORST_FIRST.index(entry["verdict"]))
+        entries = sorted(
+            self._entries, key=lambda e: (e["outcome"] in PASSES, WORST_FIRST.index(e["verdict"]))
+        )
         body = "\n\n".join(f"{entry['test']}\n{entry['text']}" for entry in entries)[:JOB_SUMMARY_CHARACTERS]
         body += "".join(f"\n\n{line}" for line in self._lines[:100] if line.startswith("Not checked"))
         with path.open("a", encoding="utf-8") as file:

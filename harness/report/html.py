@@ -17,7 +17,7 @@ import jinja2
 from markupsafe import Markup
 
 from harness.core.result import Result
-from harness.report import closeness, lead, pooling, view, wording
+from harness.report import closeness, lead, pooling, subject, view, wording
 
 STYLES = ("base.css", "summary.css", "cases.css")
 SCRIPTS = ("dom.js", "links.js", "charts.js", "tokens.js", "grid.js", "cases.js", "pooling.js", "main.js")
@@ -25,7 +25,7 @@ SCRIPTS = ("dom.js", "links.js", "charts.js", "tokens.js", "grid.js", "cases.js"
 
 def render_html(results: Sequence[Result]) -> str:
     ordered = sorted(results, key=view.result_severity)
-    return render_page("report", ordered, counts=Counter(result.verdict for result in ordered))
+    return render_page("report", ordered, counts=Counter(map(subject.outcome, ordered)))
 
 
 def render_page(name: str, results: Sequence[Result], **context: Any) -> str:
@@ -42,6 +42,7 @@ def render_page(name: str, results: Sequence[Result], **context: Any) -> str:
         closeness=closeness,
         wording=wording,
         lead=lead,
+        headlines=subject,
         pooling=pooling,
         results=results,
         data=view.script_data(results),

@@ -4,6 +4,17 @@ KNOWN_SENTENCES = {
     "only_base": "The adapters agree, and only requests with no adapter differ. On a CPU, vLLM 0.32.0 gives "
     "those the adapter in its last slot. If that is the cause, a max_loras above the number of adapters "
     "avoids it.",
+    "last_slot": "This request has no adapter, and shares a batch with adapters that fill all of vLLM's "
+    "LoRA slots.",
     "known": "This model has a known difference, which may be all or part of what was found: {title}. See "
     "{name} in docs/known-differences.md.",
+    "recognised": "A known difference: {title}. See {name} in docs/known-differences.md. --known default "
+    "accepts it, and fails on any other.",
+    "not_listed": "--known does not list {count} of the {total} findings, or lists them with another size or "
+    "place. Once you understand them, save this check with --json and give that file as --known.",
+    "known_but_unearned": "Every difference is known, but the rest of the check earns no pass: {why}",
+    "model_unjudged": "The model stage has no verdict. Use --dtype float32, or state a --tolerance.",
+    "new_baseline": "This run recorded a baseline of {recorded} and checked it against itself. It was not "
+    "compared with {other}, so the baseline keeps any fault that it has now. To compare, run the tests "
+    "without --parity-record.",
 }

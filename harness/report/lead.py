@@ -5,16 +5,37 @@ from __future__ import annotations
 import math
 
 from harness.compare.pairing import common_length
-from harness.core.result import IN_PROMPT, CaseResult, Finding, Result
+from harness.core.result import IN_PROMPT, STAGES, CaseResult, Finding, Result, Stage
+from harness.report.subject import TOKENIZER_CODES
 
 BEFORE, SHOWN = 24, 64
 """Characters of an output: before the two sides part, and in all."""
 
 
-def leading_findings(result: Result) -> list[Finding]:
-    """Those of the earliest stage that differs, worst first."""
-    findings = [finding for finding in result.findings if finding.stage == result.stage]
-    return sorted(findings, key=lambda finding: (finding.code == IN_PROMPT, -_size(finding)))
+def leading_findings(result: Result, stage: Stage | None = None) -> list[Finding]:
+    """Those of a stage, by default the result's. The worst come first, but those that are known come last."""
+    findings = [finding for finding in result.findings if finding.stage == (stage or result.stage)]
+    return sorted(
+        findings,
+        key=lambda f: (f.known, bool(f.known_cause), f.code in (IN_PROMPT, *TOKENIZER_CODES), -_size(f)),
+    )
+
+
+def shown_findings(result: Result, stage: Stage, count: int) -> list[Finding]:
+    """For a summary: up to `count` of a stage's findings, and the worst of those that are known.
+
+    A stage inherits a difference from those before it, and its findings would then only distract.
+    """
+    earlier = [f for f in result.findings if f.stage in STAGES[: STAGES.index(stage)]]
+    if stage != result.stage and not all(
+        f.known or f.known_cause or f.code in TOKENIZER_CODES for f in earlier
+    ):
+        return []
+    found = [
+        f for f in leading_findings(result, stage) if f.code != "not_others_best" or stage == result.stage
+    ]
+    known = [finding for finding in found if finding.known or finding.known_cause]
+    return [*[f for f in found if not (f.known or f.known_cause)][:count], *known[:1]]
 
 
 def _size(finding: Finding) -> float:

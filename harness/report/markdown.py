@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 
 from harness.core.result import Explanation, Result
+from harness.report.subject import is_about_tokenizer
 from harness.report.terminal import one_line, printable, render
 from harness.report.wording import UNCONFIRMED
 
@@ -24,5 +25,7 @@ def bug_report(result: Result, explanation: Explanation) -> str:
     ]
     body = [found, *map(one_line, [explanation.summary, *(f"- {e}" for e in explanation.evidence), *setups])]
     title = f"### The engines differ at the `{result.stage}` stage"
+    if is_about_tokenizer(result):
+        title = f"### Both engines depart from the checkpoint's tokenizer.json at the `{result.stage}` stage"
     how = UNCONFIRMED if explanation.reproduced is False else "To reproduce:"
     return "\n\n".join([title, fenced("\n".join(body)), how, fenced(explanation.reproduce, "sh")])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from harness.core.result import Result
+from harness.report.subject import at_stage, outcome
 from harness.report.wording import place
 
 
@@ -21,4 +22,5 @@ def movement(earlier: Sequence[Result], result: Result) -> str:
 def _verdict(result: Result) -> str:
     if result.verdict != "different":
         return result.verdict.upper()
-    return f"DIFFERENT at stage {result.stage}" + (f", {place(result.location)}" if result.location else "")
+    where = f", {place(result.location)}" if result.location else ""
+    return f"{outcome(result).upper()} {at_stage(result)}{where}"

@@ -16,7 +16,7 @@ _READER = TypeAdapter(Result)
 
 
 def load_results(path: str | Path) -> list[Result]:
-    data = _read(Path(path))
+    data = read_json(Path(path))
     if not isinstance(data, dict) or "results" not in data:
         return [read_result(data, path)]
     _check_format(data, path)
@@ -25,11 +25,11 @@ def load_results(path: str | Path) -> list[Result]:
     return [read_result(item, path, ("results", index)) for index, item in enumerate(data["results"])]
 
 
-def _read(path: Path) -> Any:
+def read_json(path: Path, remedy: str = REMEDY) -> Any:
     try:
         raw = path.read_bytes()
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path. {REMEDY}") from None
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path. {remedy}") from None
     try:
         # Given bytes, `json` detects UTF-16, UTF-32 and byte order marks.
         return json.loads(raw)
@@ -45,7 +45,7 @@ def _read(path: Path) -> Any:
         cause = "is not JSON in UTF-8 or UTF-16, or is cut short"
     except (RecursionError, ValueError):
         cause = "is not a result: it is nested too deeply or holds an oversized number"
-    raise InputError(f"{path} {cause}. {REMEDY}")
+    raise InputError(f"{path} {cause}. {remedy}")
 
 
 def _check_format(data: dict[str, Any], path: str | Path) -> None:

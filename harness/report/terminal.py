@@ -16,8 +16,9 @@ from harness.core.result import (
     Stage,
 )
 from harness.report.closeness import closeness_rows, gate_words, quantised_run_words
-from harness.report.lead import leading_findings, outputs
+from harness.report.lead import outputs, shown_findings
 from harness.report.pooling import model_lines
+from harness.report.subject import at_stage, outcome, sides
 from harness.report.wording import ONLY_DECODING, UNCONFIRMED, aligned, place, same_ids_only, side_names
 
 FINDINGS_SHOWN = 3
@@ -72,22 +73,21 @@ def render(result: Result) -> str:
     lines = [line.replace("\n", "\n    ") for line in lines]
     if result.explanation:
         lines += _explanation(result.explanation)
-    elif result.verdict == "different" and result.command and not (result.rollouts or result.gates):
+    elif result.exit_code == 1 and result.command and not (result.rollouts or result.gates):
         lines.append(f"Next: {result.command} --explain")
     return printable("\n".join(lines))
 
 
 def headline(result: Result) -> str:
-    title = result.verdict.upper()
+    title = outcome(result).upper()
     if result.verdict == "different":
-        title += f" at stage {result.stage}" + (f", {place(result.location)}" if result.location else "")
+        title += f" {at_stage(result)}" + (f", {place(result.location)}" if result.location else "")
     elif result.verdict == "equivalent" and not result.stages["model"].checked:
         title += f" in {' and '.join(stage for stage in STAGES if result.stages[stage].checked)} only"
     title += gate_words(result)
     if refused := sum(case.outcome == "refused" for case in result.cases):
         title += f" ({refused} of {len(result.cases)} cases refused by both sides)"
-    sides = " against ".join(setup.label for setup in (result.candidate, result.reference) if setup)
-    return one_line(f"{title}: {', '.join(filter(None, [result.model, sides, result.dtype]))}")
+    return one_line(f"{title}: {', '.join(filter(None, [result.model, sides(result), result.dtype]))}")
 
 
 def how_it_ran(setup: Setup) -> str:
@@ -144,17 +144,16 @@ def _stage(result: Result, stage: Stage) -> Iterator[str]:
         ).rstrip()
     if stage == "model":
         yield from (f"{INDENT}{name} {value} ({basis})" for name, value, basis in closeness_rows(result))
-    if stage == result.stage:  # Later stages inherit the difference, so their findings would only distract.
-        shown = leading_findings(result)[: 1 if stage == "model" and not result.gates else FINDINGS_SHOWN]
-        for rank, finding in enumerate(shown):
-            said = {cause for earlier in shown[:rank] for cause in earlier.causes}
-            is_worst = rank == 0 and finding.size and finding.code != "gate"
-            yield from _finding(result, finding, "worst: " if is_worst else "", said)
-            if rank == 0 and finding.case is not None:
-                written = outputs(result.cases[finding.case], side_names(result))
-                yield from (
-                    INDENT + line for line in aligned({k: repr("".join(v)) for k, v in written.items()})
-                )
+    shown = shown_findings(result, stage, 1 if stage == "model" and not result.gates else FINDINGS_SHOWN)
+    for rank, finding in enumerate(shown):
+        said = {cause for earlier in shown[:rank] for cause in earlier.causes}
+        is_worst = rank == 0 and finding.size and finding.code != "gate"
+        yield from _finding(
+            result, finding, "known: " if finding.known else "worst: " if is_worst else "", said
+        )
+        if rank == 0 and stage == result.stage and finding.case is not None:
+            written = outputs(result.cases[finding.case], side_names(result))
+            yield from (INDENT + line for line in aligned({k: repr("".join(v)) for k, v in written.items()}))
 
 
 def _rollouts(figures: RolloutFigures) -> Iterator[str]:

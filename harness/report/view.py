@@ -79,12 +79,12 @@ def _severity(verdict: Verdict, stage: Stage | None, error: float) -> tuple[int,
     return VERDICTS.index(verdict), -error, _stage_rank(stage)
 
 
-def result_severity(result: Result) -> tuple[int, float, int]:
+def result_severity(result: Result) -> tuple[bool, int, float, int]:
     """Sorts the worst first. Errors count in allowances, since tests differ in dtype."""
     error = max(map(worst_error, result.cases), default=-1.0)
     if error > 0 and result.allowance and 0 < result.allowance.worst < math.inf:
         error /= result.allowance.worst
-    return _severity(result.verdict, result.stage, error)
+    return result.passes, *_severity(result.verdict, result.stage, error)
 
 
 def _leading_case(result: Result) -> int | None:
@@ -98,6 +98,7 @@ def ordered_findings(result: Result) -> list[Finding]:
     return sorted(
         result.findings,
         key=lambda item: (
+            item.known,
             _stage_rank(item.stage),
             item.case is not None,
             item.case != first,

@@ -75,7 +75,9 @@ def _check(listed: Row, options: Mapping[str, Any]) -> Surveyed:
             return _failed(listed, "Its tiny checkpoint could not be written", error)
         try:
             task = {"task": variant} if listed.kind == "pooling" else {}
-            result = run_check(Options(folder, **{**CASES[listed.kind], **task, **DEFAULTS, **options}))
+            # The survey sets its rows against what is known by itself.
+            asked = {**CASES[listed.kind], **task, **DEFAULTS, **options, "known": None}
+            result = run_check(Options(folder, **asked))
         except (InputError, EngineError) as error:
             return _failed(listed, "It could not be checked", error)
         finally:

@@ -38,6 +38,7 @@ PASSED_ON = (
     "explain",
     "no_cache",
     "timeout",
+    "known",
 )
 """The options that say how to check, and not what."""
 ANOTHER_MODEL = (

@@ -51,7 +51,10 @@ class Adapters:
                 self._engine.remove_lora(loaded.lora_int_id)
 
     def batches(self, items: list[Item]) -> list[list[Item]]:
-        """Those that can run together, with the first request in the first."""
-        alone = [item for item in items if self._scores_alone and (item[2] or item[1].scores_prompt)]
+        """Those that can run together, with the first request in the first.
+
+        Only the check's own scoring is kept apart. A caller who asks for prompt logprobs gets their batch.
+        """
+        alone = [item for item in items if self._scores_alone and (item[2] or not item[1].generates)]
         together = [item for item in items if item not in alone]
         return sorted(filter(None, [together, *([item] for item in alone)]), key=lambda batch: batch[0][0])

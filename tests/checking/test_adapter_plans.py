@@ -43,7 +43,7 @@ def plan(tmp_path):
 def test_vllm_is_sized_from_the_largest_rank_of_any_module(plan, base, adapter):
     side = plan(base, adapters=[adapter("a"), adapter("b", rank_pattern={"v_proj": 48})]).candidate
     sized = side.engine.load_arguments(side, Capacity())["sizing"]["arguments"]
-    assert (sized["enable_lora"], sized["max_lora_rank"], sized["max_loras"]) == (True, 64, 3)
+    assert (sized["enable_lora"], sized["max_lora_rank"], sized.get("max_loras")) == (True, 64, None)
 
 
 def test_adapters_in_folders_of_one_name_get_cases_of_their_own(plan, base, adapter):

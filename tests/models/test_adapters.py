@@ -17,6 +17,8 @@ from harness.core.options import Options
 pytestmark = pytest.mark.engine
 extended = pytest.mark.extended
 FEW = {"prompts": ["Why is the sky blue?", "Name three rivers."], "max_tokens": 16}
+SPARE_SLOT = {**FEW, "engine_args": {"max_loras": 4}}
+"""Three adapters can then share a batch, and leave the last slot empty."""
 KINDS = {
     "rslora": {"use_rslora": True},
     "patterns": {"rank_pattern": {"v_proj": 20}, "alpha_pattern": {"down_proj": 40}},
@@ -32,7 +34,7 @@ def adapters(llama, tmp_path_factory):
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=extended)])
 def test_several_adapters_agree_in_one_batch_and_on_warm_caches(llama, adapters, dtype):
-    result = harness.check(llama, adapters=adapters, dtype=dtype, **FEW)
+    result = harness.check(llama, adapters=adapters, dtype=dtype, **SPARE_SLOT)
     assert result, str(result)
     names = [case.name for case in result.cases]
     assert {"warm cache, base model", "prompt 2, adapter ends", "warm cache, adapter rslora"} <= set(names)
@@ -40,7 +42,7 @@ def test_several_adapters_agree_in_one_batch_and_on_warm_caches(llama, adapters,
 
 def test_an_adapter_that_changes_nothing_gives_no_verdict(llama, adapters, tmp_path):
     untrained = write_adapter(llama, tmp_path / "untrained", size=0)
-    result = harness.check(llama, adapters=[*adapters[:2], untrained], **FEW)
+    result = harness.check(llama, adapters=[*adapters[:2], untrained], **SPARE_SLOT)
     assert result.verdict == "error", str(result)
     assert f"The adapter {untrained} changes too little" in result.errors[0]
 
@@ -48,7 +50,7 @@ def test_an_adapter_that_changes_nothing_gives_no_verdict(llama, adapters, tmp_p
 def test_what_vllm_refuses_is_a_finding(llama, adapters, tmp_path):
     dora = write_adapter(llama, tmp_path / "dora", use_dora=True)
     saved = write_adapter(llama, tmp_path / "saved", modules_to_save=["lm_head"])
-    result = harness.check(llama, adapters=[dora, adapters[1], saved], explain=True, **FEW)
+    result = harness.check(llama, adapters=[dora, adapters[1], saved], explain=True, **SPARE_SLOT)
     assert (result.verdict, result.stage, result.location) == ("different", "model", None), str(result)
     assert {finding.code for finding in result.findings} == {"adapter_refused"}
     for word in ("DoRA", "modules_to_save"):
@@ -65,12 +67,12 @@ def test_each_fault_is_caught_and_placed(fault, models):
 
 
 @extended
-def test_the_edge_suite_agrees_and_finds_that_the_base_model_gets_the_last_slots_adapter(adapters):
-    result = harness.check(adapters[0], suite="edge")
+def test_the_edge_suite_differs_only_by_the_last_slot_and_agrees_with_a_spare_one(adapters):
+    result = harness.check(adapters[0], suite="edge", known="default")
     assert result, str(result)
-    full = harness.check(adapters[0], suite="edge", engine_args={"max_loras": 1})
-    assert full.stage == "model"
-    assert "only requests with no adapter differ" in str(full.notes)
+    assert {finding.known_cause for finding in result.findings} == {"lora-last-slot"}
+    spare = harness.check(adapters[0], suite="edge", engine_args={"max_loras": 2})
+    assert spare.verdict == "equivalent", str(spare)
 
 
 @extended
@@ -102,7 +104,7 @@ def test_trained_embeddings_that_vllm_leaves_out_are_found_and_touch_no_other_ad
 
     path = Path(write_adapter(llama, tmp_path / "copy", **KINDS["ends"]), "adapter_model.safetensors")
     save_file({k: 1.1 * v if "base_layer" in k else v.clone() for k, v in load_file(path).items()}, path)
-    result = harness.check(llama, adapters=[path.parent, *adapters[:2]], **FEW)
+    result = harness.check(llama, adapters=[path.parent, *adapters[:2]], **SPARE_SLOT)
     assert {case.name.split()[-1] for case in result.cases if case.verdict == "different"} == {"copy"}
     assert "holds a copy of the embeddings" in str(result.notes)
 

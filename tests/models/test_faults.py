@@ -76,8 +76,9 @@ def test_a_healthy_model_passes_the_edge_suite_and_has_no_location(llama, dtype)
 
 @pytest.mark.extended
 def test_a_healthy_vision_model_passes_the_edge_suite(find_model):
-    result = harness.check(find_model("tiny qwen2-vl"), suite="edge")
+    result = harness.check(find_model("tiny qwen2-vl"), suite="edge", known="default")
     assert result, result
+    assert {finding.known_cause for finding in result.findings} == {"video-text-positions"}
     assert {"size 1x1", "size 3x11", "text between images"} <= {case.name for case in result.cases}
 
 

@@ -41,7 +41,7 @@ def test_a_fault_is_caught_and_placed(models, fault):
     ("model", "options"),
     [
         ("E5", {}),
-        ("reranker", {"suite": "edge"}),
+        ("reranker", {"suite": "edge", "known": "default"}),
         ("MiniLM", {"suite": "edge"}),
         ("MiniLM", {"dtype": "float16", "task": "score"}),
         (EMBEDDER, {"task": "token-embed"}),
@@ -99,6 +99,13 @@ def test_an_empty_document_is_a_difference_for_a_cross_encoder(find_model):
     result = harness.check(find_model("reranker"), task="score", prompts=["a query", "", "a document"])
     assert [case.stage for case in result.cases] == ["prompt", None]
     assert "document is empty" in result.findings[0].causes[0]
+
+
+def test_the_edge_suite_has_the_empty_document_and_names_its_cause(find_model):
+    options = {"suite": "edge", "only": ["empty", "spaces", "capitals", "ferry: answer"]}
+    result = harness.check(model := find_model("tiny bert, task score"), **options)
+    assert (result.exit_code, [f.known_cause for f in result.findings]) == (1, ["empty-document"]), result
+    assert harness.check(model, known="default", **options).nothing_new
 
 
 @extended

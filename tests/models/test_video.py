@@ -103,6 +103,9 @@ def test_a_long_narrow_video_differs_only_by_the_cause_that_is_named(find_model)
     result = harness.check(model := find_model(QWEN2), **options)
     assert result.stage == "model"
     assert "more steps in time than patches across" in causes(result)
+    assert not harness.check(model, known="default", **options)  # Any other fault would look the same.
+    beside = harness.check(model, known="default", suite="edge", only=["video", "video, 8 frames x0.1"])
+    assert beside.nothing_new, beside
     with harness.VllmRunner(model, dtype="float32", enforce_eager=True) as engine:
         engine.apply_model(number_text_as_transformers_does)
         assert harness.check(model, candidate=engine, **options)

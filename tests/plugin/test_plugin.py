@@ -154,7 +154,9 @@ def test_baselines(pytester, llama, broken):
     missing = pytester.runpytest_subprocess("--parity-reference=baselines")
     missing.assert_outcomes(failed=1)
     assert "--parity-record=baselines" in missing.stdout.str()
-    pytester.runpytest_subprocess("--parity-record=baselines").assert_outcomes(passed=1)
+    recorded = pytester.runpytest_subprocess("--parity-record=baselines")
+    recorded.assert_outcomes(passed=1)
+    recorded.stdout.fnmatch_lines(["*recorded a baseline of transformers*not compared with vLLM*"])
     changed = broken(llama, edits.scale_weight("model.norm.weight", 1.01))
     result = pytester.runpytest_subprocess(
         "--parity-reference=baselines", f"--parity-candidate-model={changed}"

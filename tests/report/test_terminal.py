@@ -95,10 +95,10 @@ def test_a_command_that_was_not_seen_to_reproduce_says_so():
 def test_the_printed_command_gives_a_shell_the_very_prompts():
     prompts = ["a\tb", "zero\u200bwidth\u202e", "it's \\t $HOME `x`\n", "-h", "", "é\u00a0\ufe0f"]
     result = explained()
-    result.explanation.reproduce = Options("m", prompts=prompts).command()
+    result.explanation.reproduce = Options("m", prompts=prompts, size_factors=[1]).command()
     [line] = (line for line in render(result).splitlines() if line.startswith("Reproduce: "))
     script = line.replace("Reproduce: vllm-parity check m", r"printf '%s\0'")
-    assert subprocess.check_output(["bash", "-c", script]).decode().split("\0")[1::2] == prompts
+    assert subprocess.check_output(["bash", "-c", script]).decode().split("\0")[1::2] == [*prompts, "1"]
 
 
 def test_retyping_keeps_what_a_command_can_say_and_loses_the_rest():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.checking.known import Cause, Known, read_known
+from harness.checking.known import Cause, Known, Scene, read_known
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
 from harness.core.result import Location, Result, Setup
@@ -124,7 +124,7 @@ def test_a_real_model_is_told_of_a_cause_only_if_it_fits(tmp_path, config, locat
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "a", **config}))
     result = Result("a", "different", "model", location)
     result.candidate, result.reference = Setup("vllm", version, device="cpu"), Setup("transformers", "5.19.0")
-    assert bool([*KNOWN.remarks(result, Checkpoint("a", tmp_path), 50)]) is is_named
+    assert bool([*KNOWN.remarks(result, Scene(Checkpoint("a", tmp_path), {0: 50}))]) is is_named
 
 
 @pytest.mark.parametrize(
@@ -138,10 +138,10 @@ def test_nor_of_one_that_its_cases_could_not_show(tmp_path, longest, kind, is_na
         Setup("vllm", "0.32.0", device="cpu"),
         Setup("transformers", "5.19.0"),
     )
-    assert bool([*known.remarks(result, Checkpoint("a", tmp_path), longest)]) is is_named
+    assert bool([*known.remarks(result, Scene(Checkpoint("a", tmp_path), {0: longest}))]) is is_named
 
 
 def test_each_shipped_entry_has_a_cause_that_the_manual_explains():
     known, page = read_known("default"), Path(__file__).parents[2] / "docs" / "known-differences.md"
-    assert {row.cause for row in known.architectures} == set(known.causes) != set()
+    assert {row.cause for row in known.architectures} == set(known.causes) - set(known.recognised()) != set()
     assert [name for name in known.causes if f"### {name}\n" not in page.read_text()] == []
