@@ -135,7 +135,8 @@ def _is_repeated(finding: Finding, result: Result, old: Result) -> bool:
 
 
 def _case_of(finding: Finding, result: Result) -> CaseResult | None:
-    return result.cases[finding.case] if finding.case in range(len(result.cases)) else None
+    number = finding.case
+    return result.cases[number] if number is not None and 0 <= number < len(result.cases) else None
 
 
 def _name(case: CaseResult | None) -> tuple[str, str] | None:
