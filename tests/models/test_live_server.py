@@ -201,9 +201,7 @@ def test_a_server_pools(find_model, broken, tmp_path, monkeypatch, saved_as, tas
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     with serving(model, tmp_path / "server.log", "--dtype", "float32", "--max-model-len", length) as (url, _):
         for task in tasks.split():
-            result = harness.check(
-                model, candidate=url, dtype="float32", task=task, suite="edge", known="default"
-            )
+            result = harness.check(model, candidate=url, dtype="float32", task=task, suite="edge")
             assert result, str(result)
         other = broken(model, edits.scale_weight("layer.1.output.dense.weight", 1.01))
         assert harness.check(other, candidate=url, dtype="float32").stage == "model"

@@ -101,9 +101,10 @@ def test_an_empty_document_is_a_difference_for_a_cross_encoder(find_model):
     assert "document is empty" in result.findings[0].causes[0]
 
 
+@extended
 def test_the_edge_suite_has_the_empty_document_and_names_its_cause(find_model):
     options = {"suite": "edge", "only": ["empty", "spaces", "capitals", "ferry: answer"]}
-    result = harness.check(model := find_model("tiny bert, task score"), **options)
+    result = harness.check(model := find_model("reranker"), **options)
     assert (result.exit_code, [f.known_cause for f in result.findings]) == (1, ["empty-document"]), result
     assert harness.check(model, known="default", **options).nothing_new
 
