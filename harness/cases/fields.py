@@ -24,6 +24,7 @@ from harness.cases.values import (
     plain_name,
 )
 from harness.core.errors import InputError
+from harness.core.secrets import without_credentials
 
 CONTENT_FIELDS = frozenset({"prompt", "images", "messages", "audio", "videos", "turns", "prompt_token_ids"})
 
@@ -118,7 +119,10 @@ def parse_rows(data: Any, raw_prompts: bool = False) -> list[Row]:
     _refuse_rollouts(data)
     route = str(data.pop("url", "")) if is_request or str(data.get("url")).startswith("/v1/") else ""
     if route and not route.rstrip("/").endswith("/completions"):
-        raise InputError(f"The route {route!r} is not compared. Keep only chat and completion requests.")
+        raise InputError(
+            f"The route {without_credentials(route)!r} is not compared. Keep only chat and completion "
+            "requests."
+        )
     fields, keys = _gather(data)
     is_completion = bool(route or is_request) and "/chat/" not in route and "messages" not in fields
     prompts: list[dict[str, Any]] = [{}]

@@ -16,6 +16,7 @@ from charset_normalizer import from_bytes
 
 from harness.cases.fields import CONTENT_FIELDS, field_of
 from harness.core.errors import InputError
+from harness.core.secrets import without_credentials
 
 MAX_BYTES = 2**30
 MAX_DEPTH = 64
@@ -81,7 +82,8 @@ def _read_text(path: Path, tell: Callable[[str], None]) -> str:
                 data += piece
                 too_large = len(data) > MAX_BYTES
     except OSError as error:
-        raise InputError(f"Case file {path} cannot be read: {error.strerror}. Check its path.") from None
+        shown = without_credentials(path)
+        raise InputError(f"Case file {shown} cannot be read: {error.strerror}. Check its path.") from None
     if too_large:
         raise InputError(f"{path} is over the limit of 1 GB. Split it, or give its images as paths.")
     readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
@@ -255,7 +257,7 @@ def _table_records(text: str, found: _Header, tell: Callable[[str], None]) -> li
             elif cell and not (column == 0 and cell.isdigit()):  # pandas gives its index no name.
                 raise BadLine(
                     line,
-                    f"Column {column + 1} ({cell[:40]!r}) has no name in the header. "
+                    f"Column {column + 1} ({without_credentials(cell)[:40]!r}) has no name in the header. "
                     f"Name it, or put quotes around text that holds {separator!r}.",
                 )
         records.append((line, row))

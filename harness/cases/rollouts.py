@@ -17,6 +17,7 @@ from harness.cases.settings import DRAWING, Sampling, settled
 from harness.cases.values import Reference, as_list, describe, from_cell, is_blank, names_media, plain_name
 from harness.core.case import Picture
 from harness.core.errors import InputError
+from harness.core.secrets import without_credentials
 
 _NAMES = {
     "prompt_token_ids": ("prompt_token_ids", "prompt_ids", "prompts"),
@@ -145,7 +146,8 @@ def read_rollouts(path: Path, defaults: dict[str, Any], tell: Callable[[str], No
 def _records(path: Path, tell: Callable[[str], None]) -> Iterator[Record]:
     """A large file of JSON Lines is streamed. Any other is read whole, in any form that a case file has."""
     if not path.is_file():
-        raise InputError(f"{path} is not a file. Rollouts are read twice, so a pipe will not do either.")
+        shown = without_credentials(path)
+        raise InputError(f"{shown} is not a file. Rollouts are read twice, so a pipe will not do either.")
     if path.suffix.lower() not in (".jsonl", ".ndjson") or path.stat().st_size < 2**20:
         yield from read_records(path, tell)
         return

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, ValidationError
 
 from harness.core.errors import InputError
+from harness.core.secrets import hide, without_credentials
 
 TO_IGNORE = "To have it ignored, start its name with _."
 
@@ -46,7 +47,9 @@ def from_cell(value: Any) -> Any:
                 return json.loads(json.dumps(parse(value)))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
-    raise InputError(f'{value[:40]!r} is not a valid list or object. Write it as JSON, such as ["a", "b"].')
+    raise InputError(
+        f'{hide(value)[:40]!r} is not a valid list or object. Write it as JSON, such as ["a", "b"].'
+    )
 
 
 def names_media(value: Any) -> bool:
@@ -68,7 +71,8 @@ def describe(error: ValidationError, keys: dict[str, str]) -> str:
     if first["type"] == "missing":
         return f"{place} is missing. Add it."
     expected = "Input should be an object" if first["type"] == "model_type" else first["msg"]
-    return f"{place} is {repr(first['input'])[:60]}. {expected}."
+    given = without_credentials(first["input"]) if isinstance(first["input"], str) else hide(first["input"])
+    return f"{place} is {repr(given)[:60]}. {expected}."
 
 
 def _as_number(value: Any) -> Any:

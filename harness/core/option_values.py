@@ -10,6 +10,7 @@ from numbers import Real
 from typing import Any
 
 from harness.core.errors import InputError
+from harness.core.secrets import hide
 
 DTYPES = {
     "auto": "auto",
@@ -46,7 +47,7 @@ def parse_arguments(pairs: Iterable[str]) -> dict[str, Any]:
         key, equals, text = pair.partition("=")
         key = key.strip().lstrip("-").replace("-", "_")
         if not equals or not key:
-            raise InputError(f"{pair!r} is not an argument. Write it as KEY=VALUE.")
+            raise InputError(f"{hide(pair)!r} is not an argument. Write it as KEY=VALUE.")
         try:
             found[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
         except (ValueError, RecursionError):

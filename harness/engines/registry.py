@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
 from harness.core.errors import InputError, loaded
+from harness.core.secrets import without_credentials
 from harness.engines.base import Capability, Engine
 from harness.engines.hf import HfEngine
 from harness.engines.recording import RecordedEngine
@@ -14,6 +16,9 @@ from harness.engines.vllm import VllmEngine
 
 ENTRY_POINT_GROUP = "vllm_parity.engines"
 BUILT_IN = {"hf": HfEngine, "vllm": VllmEngine}
+_LIKE_AN_ADDRESS = re.compile(
+    r"(?s):.*@|[\w\]]:\d+([/?#]|$)|/v1/?([?#]|$)|\?.*=|@[\w-]+(\.[\w-]+)*\.[a-z]{2,}(/|$)"
+)
 
 
 def find_engine(given: Any, folder: Path) -> Engine:
@@ -28,10 +33,16 @@ def find_engine(given: Any, folder: Path) -> Engine:
         return engine
     if (path := Path(given).expanduser()).is_file():
         return RecordedEngine(path, folder)
+    if _LIKE_AN_ADDRESS.search(str(given)):
+        # It is not repeated, since it may hold a secret.
+        raise InputError(
+            "An engine is given as an address with no http://. A server's URL must look like "
+            "http://host:port/v1. Put its key in VLLM_API_KEY."
+        )
     installed = "".join(f"{name}, " for name in sorted(entry_points(group=ENTRY_POINT_GROUP).names))
     raise InputError(
-        f"{str(given)!r} is neither an engine nor a file. Give hf, vllm, {installed}hf@VERSION, "
-        "vllm@VERSION, vllm@path/to/python, a server's URL, or the path of a recording."
+        f"{without_credentials(given)!r} is neither an engine nor a file. Give hf, vllm, {installed}"
+        "hf@VERSION, vllm@VERSION, vllm@path/to/python, a server's URL, or the path of a recording."
     )
 
 

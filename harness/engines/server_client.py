@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from harness.core.errors import EngineError, InputError
+from harness.core.secrets import hide
 
 KEY_VARIABLE = "VLLM_API_KEY"
 RETRY_WAITS = (0.5, 1, 2, 4)
@@ -22,7 +23,7 @@ def server_url(text: str) -> str:
         valid = url.hostname and url.port != 0
     except ValueError:
         valid = False
-    if not valid or url.username or url.password or url.query:
+    if not valid or "@" in text or url.query or url.fragment:
         # The URL is not repeated, since it may hold a secret.
         raise InputError("A server's URL must look like http://host:port/v1. Put its key in VLLM_API_KEY.")
     return f"{url.scheme}://{url.netloc}{url.path.rstrip('/') or '/v1'}"
@@ -97,4 +98,4 @@ class Client:
         return EngineError(self._hide_key(f"The server at {self.url} {problem}"))
 
     def _hide_key(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if self._key else text
+        return str(hide(text, [self._key]))

@@ -9,6 +9,7 @@ import numpy as np
 
 from harness.core.errors import InputError, out_of_memory
 from harness.core.files import store
+from harness.core.secrets import without_credentials
 from harness.media.base import Medium
 
 SAMPLE_RATE = 16_000
@@ -82,7 +83,8 @@ def _read(path: Path) -> tuple[np.ndarray, int]:
 
     try:
         if not path.is_file():
-            raise InputError(f"Audio {path} does not exist or is not a file. Check its path.")
+            shown = without_credentials(path)
+            raise InputError(f"Audio {shown} does not exist or is not a file. Check its path.")
         with path.open("rb") as file, soundfile.SoundFile(file) as sound:
             _check_length(f"Audio {path}", sound.frames / sound.samplerate)
             # A block at a time, so that only one channel's worth is ever held.
@@ -93,7 +95,8 @@ def _read(path: Path) -> tuple[np.ndarray, int]:
     except MemoryError:
         raise out_of_memory(f"Audio {path}") from None
     except OSError as error:
-        raise InputError(f"Audio {path} cannot be read: {error.strerror}. Check its path.") from None
+        shown = without_credentials(path)
+        raise InputError(f"Audio {shown} cannot be read: {error.strerror}. Check its path.") from None
     except (soundfile.SoundFileError, TypeError):  # TypeError: a .raw file, which states no sample rate.
         raise InputError(f"{path} is not audio that can be read. Save it as WAV, FLAC, Ogg or MP3.") from None
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from harness.core.errors import InputError, out_of_memory
 from harness.core.extras import require_extra
+from harness.core.secrets import without_credentials
 
 MAX_FILE_BYTES = 500 * 10**6
 MAX_SECONDS = 3600
@@ -47,7 +48,7 @@ def inspect_video(path: str | Path) -> Facts:
         file = Path(path).expanduser().absolute()
         status = file.stat()
     except FileNotFoundError:
-        raise InputError(f"Video {path} does not exist. Check its path.") from None
+        raise InputError(f"Video {without_credentials(path)} does not exist. Check its path.") from None
     except (OSError, ValueError, RuntimeError) as error:
         raise _unreadable(path, error) from None
     if not stat.S_ISREG(status.st_mode):
@@ -162,4 +163,5 @@ def _damaged(path: Path, reason: str | None) -> InputError:
 
 def _unreadable(path: str | Path, error: Exception) -> InputError:
     reason = getattr(error, "strerror", None) or error
-    return InputError(f"Video {str(path)[:300]} cannot be read: {reason}. Check its path and permissions.")
+    shown = without_credentials(path)[:300]
+    return InputError(f"Video {shown} cannot be read: {reason}. Check its path and permissions.")

@@ -17,6 +17,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from harness.core.case import Picture
 from harness.core.errors import InputError, out_of_memory
 from harness.core.files import store
+from harness.core.secrets import without_credentials
 from harness.media.base import Medium
 from harness.media.pixels import MAX_PIXELS, normalise, orientation, quirks, rescale_image_size, upright
 
@@ -148,10 +149,11 @@ def _decode(source: Path | io.BytesIO, label: str) -> Image.Image:
 
 
 def _unreadable(label: str | Path, error: Exception) -> InputError:
+    label = without_credentials(label)
     if isinstance(error, FileNotFoundError):
         return InputError(f"Image {label} does not exist. Check its path.")
     reason = getattr(error, "strerror", None) or error
-    return InputError(f"Image {str(label)[:300]} cannot be read: {reason}. Check its path and permissions.")
+    return InputError(f"Image {label[:300]} cannot be read: {reason}. Check its path and permissions.")
 
 
 def _store(image: Image.Image, turn: int, folder: Path) -> Path:

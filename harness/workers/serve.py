@@ -11,22 +11,18 @@ import gc
 import importlib
 import inspect
 import json
-import logging
 import os
 import pkgutil
 import socket
 import sys
 import traceback
-from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness.core.secrets import hide, secrets_in
 from harness.core.trace import Request, Target, Trace
+from harness.workers.log_secrets import hidden, keep_out_of_log
 
 _REJECTIONS = {"ValueError", "VLLMClientError"}
-_secrets: set[str] = set()
 
 
 def import_engine(module: str) -> Any:
@@ -64,8 +60,8 @@ def serve(module: str, descriptor: int) -> None:
             if arguments.get(name) is not None:
                 arguments[name] = [kind(**item) for item in arguments[name]]
         try:
+            keep_out_of_log(arguments)
             if call["method"] == "load":
-                _keep_out_of_log(secrets_in(arguments))
                 backend = import_engine(arguments.pop("module", module)).Backend(**arguments)
                 value = backend.describe()
             elif ":" in call["method"]:
@@ -78,7 +74,7 @@ def serve(module: str, descriptor: int) -> None:
                 value = None
             send(done=value)
         except Exception as error:
-            print(hide(traceback.format_exc(), _secrets), file=sys.stderr)
+            print(traceback.format_exc(), file=sys.stderr)
             send(error=describe_error(error), needs=getattr(error, "needs", None), kinds=error_kinds(error))
 
 
@@ -100,7 +96,7 @@ def not_run(error: Exception) -> Trace:
     # vLLM wraps whatever a processor raises, as a ValueError or a RuntimeError, so the first cause counts.
     if _is_rejection(chain[-1]):
         return Trace(refusal=describe_error(error))
-    print(hide("".join(traceback.format_exception(error)), _secrets), file=sys.stderr)
+    print("".join(traceback.format_exception(error)), file=sys.stderr)
     return Trace(failure=describe_error(error))
 
 
@@ -110,28 +106,13 @@ def _is_rejection(error: BaseException) -> bool:
     return kinds[0] == "TemplateError" or bool(_REJECTIONS.intersection(kinds))
 
 
-def _keep_out_of_log(secrets: Iterable[str]) -> None:
-    """vLLM logs the arguments that it is started with."""
-    _secrets.update(secrets)
-    make = logging.getLogRecordFactory()
-
-    def hidden(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = make(*args, **kwargs)
-        with suppress(TypeError, ValueError):  # Logging itself reports a message that cannot be formatted.
-            record.msg, record.args = hide(record.getMessage(), _secrets), ()
-        return record
-
-    if _secrets:
-        logging.setLogRecordFactory(hidden)
-
-
 def describe_error(error: BaseException) -> str:
     """The error with its first cause, which is where engines tend to keep the useful words."""
     root = error
     while root.__cause__ is not None:
         root = root.__cause__
-    ours, first = (f"{type(each).__name__}: {hide(_words(each), _secrets)[:1500]}" for each in (error, root))
-    return ours if root is error else f"{ours} (from {first})"
+    last, first = (f"{type(each).__name__}: {hidden(_words(each))[:1500]}" for each in (error, root))
+    return last if root is error else f"{last} (from {first})"
 
 
 def error_kinds(error: BaseException) -> list[str]:
