@@ -19,8 +19,11 @@ from harness.cases.values import TO_IGNORE
 from harness.core.case import IMAGE_MARK, OWN_ANSWER, VIDEO_MARK, VIDEO_TAG, Case, Clip, Picture, Turn
 from harness.core.errors import InputError
 from harness.core.files import digest
+from harness.core.secrets import without_credentials
 
 _NUMBERED = re.compile(r"<image[ _](\d{1,3})>")
+MOST_TURNS, MOST_ANSWERS = 100, 500
+"""Each is a case that holds all before it, so the work grows with the square of their number."""
 
 
 def with_marks(text: str, count: int) -> str:
@@ -38,6 +41,7 @@ def cases_from_row(row: Row, folder: Path, default_name: str) -> list[Case]:
         forms.insert(0, "prompt")
     if len(forms) > 1:
         raise InputError(f"The row has both a {forms[0]} and a conversation. Keep one.")
+    _check_turns(row)
     _check_text(row)
     name = row.name.strip() or row.id.strip() or default_name
     asked = {name: row}
@@ -98,6 +102,19 @@ def _nth(case: Case, number: int) -> Case:
     return replace(
         case, name=f"{case.name}, output {number + 1}", settings={**case.settings, "sampling": sampling}
     )
+
+
+def _check_turns(row: Row) -> None:
+    if len(row.turns) > MOST_TURNS:
+        raise InputError(
+            f"The row has {len(row.turns):,} 'turns', and each is a case that repeats all before it. Split "
+            f"it into rows of at most {MOST_TURNS}. If they are separate questions, give each its own row."
+        )
+    if (answers := sum(message.role == "assistant" for message in row.messages)) > MOST_ANSWERS:
+        raise InputError(
+            f"The conversation has {answers:,} answers, and each is a case that repeats all before it. "
+            f"Split it into rows of at most {MOST_ANSWERS}."
+        )
 
 
 def _check_text(row: Row) -> None:
@@ -227,7 +244,7 @@ def _flatten(message: Message, folder: Path) -> tuple[list[str], list[Picture | 
 
 def _split(cell: str, folder: Path) -> list[str]:
     """A table's cell may list several files."""
-    if re.match(r"\s*(data|https?):", cell, re.IGNORECASE) or _find(cell, folder):
+    if re.match(r"\s*(data:|(?!file:)\w{2,}://)", cell, re.IGNORECASE) or _find(cell, folder):
         return [cell]
     return [piece for piece in re.split(r"[;|,\n]", cell) if piece.strip()] or [cell]
 
@@ -259,7 +276,7 @@ def _named(reference: str, folder: Path, kind: str) -> tuple[str, Path | bytes]:
 def _locate(reference: str, folder: Path, kind: str) -> Path:
     if path := _find(reference, folder):
         return path
-    shown = reference.strip()[:200]
+    shown = without_credentials(reference.strip())[:200]
     if re.match(r"(?!file:)\w{2,}://|data:", shown, re.IGNORECASE):
         raise InputError(
             f"{kind} {shown!r} is a URL, which is never fetched. Save the file and give its path."

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from harness.checking.execute import Executor
 from harness.checking.plan import CheckPlan
@@ -12,32 +12,55 @@ from harness.core.errors import EngineError
 from harness.core.job import Job
 from harness.core.trace import Request
 
+_OPEN = [{"type": "text", "text": OWN_ANSWER}]
+
 
 def with_histories(executor: Executor, plan: CheckPlan) -> CheckPlan:
     """The plan with no answer left open. The candidate writes them a turn at a time."""
-    jobs = list(plan.jobs)
-    while waiting := [job for job in jobs if job.earlier]:
+    answers: dict[int, list[str]] = {job.index: [] for job in plan.jobs}
+    for turn in range(max((len(job.earlier) for job in plan.jobs), default=0)):
+        # The later turns of one conversation all build on the same answer, which is asked for once.
+        alike: dict[str, list[Job]] = {}
+        for job in (job for job in plan.jobs if len(job.earlier) > turn):
+            request = _filled(job.earlier[turn], answers[job.index])
+            alike.setdefault(request.key(), []).append(replace(job, request=request, earlier=[]))
+        texts = _answers(executor, plan, [same[0] for same in alike.values()])
+        for same, text in zip(alike.values(), texts, strict=True):
+            for job in same:
+                answers[job.index].append(text)
+    return replace(plan, jobs=tuple(_answered(j, answers[j.index]) if j.earlier else j for j in plan.jobs))
+
+
+def _answers(executor: Executor, plan: CheckPlan, asked: Sequence[Job]) -> list[str]:
+    texts = []
+    for job, trace in zip(asked, executor.generate(plan.candidate, asked)[1], strict=True):
+        if trace.failure:
+            raise EngineError(f"The candidate broke on a turn before {job.name}: {trace.failure}")
+        # A server's parser may have taken the text apart. A refused turn is refused again in the next.
         tokenizer = plan.candidate.checkpoint.tokenizer
-        asked = [replace(job, request=job.earlier[0], earlier=[]) for job in waiting]
-        answers = {}
-        for job, trace in zip(asked, executor.generate(plan.candidate, asked)[1], strict=True):
-            if trace.failure:
-                raise EngineError(f"The candidate broke on a turn before {job.name}: {trace.failure}")
-            # A server's parser may have taken the text apart. A refused turn is refused again in the next.
-            decoded = tokenizer.decode(trace.output_ids) if tokenizer else ""
-            answers[job.index] = decoded if trace.text is None else trace.text
-        jobs = [_answered(job, answers[job.index]) if job.earlier else job for job in jobs]
-    return replace(plan, jobs=tuple(jobs))
+        decoded = tokenizer.decode(trace.output_ids) if tokenizer else ""
+        texts.append(decoded if trace.text is None else trace.text)
+    return texts
 
 
-def _answered(job: Job, answer: str) -> Job:
-    def filled(request: Request) -> Request:
-        messages: list[dict[str, Any]] = list(request.messages or [])
-        for at, message in enumerate(messages):
-            if message["content"] == [{"type": "text", "text": OWN_ANSWER}]:
-                messages[at] = {**message, "content": [{"type": "text", "text": answer}]}
-                return replace(request, messages=messages)
-        return replace(request, prompt=(request.prompt or "").replace(OWN_ANSWER, answer, 1))
+def _answered(job: Job, answers: Sequence[str]) -> Job:
+    request = _filled(job.request, answers)
+    return replace(job, request=request, earlier=[], prompt=_filled_text(job.prompt, answers))
 
-    prompt = job.prompt.replace(OWN_ANSWER, answer, 1)
-    return replace(job, request=filled(job.request), earlier=[*map(filled, job.earlier[1:])], prompt=prompt)
+
+def _filled(request: Request, answers: Sequence[str]) -> Request:
+    if request.messages is None:
+        return replace(request, prompt=request.prompt and _filled_text(request.prompt, answers))
+    left = iter(answers)
+    messages = [
+        {**message, "content": [{"type": "text", "text": next(left)}]}
+        if message["content"] == _OPEN
+        else message
+        for message in request.messages
+    ]
+    return replace(request, messages=messages)
+
+
+def _filled_text(text: str, answers: Sequence[str]) -> str:
+    first, *rest = text.split(OWN_ANSWER, len(answers))
+    return first + "".join(answer + after for answer, after in zip(answers, rest, strict=False))

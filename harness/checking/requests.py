@@ -18,6 +18,7 @@ from harness.core.case import IMAGE_MARK, MORE_THAN_TEXT, OWN_ANSWER, VIDEO_MARK
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import Options
+from harness.core.secrets import without_credentials
 from harness.core.trace import Request
 from harness.families import Family
 from harness.families.base import chat_messages
@@ -58,16 +59,20 @@ class JobMaker:
             else turn
             for turn in case.turns
         ]
+        # A case that has such turns has an answer of its own only at its end, so all of its jobs need them.
+        own = (at for at, turn in enumerate(turns) if turn.text == OWN_ANSWER)
+        earlier = [self._job(case.name, case, turns[:at], None).request for at in own]
         chat = case.settings.get("chat", {})
         # A request that says how its prompt ends has no answer of its own at the end.
         is_open = chat.get("continue_final_message") or chat.get("add_generation_prompt") is False
         for at, turn in enumerate(turns[: len(turns) - bool(is_open)]):
             if score_answers and at and turn.is_answer:
-                yield self._job(f"{case.name}, answer in turn {at + 1}", case, turns[:at], turn.text)
+                job = self._job(f"{case.name}, answer in turn {at + 1}", case, turns[:at], turn.text)
+                yield replace(job, earlier=earlier)
         is_answered = turns[-1].is_answer and not is_open
         if len(turns) > is_answered:
             job = self._job(case.name, case, turns[: len(turns) - is_answered], None)
-            yield replace(job, is_extra=is_answered or case.is_extra)
+            yield replace(job, is_extra=is_answered or case.is_extra, earlier=earlier)
 
     def _job(self, name: str, case: Case, asked: Sequence[Turn], answer: str | None) -> Job:
         count = sum(turn.text.count(IMAGE_MARK) for turn in asked)
@@ -91,11 +96,6 @@ class JobMaker:
             size_factor=case.size_factor if shown or clips else None,
             quirks=sorted({quirk for _, quirks in shown for quirk in quirks}),
             raw=self._options.raw_images,
-            earlier=[
-                self._job(name, case, asked[:at], None).request
-                for at, turn in enumerate(asked)
-                if turn.text == OWN_ANSWER
-            ],
         )
 
     def _request(self, case: Case, asked: Sequence[Turn], answer: str | None) -> Request:
@@ -180,7 +180,7 @@ def numbered(jobs: Sequence[Job], options: Options) -> list[Job]:
 
     A turn that a later one builds on is run for both, and so needs a seed even where none was given.
     """
-    built_on = {request.key() for job in jobs for request in job.earlier}
+    built_on = {request.key() for job in jobs for request in job.earlier if request.samples}
     seeds: dict[str, int] = {}
 
     def seeded(request: Request, index: int) -> Request:
@@ -205,7 +205,8 @@ def read_template(path: str | Path) -> str:
         text = data.decode("utf-8-sig").replace("\r\n", "\n")
         parse_template(text)
     except OSError as error:
-        raise InputError(f"Chat template {path} cannot be read: {error.strerror}. Check its path.") from None
+        shown = without_credentials(path)
+        raise InputError(f"Chat template {shown} cannot be read: {error.strerror}. Check its path.") from None
     except UnicodeDecodeError:
         raise InputError(f"Chat template {path} is not UTF-8 text. Save it as UTF-8.") from None
     except jinja2.TemplateSyntaxError as error:
