@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Callable, Collection
@@ -15,6 +14,8 @@ import click
 
 from harness.core.errors import EngineError, InputError
 from harness.core.options import FLAGS, Options, given_options
+from harness.core.secrets import hide, secrets_in
+from harness.core.signals import end_as_ctrl_c, undisturbed
 
 if TYPE_CHECKING:
     from harness.core.result import Result
@@ -159,7 +160,12 @@ def survey(model_types: tuple[str, ...], **values: Any) -> int:
             check_writable(path, f"--{option}", spared=spared)
             spared.append(path)
     own = {name: value for name, value in values.items() if name not in SURVEY_OPTIONS}
-    return run_survey(model_types, options, _print, **own)
+    shown: list[str] = []
+    try:
+        return run_survey(model_types, options, shown.append, **own)
+    finally:  # Only once the files are written, since the terminal may be gone.
+        for text in shown:
+            _print(text)
 
 
 @cli.command()
@@ -220,47 +226,73 @@ def main() -> None:
     """Exit code 1 means `different`, so nothing else may end with it, as an uncaught exception would."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     gc.set_threshold(50_000)  # By default, collecting takes a tenth of the time of our imports.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    end_as_ctrl_c()
     code = COULD_NOT_RUN
     try:
-        _retire_results(sys.argv[1:])
-        code = cli(standalone_mode=False) or 0
+        code = _run(sys.argv[1:])
     except click.ClickException as error:
         code = BAD_INPUT
+        error.message = _without_secrets(error.message)
         error.show()
     except (click.Abort, KeyboardInterrupt):
         code = INTERRUPTED
     except (InputError, EngineError, OSError) as error:
         code = BAD_INPUT if isinstance(error, InputError) else COULD_NOT_RUN
-        _print(f"Error: {error}", err=True)
+        _print(f"Error: {_without_secrets(str(error))}", err=True)
     except (Exception, SystemExit):
-        traceback.print_exc()
+        _print(_without_secrets(traceback.format_exc()), err=True)
     finally:
         gc.freeze()  # Or Python spends a quarter of a second collecting as it ends.
         sys.exit(code)  # Even if printing the error failed, as it does into a closed pipe.
 
 
-def _retire_results(words: list[str]) -> None:
-    """First of all, since even a misspelt flag must not leave the last run's pass for CI to read."""
+def _without_secrets(text: str) -> str:
+    words = sys.argv[1:]
+    return str(hide(text, secrets_in([words, [word.partition("=")[2] for word in words]])))
+
+
+def _run(words: list[str]) -> int:
+    outputs: dict[str, Path] = {}
+    try:
+        with undisturbed():
+            outputs = _retire_results(words)
+        return cli(standalone_mode=False) or 0
+    except (click.Abort, KeyboardInterrupt):
+        from harness.report.saving import save_unfinished
+
+        with undisturbed():
+            for kind, path in outputs.items():
+                save_unfinished(path, kind)
+        raise
+
+
+def _retire_results(words: list[str]) -> dict[str, Path]:
+    """First of all, since even a misspelt flag must not leave the last run's pass for CI to read.
+
+    Gives the files that the command is to write, by their kind.
+    """
     command = {"check": check, "survey": survey}.get(words[0] if words else "")
     if command is None or {"-h", "--help"} & set(words):
-        return
+        return {}
     from harness.report.saving import retire
 
     given = command.make_context("", words[1:], resilient_parsing=True, ignore_unknown_options=True).params
-    for path in filter(None, (given.get("json_path"), given.get("html_path"))):
+    paths = {kind: path for kind in ("json", "html") if (path := given.get(f"{kind}_path"))}
+    for path in paths.values():
         if path.resolve() != Path(given.get("known") or "").resolve():
             retire(path)
+    return paths
 
 
 def _publish(result: Result, json_path: Path | None, html_path: Path | None) -> None:
     from harness.report.saving import save_html, save_json
 
     try:
-        if json_path:
-            save_json(result, json_path)
-        if html_path:
-            save_html([result], html_path)
+        with undisturbed():
+            if json_path:
+                save_json(result, json_path)
+            if html_path:
+                save_html([result], html_path)
     except OSError as error:
         result.verdict = "error"
         result.errors.append(

@@ -39,6 +39,18 @@ def retire(path: Path) -> None:
             save_html([unfinished], path)
 
 
+def save_unfinished(path: Path, kind: str) -> None:
+    """For a run that was interrupted before it had a result. A file that is there has been retired."""
+    unfinished = Result("", errors=["The run was interrupted before it had checked anything."])
+    with suppress(OSError):
+        if path.exists():
+            return
+        if kind == "json":
+            save_json(unfinished, path)
+        else:
+            save_html([unfinished], path)
+
+
 def save_json(result: Result, path: Path) -> None:
     """Case by case, since all of them at once as Python objects would take many times their arrays' size."""
     head = replace(result, cases=[]).to_json()

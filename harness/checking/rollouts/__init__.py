@@ -17,6 +17,18 @@ from harness.core.result import Result
 from harness.engines.scratch import spool
 
 
+class RolloutsCutShort(KeyboardInterrupt):
+    """Ctrl-C, with the figures of the rollouts that had been scored."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__()
+        self.result = result
+
+
 def check_rollouts(options: Options, stack: ExitStack) -> Result:
     plan = plan_rollouts(options, stack.enter_context(spool()))
-    return judge_rollouts(gather(plan, Executor(stack)))
+    evidence = gather(plan, Executor(stack))
+    result = judge_rollouts(evidence)
+    if evidence.interrupted:
+        raise RolloutsCutShort(result)
+    return result

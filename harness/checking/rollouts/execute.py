@@ -20,6 +20,7 @@ from harness.core.errors import EngineError
 from harness.core.evidence import Terms
 from harness.core.job import BATCH_SIZE, Job
 from harness.core.result import Setup
+from harness.core.signals import undisturbed
 from harness.core.trace import Request, Target
 from harness.engines.base import Capability, Session
 from harness.media.image import picture_preparer
@@ -46,6 +47,7 @@ class RolloutEvidence:
     unmeasured: str = "the run ended before the noise was measured"
     failures: list[str] = field(default_factory=list)
     tokens: dict[int, str] = field(default_factory=dict)
+    interrupted: bool = False
 
     @property
     def view(self) -> str:
@@ -72,22 +74,34 @@ def gather(plan: RolloutPlan, executor: Executor) -> RolloutEvidence:
         numbered = enumerate(rollout for rollout in rollouts_of(plan.options) if rollout.tokens)
         while batch := list(islice(numbered, BATCH_SIZE)):
             fresh = []
-            for one in _score(plan, session, dict(batch), evidence):
-                fresh.append(one)
-                executor.progress.show("Scoring the rollouts", evidence.scored + len(fresh), plan.count)
-                for view, tally in evidence.tallies.items():
-                    tally.add(one.log_ratios(view), one.positions)
-            evidence.scored += len(fresh)
-            evidence.sample += [one for one in fresh if one.job.index in chosen]
-            worst = {view: _worst([*kept, *fresh], view) for view, kept in worst.items()}
-            evidence.worst = worst[evidence.view]
+            try:
+                for one in _score(plan, session, dict(batch), evidence):
+                    fresh.append(one)
+                    executor.progress.show("Scoring the rollouts", evidence.scored + len(fresh), plan.count)
+            finally:
+                with undisturbed():
+                    _add(evidence, fresh, chosen, worst)
         evidence.failures += session.incidents
         _measure_noise(plan, executor, evidence)
     except (EngineError, OSError, MemoryError) as error:
         evidence.failures.insert(0, describe_failure(error))
+    except KeyboardInterrupt:
+        evidence.interrupted = True
     shown = {token for one in evidence.kept for token in one.exact.output_ids}
     evidence.tokens = {token: plan.reference.checkpoint.token_text(token) for token in shown}
     return evidence
+
+
+def _add(
+    evidence: RolloutEvidence, fresh: list[Scored], chosen: set[int], worst: dict[str, list[Scored]]
+) -> None:
+    for view, tally in evidence.tallies.items():
+        for one in fresh:
+            tally.add(one.log_ratios(view), one.positions)
+        worst[view] = _worst([*worst[view], *fresh], view)
+    evidence.scored += len(fresh)
+    evidence.sample += [one for one in fresh if one.job.index in chosen]
+    evidence.worst = worst[evidence.view]
 
 
 def _score(
