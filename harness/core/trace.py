@@ -5,8 +5,9 @@ from __future__ import annotations
 import base64
 import io
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -21,6 +22,10 @@ CONSTRAINTS = (*GRAMMARS, "bad_words", "thinking_token_budget", "vllm_xargs")
 """Keys of a request's `sampling` that only vLLM can apply."""
 ABOUT_TEXT = ("ignore_eos", "include_stop_str_in_output", "spaces_between_special_tokens")
 """Those that have no say in which token is chosen."""
+_TOO_LONG = re.compile(r"maximum (context|model) length|max_model_len|max_total_tokens")
+"""How vLLM says that a request does not fit its context."""
+MOST_LOGITS = 1 << 25
+"""In one step of a request for prompt logprobs. vLLM holds about 17 bytes for each, so this is 0.6 GB."""
 
 
 @dataclass(frozen=True)
@@ -134,8 +139,8 @@ class Request:
 
     def key(self) -> str:
         """Equal for requests that ask the same, wherever their files lie. A template prints keys in order."""
-        data = asdict(self.with_files(lambda path: Path(path).name))
-        return digest(json.dumps(data).encode())
+        named = self.with_files(lambda path: Path(path).name)
+        return digest(json.dumps({item.name: getattr(named, item.name) for item in fields(named)}).encode())
 
 
 def pad_prompt(ids: list[int], length: int | None) -> list[int]:
@@ -279,6 +284,11 @@ class Trace:
     @property
     def ran(self) -> bool:
         return self.refusal is None and self.failure is None and self.skipped is None
+
+    @property
+    def is_too_long(self) -> bool:
+        """Whether it was refused for its length."""
+        return bool(_TOO_LONG.search(self.refusal or ""))
 
     def to_json(self) -> dict[str, Any]:
         data = {item.name: getattr(self, item.name) for item in fields(self)}

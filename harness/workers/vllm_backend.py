@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -73,6 +73,7 @@ class Backend:
             raise TypeError(f"vLLM {vllm.__version__} has no engine argument {', '.join(unknown)}")
         self.weights, self.normalisation = weights, normalisation
         self.can_grow = sizing["can_grow"]
+        self.is_sized_here = "max_model_len" in sizing["arguments"].keys() - arguments.keys()
         self.media: dict[str, dict[str, Any]] = {}
         self.requests_made = 0
         self.running: dict[str, Any] = {"plugins": plugins} if plugins else {}
@@ -191,21 +192,46 @@ class Backend:
 
     def _run_together(self, batch: list[Any], spool: str | None, budget: int | None) -> Iterator[Any]:
         vllm_api.on_workers(self.llm, vllm_probes.drain, spool)
-        running = {}
+        running: dict[str, Pending] = {}
+        large, rows = [], vllm_steps.most_rows(self.llm)
         for index, request, tokens in batch:
             name = str(self.requests_made)
             self.requests_made += 1
             pending, rendered = self._render(index, request, tokens, spool)
-            lora = request.adapter_files and self.adapters.request_for(request.adapter_files)
-            try:
-                if isinstance(lora, Trace):
-                    pending.trace = lora
-                elif rendered is not None:
-                    vllm_api.add_request(self.llm, name, rendered, lora, **self._sampling(pending))
-                    running[name] = pending
-            except Exception as error:
-                pending.trace = not_run(error)
-            yield None if name in running else (index, pending.trace)
+            length = len(pending.trace.prompt_ids) + len(pending.scored or ())
+            if rows and not budget and length > rows and (pending.scored or request.scores_prompt):
+                large.append((name, pending, rendered))
+                yield None
+            else:
+                yield self._add(name, pending, rendered, running)
+        if (yield from self._step(running, spool, budget)) != budget:
+            yield UNSPLIT
+        # These come apart from the rest, whose prompts vLLM should take as it does for its users.
+        for waiting in large:
+            yield self._add(*waiting, running)
+        if running:
+            yield from self._step(running, spool, rows)
+
+    def _add(
+        self, name: str, pending: Pending, rendered: vllm_api.Rendered | None, running: dict[str, Pending]
+    ) -> tuple[int, Trace] | None:
+        """Hand it to vLLM. If it cannot run, give its index and its trace."""
+        files = pending.request.adapter_files
+        lora = files and self.adapters.request_for(files)
+        try:
+            if isinstance(lora, Trace):
+                pending.trace = lora
+            elif rendered is not None:
+                vllm_api.add_request(self.llm, name, rendered, lora, **self._sampling(pending))
+                running[name] = pending
+        except Exception as error:
+            pending.trace = not_run(error)
+        return None if name in running else (pending.index, pending.trace)
+
+    def _step(
+        self, running: dict[str, Pending], spool: str | None, budget: int | None
+    ) -> Generator[Any, None, int | None]:
+        """Until all have finished. Gives the budget of tokens a step that they needed."""
         stepper = vllm_steps.Stepper(self.llm, budget)
         for finished in stepper.steps():
             if finished and spool:
@@ -215,8 +241,7 @@ class Backend:
                 pending = running.pop(output.request_id)
                 yield pending.index, self._finish(pending, output)
             yield None
-        if stepper.budget != budget:
-            yield UNSPLIT
+        return stepper.budget
 
     def _render(
         self, index: int, request: Request, scored: list[int] | None, spool: str | None
@@ -225,7 +250,7 @@ class Backend:
             with vllm_video.picking(self.llm, request.videos) as picks:
                 rendered = vllm_prompts.render(self.llm, request)
         except Exception as error:
-            return Pending(index, request, not_run(error), [], None), None
+            return Pending(index, request, self._not_run(error), [], None), None
         if scored is None and request.answer is not None and self.weights:
             scored = answer_ids(vllm_api.tokenizer(self.llm), request)
         prompt_ids = pad_prompt(list(rendered.decoder["prompt_token_ids"]), request.length)
@@ -243,6 +268,13 @@ class Backend:
             media.append(item)
         trace = Trace(prompt_ids, rendered.encoder_ids, frames=vllm_video.with_steps(picks, rendered))
         return Pending(index, request, trace, media, scored), rendered
+
+    def _not_run(self, error: Exception, needs: int = 0) -> Trace:
+        """The context was sized from the cases' text. If that fell short, it is no refusal of vLLM's."""
+        trace = not_run(error)
+        if trace.is_too_long and self.can_grow and self.is_sized_here:
+            raise ContextTooShort(max(needs, vllm_api.model_config(self.llm).max_model_len + 1))
+        return trace
 
     def _sampling(self, pending: Pending) -> dict[str, Any]:
         request = pending.request

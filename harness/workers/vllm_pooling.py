@@ -17,7 +17,6 @@ from harness.core.trace import Pooled, Request, Trace
 from harness.workers import pickles, vllm_api, vllm_backend, vllm_model
 from harness.workers.focus import Focus
 from harness.workers.pooling_activations import PoolingRecorder, structure_of
-from harness.workers.serve import not_run
 
 _OF_TOKENIZING = ("truncate_prompt_tokens", "truncation_side")
 _OF_POOLING = ("use_activation", "dimensions")
@@ -79,7 +78,7 @@ class Backend(vllm_backend.Backend):
             if any(frame.name == "step" for frame in traceback.extract_tb(error.__traceback__)):
                 raise  # The engine broke, which is no refusal.
             if len(requests) == 1:
-                return [not_run(error)]
+                return [self._not_run(error, requests[0].pooling.get("truncate_prompt_tokens") or 0)]
             half = len(requests) // 2
             return [*self._traces(requests[:half]), *self._traces(requests[half:])]
         return [_trace(output) for output in outputs]
