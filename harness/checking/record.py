@@ -16,12 +16,18 @@ from harness.core.evidence import Noise
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.core.trace import Target, Trace
+from harness.engines.context_limit import beyond_limit
 from harness.engines.pool import shared_pool
+from harness.engines.recorded_secrets import refuse_printed
 from harness.engines.recording import Recording
 from harness.engines.scratch import spool
 from harness.report.wording import sentence
 
 FLOAT32_NOISE_CASES = 6
+NOT_COMPARED = (
+    "The recording was not compared with Transformers: it holds what this engine does, right or wrong. "
+    "To compare it, give it to `vllm-parity check` as --candidate."
+)
 
 
 def record(options: Options, path: Path) -> list[str]:
@@ -34,10 +40,12 @@ def record(options: Options, path: Path) -> list[str]:
         traced = list(zip(plan.jobs, traces, strict=True))
         if problem := _unfit(executor, plan, traced):
             raise EngineError(f"Nothing was recorded. {problem}")
+        refuse_printed(plan.candidate.checkpoint, traced)
         noise, unmeasured = _noise(executor, plan, traced)
         Recording(setup, list(plan.jobs), traces, noise).write(path)
     return [
         f"Recorded {len(traces)} cases of {setup.model} on {setup.label}, {plan.candidate.dtype}, in {path}",
+        NOT_COMPARED,
         *dict.fromkeys(plan.notes),
         *([] if noise else [f"It holds no measured noise, since {unmeasured}."]),
     ]
@@ -45,6 +53,8 @@ def record(options: Options, path: Path) -> list[str]:
 
 def _unfit(executor: Executor, plan: CheckPlan, traced: list[tuple[Job, Trace]]) -> str | None:
     """Why agreement with this recording would prove nothing."""
+    if problem := beyond_limit(plan.candidate, traced):
+        return problem
     for job, trace in traced:
         if trace.failure or trace.skipped:
             return f"The engine could not run {job.name}: {trace.failure or trace.skipped}"

@@ -122,6 +122,11 @@ class Engine(ABC):
     def preset(self) -> Preset:
         return Preset()
 
+    @property
+    def context(self) -> int | None:
+        """The most tokens that a request may have, if that was settled when someone else started it."""
+        return None
+
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
         """The side as this engine will run it. Raises InputError for what it cannot run."""
         return side

@@ -19,6 +19,7 @@ from harness.core.secrets import hide
 from harness.core.trace import Trace
 from harness.engines.base import Capability, Engine, Preset, Session, Side, Traces
 from harness.engines.bundle import Damaged, in_folder, portable, read_bundle, restore, write_bundle
+from harness.engines.recorded_secrets import refuse_hidden, secrets_of, without_secrets
 
 FORMAT = 1
 
@@ -42,13 +43,20 @@ class RecordedEngine(Engine):
         preset = replace(preset, adapters=list(setup.arguments.get("adapter", ())))
         return replace(preset, logprobs_mode="processed_logprobs" if is_processed else "")
 
+    @property
+    def context(self) -> int | None:
+        setup = self._recording.setup
+        limit = setup.arguments.get("engine", {}).get("max_model_len")
+        return setup.settings.get("context") if setup.engine == "vllm server" else limit
+
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
-        recorded = {job.index: job.request.key() for job in self._recording.jobs}
-        if any(recorded.get(job.index) != job.request.key() for job in jobs):
+        recorded = {job.index: without_secrets(job.request).key() for job in self._recording.jobs}
+        if any(recorded.get(job.index) != without_secrets(job.request).key() for job in jobs):
             raise InputError(
                 f"{self._path} holds other cases than those asked for. Leave out the options that choose "
                 "cases, to replay its own, or record it again (under pytest: --parity-record)."
             )
+        refuse_hidden(self._path, side, jobs)
         return side
 
     def start(self, side: Side) -> AbstractContextManager[Session]:
@@ -77,10 +85,11 @@ class Recording:
     noise: Noise | None
 
     def write(self, path: Path) -> None:
-        cases, files = [], []
+        cases, files, secrets = [], [], secrets_of(self.jobs)
         for job, trace in zip(self.jobs, self.traces, strict=True):
             files += [*job.request.files, *(trace.pixels or [])]
-            named = replace(job, request=job.request.with_files(lambda file: Path(file).name))
+            named = replace(job, request=without_secrets(job.request).with_files(lambda f: Path(f).name))
+            trace = replace(trace, refusal=hide(trace.refusal, secrets))
             cases.append({**asdict(named), "trace": portable(trace)})
         noise = self.noise and asdict(self.noise)
         document = {"format": FORMAT, "setup": asdict(self.setup), "noise": noise, "cases": cases}

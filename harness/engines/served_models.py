@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,14 @@ from harness.engines.base import Side
 from harness.engines.server_client import Client, Rejected
 
 Served = dict[str, dict[str, Any]]
+
+
+def served_context(client: Client) -> int | None:
+    """Its `max_model_len`, if it says. A vLLM server has one for all of its names and adapters."""
+    with suppress(Rejected, KeyError, TypeError, AttributeError):
+        lengths = (model.get("max_model_len") for model in client.call("/v1/models")["data"])
+        return max((length for length in lengths if isinstance(length, int)), default=None)
+    return None
 
 
 class ServedModels:

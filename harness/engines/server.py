@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import math
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -21,15 +20,16 @@ from harness.core.result import Setup
 from harness.core.secrets import hide
 from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt
 from harness.engines.base import Capability, Engine, Session, Side, Traces
-from harness.engines.served_models import ServedModels
+from harness.engines.context_limit import own_limit, refuse_too_long
+from harness.engines.served_models import ServedModels, served_context
 from harness.engines.server_client import Client, Rejected, server_url
 from harness.engines.server_pooling import pool_on_server
+from harness.engines.server_scoring import finite, is_large, score_by_token
 from harness.engines.server_video import check_videos, video_part
 from harness.workers.text import plain_messages, with_arguments
 
 CONCURRENCY = 8
-NOT_FINITE = -9999.0
-"""What the server sends for minus infinity."""
+SECONDS_TO_LIST = 60
 NEUTRAL_DEFAULTS = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 NEUTRAL_DEFAULTS |= {"top_p": 1.0, "top_k": 0, "min_p": 0.0}
 FOR_THE_SERVER_TO_SET = {
@@ -55,6 +55,11 @@ class ServerEngine(Engine):
     def __init__(self, url: str) -> None:
         self._url = server_url(url)
 
+    @cached_property
+    def context(self) -> int | None:
+        with closing(Client(self._url, SECONDS_TO_LIST)) as client:
+            return served_context(client)
+
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
         if side.dtype == "auto" and any(job.request.pooling for job in jobs):
             raise InputError(
@@ -68,6 +73,7 @@ class ServerEngine(Engine):
                     "and videos that go through a chat template. Check this model with a local vLLM."
                 )
             check_videos(job)
+        refuse_too_long(side, jobs)
         return side
 
     @contextmanager
@@ -162,12 +168,23 @@ class ServerSession(Session):
         except Rejected as error:
             if self._can_retry(request, body, error):
                 return self._generate(request, salt)
-            return self._refusal(error)
+            return self._clipped(request, salt, self._refusal(error))
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise EngineError(
                 f"The server's answer lacks token ids or logprobs ({error!r}). "
                 "It must be a vLLM that knows return_token_ids."
             ) from None
+
+    def _clipped(self, request: Request, salt: str, refused: Trace) -> Trace:
+        """Where the model's own context ends, local engines cut the output short, and a server refuses."""
+        context = self.side.engine.context
+        if not (refused.is_too_long and context and request.max_tokens > 1) or own_limit(self.side):
+            return refused
+        first = self._generate(request.for_one_token(), uuid.uuid4().hex)
+        room = context - len(first.prompt_ids)
+        if first.ran and 0 < room < request.max_tokens:
+            return self._generate(replace(request, max_tokens=room), salt)
+        return refused
 
     def _can_retry(self, request: Request, body: dict[str, Any], error: Rejected) -> bool:
         """Whether the server turned down a field that it leaves to how it was started."""
@@ -199,22 +216,31 @@ class ServerSession(Session):
         ids, count = first.prompt_ids + tokens, request.num_logprobs
         places = request.prompt_positions or range(len(first.prompt_ids), len(ids))
         try:
-            if request.files:
-                rendered = self._client.call("/v1/chat/completions/render", self._body(request)[1])
-                sampling = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": count}
-                body = {**rendered, "token_ids": ids, "sampling_params": sampling}
-                rows = self._client.call("/inference/v1/generate", body)["prompt_logprobs"]
-            else:
-                body = {"prompt": ids, "max_tokens": 1, "prompt_logprobs": count}
-                body["model"] = self._served.name_for(request)
-                rows = self._client.call("/v1/completions", body)["choices"][0]["prompt_logprobs"]
-            scored = [{int(k): _finite(v["logprob"]) for k, v in rows[at].items()} for at in places]
-        except (Rejected, LookupError, TypeError, AttributeError):
+            scored = None
+            if tokens and not request.files and is_large(len(ids), self._checkpoint):
+                scored = score_by_token(self._client, self._served.name_for(request), ids, places, count)
+            scored = scored or self._prompt_rows(request, ids, places)
+        except (Rejected, LookupError, TypeError, AttributeError, ValueError) as error:
+            if (refused := Trace(refusal=str(error))).is_too_long and own_limit(self.side):
+                return refused
             return Trace(refusal="the server gives none") if request.prompt_positions else Trace()
         tokens = [ids[at] for at in places]
         return Trace(
             first.prompt_ids, output_ids=tokens, logprobs=Logprobs.from_rows(scored), stop_at=len(tokens)
         )
+
+    def _prompt_rows(self, request: Request, ids: list[int], places: Sequence[int]) -> list[dict[int, float]]:
+        count = request.num_logprobs
+        if request.files:
+            rendered = self._client.call("/v1/chat/completions/render", self._body(request)[1])
+            sampling = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": count}
+            body = {**rendered, "token_ids": ids, "sampling_params": sampling}
+            rows = self._client.call("/inference/v1/generate", body)["prompt_logprobs"]
+        else:
+            body = {"prompt": ids, "max_tokens": 1, "prompt_logprobs": count}
+            body["model"] = self._served.name_for(request)
+            rows = self._client.call("/v1/completions", body)["choices"][0]["prompt_logprobs"]
+        return [{int(k): finite(v["logprob"]) for k, v in rows[at].items()} for at in places]
 
     def _body(self, request: Request) -> tuple[str, dict[str, Any]]:
         body: dict[str, Any] = {
@@ -285,7 +311,7 @@ def _read_generation(answer: Mapping[str, Any], request: Request) -> Trace:
         prompt_ids, text = choice["prompt_token_ids"], choice["text"]
         named = choice["logprobs"]["top_logprobs"]
     rows = [
-        {int(name.removeprefix("token_id:")): _finite(value) for name, value in row.items()} for row in named
+        {int(name.removeprefix("token_id:")): finite(value) for name, value in row.items()} for row in named
     ]
     ids, stop = list(choice["token_ids"]), choice["finish_reason"]
     if len(rows) != len(ids) or stop not in ("stop", "length", "tool_calls"):
@@ -302,7 +328,3 @@ def _read_generation(answer: Mapping[str, Any], request: Request) -> Trace:
         ]
     )
     return Trace(list(prompt_ids), output_ids=ids, logprobs=logprobs, stop=stop, stop_at=len(ids), text=text)
-
-
-def _finite(value: float | None) -> float:
-    return -math.inf if value is None or value <= NOT_FINITE else float(value)

@@ -18,6 +18,7 @@ from harness.core.options import Options
 from harness.core.result import Allowance, Finding, Remark, Result, Stage
 from harness.core.trace import Request, Trace
 from harness.engines.base import Session, Side
+from harness.engines.context_limit import beyond_limit
 
 Rounds = Sequence[Sequence[Job]]
 Pairs = Iterator[tuple[Job, Pair]]
@@ -35,11 +36,18 @@ class Sessions:
 
     def generate(self, side: str, rounds: Rounds, into: dict[int, Trace]) -> dict[int, Trace]:
         """`into` keeps what was finished if the engine fails."""
+        session: Session = getattr(self, side)
         for jobs in filter(None, rounds):
             self.show(f"The {side} generates", len(into))
-            for job, trace in getattr(self, side).generate(jobs, self.spool):
-                into[job.index] = trace
+            too_long = []
+            for job, trace in session.generate(jobs, self.spool):
+                if beyond_limit(session.side, [(job, trace)]):
+                    too_long.append((job, trace))
+                else:
+                    into[job.index] = trace
                 self.show(f"The {side} generates", len(into))
+            if problem := beyond_limit(session.side, too_long):
+                raise EngineError(problem)
         return into
 
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 from commands import run, start, wait_for
 
@@ -21,6 +22,7 @@ from harness.cases.assets import VIDEO_ASSETS
 from harness.core.hub import find_checkpoint
 from harness.engines.process import worker_variables
 from harness.environments import Environment
+from harness.families.shared.tiny_text import write_text_model
 
 pytestmark = pytest.mark.extended
 
@@ -205,3 +207,29 @@ def test_a_server_pools(find_model, broken, tmp_path, monkeypatch, saved_as, tas
             assert result, str(result)
         other = broken(model, edits.scale_weight("layer.1.output.dense.weight", 1.01))
         assert harness.check(other, candidate=url, dtype="float32").stage == "model"
+
+
+def test_a_servers_limit_is_no_difference_and_its_memory_is_spared(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    write_text_model(model := tmp_path / "wide", "llama", vocab_size=152_000, max_position_embeddings=4096)
+
+    def check(**row):
+        (tmp_path / "a.jsonl").write_text(json.dumps(row))
+        return harness.check(model, candidate=url, cases=tmp_path / "a.jsonl", max_tokens=8, dtype="float32")
+
+    def peak():
+        processes = psutil.Process(server.pid).children(recursive=True)
+        lines = (line for p in processes for line in Path(f"/proc/{p.pid}/status").read_text().splitlines())
+        return sum(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
+
+    with serving(str(model), tmp_path / "log", "--dtype", "float32") as (url, server):
+        with pytest.raises(harness.InputError, match="limited to 2048 tokens"):
+            check(prompt="qz7 " * 700)
+        for row in ({"system": "qz7 " * 700}, {"answer": "qz7 " * 700}):
+            result = check(prompt="Hi", **row)
+            assert (result.verdict, "limited to 2048 tokens" in result.errors[0]) == ("error", True), result
+        before = peak()
+        result = check(prompt="qz7 " * 490, answer="Forty-two is the product of six and seven.")
+        assert result, result
+        print("grew", peak() - before)
+        assert peak() - before < 2 << 30

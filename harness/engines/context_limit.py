@@ -1,0 +1,92 @@
+"""A context that the user has set below the checkpoint's own. What does not fit it is no difference."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from harness.core.errors import InputError
+from harness.core.job import Job
+from harness.core.tasks import PoolingModel
+from harness.core.trace import Request, Trace
+from harness.engines.base import Capability, Engine, Side
+
+
+def given_limit(engine: Engine, engine_args: Mapping[str, Any]) -> int | None:
+    """The `max_model_len` that an engine is given, or already runs with."""
+    told = engine_args if Capability.ENGINE_ARGS in engine.capabilities else {}
+    limit = engine.context or {**told, **engine.preset.engine_args}.get("max_model_len")
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def own_limit(side: Side) -> int | None:
+    """The side's limit, unless its checkpoint takes no more than that anyway."""
+    limit, whole = given_limit(side.engine, side.engine_args), _whole(side)
+    return limit if limit and (whole is None or limit < whole) else None
+
+
+def refuse_too_long(side: Side, jobs: Sequence[Job]) -> None:
+    """Before anything loads, for the cases that cannot fit whatever a chat template adds to them."""
+    limit = own_limit(side)
+    if limit and (over := [job for job in jobs if _least(job.request, side, limit) > limit]):
+        raise InputError(_words(side, limit, over))
+
+
+def beyond_limit(side: Side, traced: Sequence[tuple[Job, Trace]]) -> str | None:
+    """Why there is no verdict, if the side refused or cut any of these for the sake of its limit."""
+    suspects = [(job, trace) for job, trace in traced if trace.is_too_long or _cuts_to_fit(job.request)]
+    if not suspects or not (limit := own_limit(side)):
+        return None
+    over = [job for job, trace in suspects if trace.is_too_long or _pooled_length(trace) >= limit]
+    return _words(side, limit, over) if over else None
+
+
+def _whole(side: Side) -> int | None:
+    pools = side.task not in ("auto", "generate")
+    return PoolingModel(side.checkpoint).length_limit if pools else side.checkpoint.context
+
+
+def _cuts_to_fit(request: Request) -> bool:
+    """Each side then cuts the text to its own limit."""
+    return request.pooling.get("truncate_prompt_tokens") == -1
+
+
+def _pooled_length(trace: Trace) -> int:
+    return len(trace.prompt_ids) or (trace.pooled.tokens if trace.pooled else 0)
+
+
+def _least(request: Request, side: Side, limit: int) -> int:
+    """No more than the tokens that it needs. A template may drop a turn, but not the last."""
+    if cut := request.pooling.get("truncate_prompt_tokens"):
+        return int(cut)
+    output = (request.max_tokens if request.generates else 0) if side.weights else 0
+    last = request.messages[-1]["content"] if request.messages else []
+    text = (request.prompt or "".join(part.get("text") or "" for part in last)).strip()
+    prompt = max(len(request.prompt_ids or ()), request.length or 0)
+    checkpoint, data = side.checkpoint, text.encode(errors="replace")
+    is_known = not (checkpoint.config.get("is_encoder_decoder") or "tokenizer" in side.engine_args)
+    if len(data) + output > limit and is_known and checkpoint.tokenizer:
+        tokens = sum(checkpoint.tokenizer.encode(data.decode(), add_special_tokens=False).attention_mask)
+        prompt = max(prompt, tokens * 9 // 10)  # An engine's tokenizer may cut the text a little otherwise.
+    return prompt + output
+
+
+def _words(side: Side, limit: int, over: Sequence[Job]) -> str:
+    if side.can(Capability.SERVES):
+        who, remedy = "The server's", "Start it with a higher --max-model-len"
+    elif side.can(Capability.GENERATE):
+        who, remedy = "vLLM's", "Raise --engine-arg max_model_len or leave it out"
+    else:
+        who, remedy = "The recorded engine's", "Record it again with a higher max_model_len"
+    whole = f", where the model takes {_whole(side)}" if _whole(side) else ""
+    names = over[0].name + (f" and {len(over) - 1} more" if len(over) > 1 else "")
+    request = over[0].request
+    if request.pooling and side.can(Capability.SERVES):
+        remedy += f", or have both sides cut their text there with --engine-arg max_model_len={limit}"
+    output = (
+        f", with up to {request.max_tokens} tokens of output" if request.generates and side.weights else ""
+    )
+    return (
+        f"{who} context is limited to {limit} tokens by max_model_len{whole}. That is too few for "
+        f"{names}{output}, and is no difference between the engines. {remedy}."
+    )
