@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import io
 import os
 import sys
 import traceback
@@ -232,8 +233,8 @@ def main() -> None:
         code = _run(sys.argv[1:])
     except click.ClickException as error:
         code = BAD_INPUT
-        error.message = _without_secrets(error.message)
-        error.show()
+        error.show(shown := io.StringIO())
+        _print(_without_secrets(shown.getvalue().rstrip()), err=True)
     except (click.Abort, KeyboardInterrupt):
         code = INTERRUPTED
     except (InputError, EngineError, OSError) as error:

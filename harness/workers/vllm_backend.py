@@ -5,13 +5,13 @@ from __future__ import annotations
 import base64
 import os
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 import vllm
 
-from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt, save_array
+from harness.core.trace import Request, Target, Trace, pad_prompt, save_array
 from harness.families.shared.loading import read_json
 from harness.workers import (
     pickles,
@@ -23,6 +23,7 @@ from harness.workers import (
     vllm_probes,
     vllm_prompts,
     vllm_registry,
+    vllm_scoring,
     vllm_steps,
     vllm_video,
 )
@@ -31,6 +32,7 @@ from harness.workers.serve import ContextTooShort, not_run
 from harness.workers.settings import config_settings, package_versions
 from harness.workers.tensors import to_array
 from harness.workers.text import answer_ids
+from harness.workers.vllm_outputs import Pending, finished_trace, rows_of, sampling_for, scored_trace
 
 vllm_preload.preload()
 
@@ -44,15 +46,6 @@ NO_FLOAT32 = (
     "on a GPU, vLLM has no float32 kernels for LoRA, latent attention or Gated DeltaNet, and this check "
     "needs one of them. Use --dtype bfloat16, or check it in float32 on a CPU"
 )
-
-
-@dataclass
-class Pending:
-    index: int
-    request: Request
-    trace: Trace
-    media: list[dict[str, Any]]
-    scored: list[int] | None
 
 
 class Backend:
@@ -75,7 +68,7 @@ class Backend:
         self.can_grow = sizing["can_grow"]
         self.is_sized_here = "max_model_len" in sizing["arguments"].keys() - arguments.keys()
         self.media: dict[str, dict[str, Any]] = {}
-        self.requests_made = 0
+        self.requests_made, self.is_capturing = 0, False
         self.running: dict[str, Any] = {"plugins": plugins} if plugins else {}
         arguments = {"model": folder, "dtype": dtype, **sizing["arguments"], **pickles.unpacked(arguments)}
         if arguments.get("model_impl") != "transformers":
@@ -151,10 +144,12 @@ class Backend:
     ) -> dict[str, Any]:
         """The activations of the first request, while all of them run together."""
         vllm_api.on_workers(self.llm, vllm_probes.begin_capture, str(self.requests_made), focus)
+        self.is_capturing = True
         try:
             run = self.score(requests, targets, None) if targets else self.generate(requests, None, schedule)
             traces: dict[int, Trace] = dict(item for item in run if isinstance(item, tuple))
         finally:
+            self.is_capturing = False
             found = vllm_api.on_workers(self.llm, vllm_probes.end_capture, spool)[0]
         return {**found, "trace": traces[0]}
 
@@ -193,24 +188,35 @@ class Backend:
     def _run_together(self, batch: list[Any], spool: str | None, budget: int | None) -> Iterator[Any]:
         vllm_api.on_workers(self.llm, vllm_probes.drain, spool)
         running: dict[str, Pending] = {}
-        large, rows = [], vllm_steps.most_rows(self.llm)
+        rows = vllm_scoring.most_rows(self.llm)
         for index, request, tokens in batch:
             name = str(self.requests_made)
             self.requests_made += 1
             pending, rendered = self._render(index, request, tokens, spool)
             length = len(pending.trace.prompt_ids) + len(pending.scored or ())
-            if rows and not budget and length > rows and (pending.scored or request.scores_prompt):
-                large.append((name, pending, rendered))
-                yield None
-            else:
+            if budget or length <= rows or not (pending.scored or request.scores_prompt):
                 yield self._add(name, pending, rendered, running)
+                continue
+            # It runs alone, so that no other prompt is split. vLLM's cache of images needs the order kept.
+            yield from self._step(running, spool, None)
+            splits = vllm_scoring.can_split(self.llm)
+            if splits or not (yield from self._by_token(name, pending, rendered)):
+                yield self._add(name, pending, rendered, running)
+                yield from self._step(running, spool, rows if splits else None)
         if (yield from self._step(running, spool, budget)) != budget:
             yield UNSPLIT
-        # These come apart from the rest, whose prompts vLLM should take as it does for its users.
-        for waiting in large:
-            yield self._add(*waiting, running)
-        if running:
-            yield from self._step(running, spool, rows)
+
+    def _by_token(self, name: str, pending: Pending, rendered: Any) -> Generator[Any, None, bool]:
+        """Score its tokens with no prompt logprobs, if that can be done. A capture needs them in one pass."""
+        request, prompt, tokens = pending.request, pending.trace.prompt_ids, pending.scored
+        if not tokens or self.is_capturing or not vllm_scoring.can_go_by_token(self.llm, request):
+            return False
+        lora = request.adapter_files and self.adapters.request_for(request.adapter_files)
+        if isinstance(lora, Trace) or len(prompt + tokens) > vllm_api.model_config(self.llm).max_model_len:
+            return False
+        rows = yield from vllm_scoring.by_token(self.llm, name, rendered, lora, prompt, tokens)
+        yield pending.index, scored_trace(pending, pending.trace, rows_of(rows))
+        return True
 
     def _add(
         self, name: str, pending: Pending, rendered: vllm_api.Rendered | None, running: dict[str, Pending]
@@ -222,7 +228,7 @@ class Backend:
             if isinstance(lora, Trace):
                 pending.trace = lora
             elif rendered is not None:
-                vllm_api.add_request(self.llm, name, rendered, lora, **self._sampling(pending))
+                vllm_api.add_request(self.llm, name, rendered, lora, **sampling_for(self.llm, pending))
                 running[name] = pending
         except Exception as error:
             pending.trace = not_run(error)
@@ -239,7 +245,7 @@ class Backend:
                     self.media.setdefault(key, {}).update(item)
             for output in finished:
                 pending = running.pop(output.request_id)
-                yield pending.index, self._finish(pending, output)
+                yield pending.index, finished_trace(pending, self._with_media(pending), output)
             yield None
         return stepper.budget
 
@@ -276,26 +282,6 @@ class Backend:
             raise ContextTooShort(max(needs, vllm_api.model_config(self.llm).max_model_len + 1))
         return trace
 
-    def _sampling(self, pending: Pending) -> dict[str, Any]:
-        request = pending.request
-        if pending.scored:
-            # vLLM cannot be asked about given tokens, so it is asked for as many as it will give.
-            most = vllm_api.model_config(self.llm).max_logprobs
-            return {"max_tokens": 1, "logprobs": most, "prompt_logprobs": most}
-        if request.prompt_positions:
-            return {"max_tokens": 1, "prompt_logprobs": request.num_logprobs}
-        return {
-            "max_tokens": request.max_tokens,
-            "logprobs": request.num_logprobs,
-            "prompt_logprobs": request.num_prompt_logprobs,
-            "stop": request.stop,
-            "stop_token_ids": request.stop_token_ids,
-            "allowed_token_ids": request.allowed_ids or None,
-            "skip_special_tokens": request.skip_special_tokens,
-            "spaces_between_special_tokens": request.skip_special_tokens,
-            **request.sampling,
-        }
-
     def _with_media(self, pending: Pending) -> Trace:
         pixels = [path for item in pending.media for path in item.get("pixels", [])]
         codes = [item["codes"] for item in pending.media if "codes" in item]
@@ -303,42 +289,3 @@ class Backend:
             bool(pixels) and self.weights and not all(item.get("reached_model") for item in pending.media)
         )
         return replace(pending.trace, pixels=pixels or None, codes=codes or None, from_front_end=unseen)
-
-    def _finish(self, pending: Pending, output: Any) -> Trace:
-        trace, [completion] = self._with_media(pending), output.outputs
-        # What the engine says that it ran, in case anything after the renderer changed it.
-        ran = list(output.prompt_token_ids)
-        rows, prompt_rows = _rows(completion.logprobs), _rows(output.prompt_logprobs)
-        if places := pending.request.prompt_positions:
-            own = [ran[at] for at in places if at < len(ran)]
-            chosen = Logprobs.from_rows([prompt_rows[at] for at in places if at < len(prompt_rows)])
-            return replace(trace, prompt_ids=ran, output_ids=own, logprobs=chosen)
-        if tokens := pending.scored:
-            rows = [*prompt_rows, *rows][-len(tokens) :]
-            return replace(
-                trace,
-                prompt_ids=ran[: len(ran) - len(tokens) + 1],
-                output_ids=tokens,
-                logprobs=Logprobs.from_rows(rows),
-                stop=None if pending.request.answer is None else "answer",
-                stop_at=len(tokens),
-            )
-        stop, logprobs = completion.finish_reason, Logprobs.from_rows(rows)
-        if stop == "stop":
-            stop = "stop string" if isinstance(completion.stop_reason, str) else "end token"
-        elif stop != "length":
-            return Trace(failure=f"vLLM ended the request with the reason {stop!r}")
-        return replace(
-            trace,
-            prompt_ids=ran,
-            output_ids=list(completion.token_ids),
-            logprobs=logprobs.without_masked() if pending.request.reports_masked else logprobs,
-            prompt_logprobs=Logprobs.from_rows(prompt_rows) if prompt_rows else None,
-            stop=stop,
-            stop_at=len(completion.token_ids),
-            text=completion.text,
-        )
-
-
-def _rows(positions: Any) -> list[dict[int, float]]:
-    return [{token: entry.logprob for token, entry in (row or {}).items()} for row in positions or []]

@@ -5,21 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from harness.core.trace import MOST_LOGITS
 from harness.workers import vllm_api
 
 IDLE_STEPS = 8
 """An engine that schedules ahead has a few empty steps while it waits. More mean that nothing fits."""
-
-
-def most_rows(llm: Any) -> int | None:
-    """How many tokens a step may take of a prompt whose logprobs are wanted. None if it cannot be split.
-
-    vLLM makes a row of logits for each prompt token in the step, although only the last few are wanted.
-    """
-    if not vllm_api.engine_settings(llm)["splits prefills"]:
-        return None
-    return MOST_LOGITS // max(1, vllm_api.model_config(llm).get_vocab_size())
 
 
 class Stepper:

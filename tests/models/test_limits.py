@@ -8,6 +8,7 @@ import pytest
 
 import harness
 from benchmarks import edits
+from harness.checking.prompts import LONGEST_TEXT
 from harness.checking.record import record
 from harness.core.options import Options
 from harness.core.trace import MOST_LOGITS
@@ -47,7 +48,8 @@ def test_a_limit_on_a_pooling_model_is_no_difference(find_model, tmp_path):
 
 
 @pytest.mark.engine
-def test_an_answer_after_a_long_prompt_takes_few_logits_at_a_time(tmp_path):
+@pytest.mark.parametrize("splits", [True, False])
+def test_an_answer_after_a_long_prompt_takes_few_logits_at_a_time(tmp_path, splits):
     def watch_logits(model):
         def seen(_module, _inputs, logits):
             model.most_logits = max(getattr(model, "most_logits", 0), logits.numel())
@@ -55,11 +57,13 @@ def test_an_answer_after_a_long_prompt_takes_few_logits_at_a_time(tmp_path):
         model.logits_processor.register_forward_hook(seen)
 
     write_text_model(folder := tmp_path / "wide", "llama", vocab_size=1 << 17)
-    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "qz7 " * 150, "answer": "Forty-two, I think."}))
-    with harness.VllmRunner(str(folder), enforce_eager=True) as runner:
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "qz7 " * 200, "answer": "Forty-two, I think."}))
+    with harness.VllmRunner(str(folder), enforce_eager=True, enable_chunked_prefill=splits) as runner:
         runner.apply_model(watch_logits)
         result = harness.check(folder, candidate=runner, cases=tmp_path / "a.jsonl", max_tokens=8)
-        assert runner.apply_model(lambda model: model.most_logits) == [MOST_LOGITS]
+        [most] = runner.apply_model(lambda model: model.most_logits)
+    # The prompt's own tokens are compared too, in a text that is cut short.
+    assert most <= (MOST_LOGITS if splits else LONGEST_TEXT << 17)
     assert result, result
     assert result.prompt_figures.positions
 
