@@ -54,7 +54,7 @@ def refuse_printed(checkpoint: Checkpoint, traced: Sequence[tuple[Job, Trace]]) 
             if any(places_of(secrets, prompt)):
                 raise InputError(
                     f"Nothing was recorded. The chat template writes the secret in {name} into the prompt of "
-                    f"{job.name}, whose tokens a recording keeps. Give a stand-in: --template-arg {name}=x."
+                    f"{job.name}, whose tokens a recording keeps. Give a stand-in, of at most three letters."
                 )
 
 
