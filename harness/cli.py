@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Collection
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -249,7 +250,9 @@ def main() -> None:
 
 def _without_secrets(text: str) -> str:
     words = sys.argv[1:]
-    return str(hide(text, secrets_in([words, [word.partition("=")[2] for word in words]])))
+    # A space may stand where the `=` of KEY=VALUE should.
+    after_names = [{a: b} for a, b in pairwise(words) if a.isidentifier() and not b.startswith("-")]
+    return str(hide(text, secrets_in([words, after_names, [word.partition("=")[2] for word in words]])))
 
 
 def _run(words: list[str]) -> int:

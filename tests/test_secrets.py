@@ -120,7 +120,14 @@ def test_what_is_refused_is_not_repeated_with_its_secret(tmp_path_factory, secre
 
 def test_a_server_with_no_scheme_is_told_its_form(tmp_path):
     assert "http://host:port/v1" in refusal(find_engine, "localhost:8000/v1", tmp_path)
-    assert "'vlm@0.28.0' is neither" in refusal(find_engine, "vlm@0.28.0", tmp_path)
+    assert not leaks(refusal(find_engine, f"{START}@host", tmp_path))
+    for other in ("vlm@0.28.0", "vlm@venv/bin/python", "./runs/12:30"):
+        assert f"{other!r} is neither" in refusal(find_engine, other, tmp_path)
+
+
+def test_a_value_that_lost_its_equals_sign_is_not_repeated():
+    code, output = run("check", "./none", "--engine-arg", "api_key", START)
+    assert (code, leaks(output)) == (2, False)
 
 
 @pytest.mark.parametrize("flag", ["--cases", "--max-tokens"])

@@ -17,7 +17,9 @@ from harness.engines.vllm import VllmEngine
 ENTRY_POINT_GROUP = "vllm_parity.engines"
 BUILT_IN = {"hf": HfEngine, "vllm": VllmEngine}
 _LIKE_AN_ADDRESS = re.compile(
-    r"(?s):.*@|[\w\]]:\d+([/?#]|$)|/v1/?([?#]|$)|\?.*=|@[\w-]+(\.[\w-]+)*\.[a-z]{2,}(/|$)"
+    r"""(?xs) :.*@ | \?.*= | /v1/?([?\#]|$)            # a password, a query or the route
+    | (^|@|//) [\w.\[\]:-]+ :\d+ ([/?\#]|$)            # a host and a port
+    | @[a-z][\w-]* ($ | (\.[\w-]+)*\.[a-z]{2,} (/|$))  # a host after a user"""
 )
 
 
