@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from harness.checking.judge import _shortfall
 from harness.checking.known import SAME_SIZE, Cause, Known, Scene, read_known, row_of
 from harness.checking.symptoms import content, kind, leader
-from harness.compare.closeness import undecided_gate
 from harness.compare.pairing import common_length
 from harness.core.errors import InputError
 from harness.core.evidence import Evidence
@@ -47,7 +47,7 @@ class Listing:
             for finding in _covered(entry, cause, rest, result, scene):
                 finding.known = True
         for finding in result.findings:
-            finding.known = leader(finding, result).known
+            finding.known = leader(finding, result).known and not _fails_gate(finding, result)
 
     def needs_location(self, result: Result, scene: Scene) -> bool:
         """Whether a row of the survey would fit, if the difference were found at that row's place."""
@@ -73,7 +73,8 @@ def settle(result: Result, evidence: Evidence) -> None:
     """Let a result whose findings are all known pass, if it would have earned a pass without them."""
     if new := [finding for finding in result.findings if not finding.known]:
         facts = {"count": len(new), "total": len(result.findings)}
-        result.notes.append(sentence(Remark("not_listed", facts)))
+        code = "gate_not_listed" if any(_fails_gate(finding, result) for finding in new) else "not_listed"
+        result.notes.append(sentence(Remark(code, facts)))
     elif objection := next(_objections(result, evidence), None):
         result.verdict = "error"
         result.errors.append(sentence(Remark("known_but_unearned", {"why": objection})))
@@ -86,17 +87,23 @@ def _objections(result: Result, evidence: Evidence) -> Iterator[str]:
     method = METHODS[evidence.terms.method]
     if result.figures and result.stages["model"].status == "not checked":
         yield sentence(Remark("model_unjudged"))
-    measured = {seen.job.request.key(): seen for seen in evidence.observations if method.measure(seen)}
-    remarks = [guard(evidence, [*measured.values()], result.allowance) for guard in method.guards]
-    yield from map(sentence, filter(None, remarks))
-    if not any(finding.code == "gate" for finding in result.findings):
-        yield from map(sentence, filter(None, [undecided_gate(result.closeness, result.gates)]))
+    observed = {seen.job.index: seen for seen in evidence.observations}
+    errors = {index: found for index, seen in observed.items() if (found := method.measure(seen))}
+    if shortfall := _shortfall(replace(result, stage=None), evidence, observed, errors):
+        yield sentence(shortfall)
     moved = {
         evidence.jobs[f.case].index for f in result.findings if f.stage == "model" and f.case is not None
     }
     draws = method.over_run([seen for seen in evidence.observations if seen.job.index not in moved])
     if draws and not any(finding.code == draws.code for finding in result.findings):
         yield in_words(draws, result.tokens, side_names(result)).message
+
+
+def _fails_gate(finding: Finding, result: Result) -> bool:
+    """A gate already states how much is accepted."""
+    return (
+        bool(result.gates) and finding.case is None and finding.stage == "model" and finding.size is not None
+    )
 
 
 def _has_control(finding: Finding, result: Result, scene: Scene) -> bool:
@@ -148,8 +155,6 @@ def _same_size(finding: Finding, listed: Finding) -> bool:
         return listed.size is None and content(finding) == content(listed)
     if listed.size is None:
         return False
-    if finding.code == "gate":  # Its size is a figure such as a ratio near 1, and not an error.
-        return abs(finding.size - listed.size) <= SAME_SIZE * abs(listed.size - (listed.allowance or 0))
     rounding = finding.allowance if finding.allowance and math.isfinite(finding.allowance) else 0.0
     return math.isclose(finding.size, listed.size, rel_tol=SAME_SIZE, abs_tol=rounding)
 

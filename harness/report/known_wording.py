@@ -12,6 +12,7 @@ KNOWN_SENTENCES = {
     "accepts it, and fails on any other.",
     "not_listed": "--known does not list {count} of the {total} findings, or lists them with another size or "
     "place. Once you understand them, save this check with --json and give that file as --known.",
+    "gate_not_listed": "--known accepts no failed gate. To accept more, change the gate's limit.",
     "known_but_unearned": "Every difference is known, but the rest of the check earns no pass: {why}",
     "model_unjudged": "The model stage has no verdict. Use --dtype float32, or state a --tolerance.",
     "new_baseline": "This run recorded a baseline of {recorded} and checked it against itself. It was not "

@@ -105,6 +105,12 @@ def test_a_known_difference_does_not_switch_the_guards_off(tmp_path):
     assert "logits are flat" in result.errors[0]
 
 
+def test_a_failed_gate_is_never_known(tmp_path):
+    found = evidence([pair(0.5)] * 8, gates={"max_kl": 1e-4})
+    result = accepted(found, saved(found, tmp_path), tmp_path)
+    assert (result.exit_code, "accepts no failed gate" in result.notes[-1]) == (1, True)
+
+
 def test_an_error_after_the_verdict_still_fails(tmp_path):
     found = evidence([pair(0.1)])
     result = accepted(found, saved(found, tmp_path), tmp_path)
