@@ -22,8 +22,10 @@ CONSTRAINTS = (*GRAMMARS, "bad_words", "thinking_token_budget", "vllm_xargs")
 """Keys of a request's `sampling` that only vLLM can apply."""
 ABOUT_TEXT = ("ignore_eos", "include_stop_str_in_output", "spaces_between_special_tokens")
 """Those that have no say in which token is chosen."""
-_TOO_LONG = re.compile(r"maximum (context|model) length|max_model_len|max_total_tokens")
-"""How vLLM says that a request does not fit its context."""
+_TOO_LONG = re.compile(
+    r"maximum (context|model) length|max_model_len|max_total_tokens|max_tokens must be at least 1, got 0"
+)
+"""How vLLM says that a request does not fit its context. The last is for a prompt that fills it exactly."""
 MOST_LOGITS = 1 << 25
 """In one step of a request for prompt logprobs. vLLM holds about 17 bytes for each, so this is 0.6 GB."""
 

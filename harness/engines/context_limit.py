@@ -34,10 +34,10 @@ def refuse_too_long(side: Side, jobs: Sequence[Job]) -> None:
 
 def beyond_limit(side: Side, traced: Sequence[tuple[Job, Trace]]) -> str | None:
     """Why there is no verdict, if the side refused or cut any of these for the sake of its limit."""
-    suspects = [(job, trace) for job, trace in traced if trace.is_too_long or _cuts_to_fit(job.request)]
+    suspects = [(job, trace) for job, trace in traced if trace.is_too_long or _may_be_cut(job.request, trace)]
     if not suspects or not (limit := own_limit(side)):
         return None
-    over = [job for job, trace in suspects if trace.is_too_long or _pooled_length(trace) >= limit]
+    over = [job for job, trace in suspects if trace.is_too_long or _length(trace) >= limit]
     return _words(side, limit, over) if over else None
 
 
@@ -46,13 +46,14 @@ def _whole(side: Side) -> int | None:
     return PoolingModel(side.checkpoint).length_limit if pools else side.checkpoint.context
 
 
-def _cuts_to_fit(request: Request) -> bool:
-    """Each side then cuts the text to its own limit."""
-    return request.pooling.get("truncate_prompt_tokens") == -1
+def _may_be_cut(request: Request, trace: Trace) -> bool:
+    """A server ends an output where its context does. With -1, each side cuts a text to its own limit."""
+    ended_early = trace.stop == "length" and len(trace.output_ids) < request.max_tokens
+    return ended_early or request.pooling.get("truncate_prompt_tokens") == -1
 
 
-def _pooled_length(trace: Trace) -> int:
-    return len(trace.prompt_ids) or (trace.pooled.tokens if trace.pooled else 0)
+def _length(trace: Trace) -> int:
+    return len(trace.prompt_ids + trace.output_ids) or (trace.pooled.tokens if trace.pooled else 0)
 
 
 def _least(request: Request, side: Side, limit: int) -> int:

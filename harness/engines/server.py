@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import math
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -215,14 +216,14 @@ class ServerSession(Session):
             return first
         ids, count = first.prompt_ids + tokens, request.num_logprobs
         places = request.prompt_positions or range(len(first.prompt_ids), len(ids))
+        if len(ids) >= (own_limit(self.side) or math.inf):
+            return Trace(refusal=f"its {len(ids)} tokens leave no room within the server's max_model_len")
         try:
             scored = None
             if tokens and not request.files and is_large(len(ids), self._checkpoint):
                 scored = score_by_token(self._client, self._served.name_for(request), ids, places, count)
             scored = scored or self._prompt_rows(request, ids, places)
-        except (Rejected, LookupError, TypeError, AttributeError, ValueError) as error:
-            if (refused := Trace(refusal=str(error))).is_too_long and own_limit(self.side):
-                return refused
+        except (Rejected, LookupError, TypeError, AttributeError, ValueError):
             return Trace(refusal="the server gives none") if request.prompt_positions else Trace()
         tokens = [ids[at] for at in places]
         return Trace(

@@ -100,6 +100,13 @@ def test_only_a_limit_below_the_checkpoints_excuses_a_refusal(model, tmp_path, l
         refuse_too_long(side, [job])
 
 
+def test_an_output_that_ends_at_the_limit_is_no_difference(model, tmp_path):
+    side, job = local_side(model, tmp_path, 40), Job(0, "long", Request(prompt="a", max_tokens=16))
+    outputs = [(30, 10), (24, 16), (20, 10)]
+    traces = [Trace([7] * prompt, output_ids=[1] * output, stop="length") for prompt, output in outputs]
+    assert [bool(beyond_limit(side, [(job, trace)])) for trace in traces] == [True, False, False]
+
+
 def test_text_that_a_pooling_model_cut_at_the_limit_is_no_difference(model, tmp_path):
     side = local_side(model, tmp_path, 40, task="embed")
     job = Job(0, "long", Request(prompt="a", pooling={"task": "embed", "truncate_prompt_tokens": -1}))

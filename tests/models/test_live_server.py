@@ -215,7 +215,7 @@ def test_a_servers_limit_is_no_difference_and_its_memory_is_spared(tmp_path, mon
 
     def check(**row):
         (tmp_path / "a.jsonl").write_text(json.dumps(row))
-        return harness.check(model, candidate=url, cases=tmp_path / "a.jsonl", max_tokens=8, dtype="float32")
+        return harness.check(model, candidate=url, cases=tmp_path / "a.jsonl", dtype="float32")
 
     def peak():
         processes = psutil.Process(server.pid).children(recursive=True)
@@ -225,9 +225,9 @@ def test_a_servers_limit_is_no_difference_and_its_memory_is_spared(tmp_path, mon
     with serving(str(model), tmp_path / "log", "--dtype", "float32") as (url, server):
         with pytest.raises(harness.InputError, match="limited to 2048 tokens"):
             check(prompt="qz7 " * 700)
-        for row in ({"system": "qz7 " * 700}, {"answer": "qz7 " * 700}):
+        for row in ({"system": "qz7 " * 700}, {"system": "qz7 " * 499}, {"answer": "qz7 " * 700}):
             result = check(prompt="Hi", **row)
-            assert (result.verdict, "limited to 2048 tokens" in result.errors[0]) == ("error", True), result
+            assert (result.verdict, "limited to 2048 tokens" in str(result)) == ("error", True), str(result)
         before = peak()
         result = check(prompt="qz7 " * 490, answer="Forty-two is the product of six and seven.")
         assert result, result
