@@ -82,7 +82,7 @@ def _words(side: Side, limit: int, over: Sequence[Job]) -> str:
     whole = f", where the model takes {_whole(side)}" if _whole(side) else ""
     names = over[0].name + (f" and {len(over) - 1} more" if len(over) > 1 else "")
     request = over[0].request
-    if request.pooling and side.can(Capability.SERVES):
+    if "truncate_prompt_tokens" in request.pooling and side.can(Capability.SERVES):
         remedy += f", or have both sides cut their text there with --engine-arg max_model_len={limit}"
     output = (
         f", with up to {request.max_tokens} tokens of output" if request.generates and side.weights else ""

@@ -231,5 +231,4 @@ def test_a_servers_limit_is_no_difference_and_its_memory_is_spared(tmp_path, mon
         before = peak()
         result = check(prompt="qz7 " * 490, answer="Forty-two is the product of six and seven.")
         assert result, result
-        print("grew", peak() - before)
         assert peak() - before < 2 << 30
