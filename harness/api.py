@@ -8,8 +8,6 @@ from typing import Any
 from harness.checking.run import run_check
 from harness.core.options import Options
 from harness.core.result import Result
-from harness.engines.cache import forget_fingerprints
-from harness.engines.pool import shared_pool
 
 
 def check(model: str | Path, **options: Any) -> Result:
@@ -23,12 +21,4 @@ def check(model: str | Path, **options: Any) -> Result:
         from harness.checking.watch import watch
 
         watch(asked, print, print)
-    if not asked.keep_warm:
-        return run_check(asked)
-    # The caller may have edited an engine since its last call, as between two commands.
-    shared_pool().stop_idle()
-    forget_fingerprints()
-    try:
-        return run_check(asked)
-    finally:
-        shared_pool().stop_idle()
+    return run_check(asked)

@@ -13,21 +13,20 @@ from pathlib import Path
 import watchfiles
 
 from harness.cases.case_files import media_files
-from harness.core.checkpoint import MODULE_FOLDER, WEIGHT_SUFFIXES, Checkpoint
+from harness.core.checkpoint import Checkpoint
 from harness.core.errors import EngineError, InputError
 from harness.core.hub import SMALL_SUFFIXES
+from harness.core.model_files import WEIGHT_SUFFIXES, model_files
 from harness.core.options import Options
+from harness.core.stamps import Stamps, named_paths, stamp
 from harness.engines.local import LocalEngine
 from harness.engines.process import worker_command, worker_variables
 from harness.engines.registry import engine_named
-from harness.workers.stamps import stamp
 
 QUIET_SECONDS = 1.0
 """A checkpoint is written as several files. And Python takes two edits within one second for the same."""
 SECONDS_BETWEEN_LOOKS = 5
 """For a network file system, which does not tell of another machine's writes."""
-
-Stamps = dict[str, str]
 
 
 class Watched:
@@ -70,7 +69,9 @@ class Watched:
             with suppress(InputError):
                 base = Checkpoint("", folder).read("adapter_config.json").get("base_model_name_or_path")
                 self._checkpoints += _paths([base])
-        self._files = _paths(options.files)
+        named = list(named_paths([options.engine_args, options.processor_args]))
+        self._checkpoints += [path for path in named if path.is_dir()]
+        self._files = [*_paths(options.files), *(path for path in named if not path.is_dir())]
         if pipe := next((p for p in self._files if p.is_fifo() or p == Path("/dev/stdin")), None):
             raise InputError(f"{pipe} is a pipe, which --watch could read only once. Save it as a file.")
         with suppress(InputError):  # The check shows what is wrong with it.
@@ -99,10 +100,7 @@ def _paths(given: Sequence[object]) -> list[Path]:
 
 
 def _checkpoint_files(folder: Path) -> Iterator[Path]:
-    modules = (file for file in folder.glob("*/*") if MODULE_FOLDER.fullmatch(file.parent.name))
-    for file in (*folder.glob("*"), *folder.glob("*/*.py"), *folder.glob("*/*.jinja"), *modules):
-        if file.name.endswith((*SMALL_SUFFIXES, *WEIGHT_SUFFIXES)) and not file.name.startswith("."):
-            yield file
+    return (file for file in model_files(folder) if file.name.endswith((*SMALL_SUFFIXES, *WEIGHT_SUFFIXES)))
 
 
 def _sources(options: Options) -> list[Path]:

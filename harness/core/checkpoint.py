@@ -13,11 +13,11 @@ from typing import Any
 
 from harness.core.errors import InputError
 from harness.core.files import digest, remembered_digest
+from harness.core.model_files import MODULE_FOLDER as MODULE_FOLDER
+from harness.core.model_files import WEIGHT_SUFFIXES, model_files
+from harness.core.stamps import Stamps, model_stamps
 
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 MISTRAL_WEIGHTS = "consolidated"
-MODULE_FOLDER = re.compile(r"(\w+_)?\d+_\w+")
-"""How sentence-transformers names the folder of a module, such as 1_Pooling."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,13 @@ class Checkpoint:
         return data
 
     @cached_property
+    def stamps(self) -> Stamps:
+        """Of its files, from before its config was read or its `identity` taken."""
+        return model_stamps(self.folder)
+
+    @cached_property
     def config(self) -> dict[str, Any]:
+        _ = self.stamps
         return self.read("config.json")
 
     @cached_property
@@ -66,7 +72,10 @@ class Checkpoint:
         """The text of all that it has."""
         configs = ("chat_template.json", "tokenizer_config.json", "processor_config.json")
         stored = [self.read(name).get("chat_template") or "" for name in configs]
-        files = [path.read_text(errors="replace") for path in self.folder.glob("chat_template.jinja")]
+        paths = (
+            sorted(self.folder.glob(f)) for f in ("chat_template.jinja", "additional_chat_templates/*.jinja")
+        )
+        files = [path.read_text(errors="replace") for found in paths for path in found]
         # A tokenizer may have a list of named templates.
         named = [one for entry in stored for one in (entry if isinstance(entry, list) else [entry])]
         return "".join(str(one.get("template") if isinstance(one, dict) else one) for one in [*named, *files])
@@ -217,18 +226,8 @@ class Checkpoint:
     @cached_property
     def identity(self) -> str:
         """Changes with any of the weights, the configs, the processor's files, modules or remote code."""
-        files = [*self.folder.glob("*"), *self.folder.glob("*/*.py"), *self.folder.glob("*/*.jinja")]
-        if (modules := self.folder / "modules.json").is_file():
-            named = modules.read_text(errors="replace")
-            folders = (
-                f for f in self.folder.glob("*/") if MODULE_FOLDER.fullmatch(f.name) or f'"{f.name}' in named
-            )
-            files = list({*files, *(path for folder in folders for path in folder.rglob("*"))})
-        listing = [
-            (str(path.relative_to(self.folder)), _file_digest(path))
-            for path in sorted(files)
-            if path.is_file() and not path.name.startswith(".") and path.suffix != ".md"
-        ]
+        _ = self.stamps
+        listing = [(str(f.relative_to(self.folder)), _file_digest(f)) for f in model_files(self.folder)]
         return digest(json.dumps(listing).encode())
 
     def _first(self, *keys: str) -> int | None:

@@ -21,6 +21,16 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("vllm-parity")
 
 
+def private_folder(folder: Path) -> bool:
+    """Make a folder that only its owner can open, for what holds users' prompts. False if that fails."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK) and not folder.stat().st_mode & 0o077
+
+
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only if the block ends without an error."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import platform
+import shutil
 import subprocess
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,18 +15,24 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.capture import Capture
-from harness.core.errors import EngineError, InputError
-from harness.core.files import cache_folder, digest
+from harness.core.errors import InputError
+from harness.core.files import cache_folder, digest, private_folder
 from harness.core.job import Job
 from harness.core.result import Setup
 from harness.core.trace import Target
 from harness.engines.base import Footprint, Session, Side, Traces
 from harness.engines.bundle import Damaged, portable, read_bundle, restore, write_bundle
 from harness.engines.capacity import Capacity
+from harness.engines.inputs import Inputs
 from harness.engines.local import LocalSession
-from harness.engines.process import worker_command, worker_variables
+from harness.engines.manifests import Manifest
+from harness.engines.pool import SET_BY_IMPORTS
+from harness.engines.process import launcher_variables
+from harness.engines.warm import is_handed_on
 
 DEFAULT_GIGABYTES = 2.0
+ABOUT_PLACE = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "TMPDIR", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
+"""Variables that differ between the processes of one run, and say only where the reference runs."""
 
 
 class CachedSession(Session):
@@ -37,6 +45,15 @@ class CachedSession(Session):
         self._limit = _size_limit()
         self._unchecked = self._limit
         """Bytes written since the cache was last measured, which takes a look at each of its files."""
+        self._written: list[Path] = []
+        self._used = Inputs(self.side)
+        """What the entries that it reads rest on."""
+
+    def changed_input(self) -> str | None:
+        if changed := self._live.changed_input() or self._used.changed(self.side):
+            while self._written:
+                self._written.pop().unlink(missing_ok=True)
+        return changed
 
     @property
     def footprint(self) -> Footprint:
@@ -53,7 +70,8 @@ class CachedSession(Session):
         with suppress(OSError, Damaged):
             return replace(Setup(**read_bundle(path, None)), model=self.side.checkpoint.name)
         setup = self._live.setup()
-        self._write(path, asdict(setup))
+        if self._may_store():
+            self._write(path, asdict(setup))
         return setup
 
     def generate(self, jobs: Sequence[Job], spool: Path | None) -> Traces:
@@ -103,38 +121,74 @@ class CachedSession(Session):
             yield job, trace
         if not missing:
             return
+        computed = []
         for job, trace in compute(missing):
+            computed.append((job, trace))
+            yield job, trace
+        if not self._may_store():
+            return
+        for job, trace in computed:
             if trace.ran:
                 self._write(paths[job.index], portable(trace), trace.pixels or [])
             self._write(self._path("seen", job.request.key()), None)
-            yield job, trace
         if self._unchecked >= self._limit / 100:
             self._trim()
 
     @cached_property
-    def _identity(self) -> list[Any]:
-        engine = self._live.engine
-        arguments = {**engine.load_arguments(self.side, Capacity()), "folder": self.side.checkpoint.identity}
-        arguments["adapters"] = [adapter.identity for adapter in self.side.checkpoint.adapters]
-        # Another environment may lack what finds the cache folder.
-        variables = worker_variables(engine.environment) | {"VLLM_PARITY_CACHE": str(cache_folder())}
-        command = tuple(worker_command(engine.environment, "fingerprint"))
-        on_gpu = variables.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
-        return [arguments, _fingerprint(command, json.dumps(variables)), on_gpu]
+    def _variables(self) -> dict[str, str]:
+        return launcher_variables(self._live.engine.backend, self._live.engine.environment)
+
+    @cached_property
+    def _manifest(self) -> Manifest:
+        engine, checkpoint = self._live.engine, self.side.checkpoint
+        arguments = {**engine.load_arguments(self.side, Capacity()), "folder": checkpoint.identity}
+        arguments["adapters"] = [adapter.identity for adapter in checkpoint.adapters]
+        imports = [os.path.abspath(path) for path in self._variables["PYTHONPATH"].split(os.pathsep)[1:]]
+        on_gpu = self._variables.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+        place = [
+            str(engine.environment.python),
+            __file__,
+            imports,
+            platform.machine(),
+            on_gpu and _gpu_names(),
+        ]
+        key = digest(json.dumps([arguments, place], sort_keys=True).encode())
+        private_folder(self._folder)
+        found = Manifest.find(self._folder, key, checkpoint.folder, self._variables)
+        self._used.read = found.stamps
+        return found
+
+    def _may_store(self) -> bool:
+        """Once the manifest lists all that the worker has read. One that crashed could not tell."""
+        inputs = self._live.inputs
+        if (
+            self.incidents
+            or not inputs.are_current
+            or self.changed_input()
+            or not private_folder(self._folder)
+        ):
+            return False
+        # The key has the checkpoint's files by their content, wherever they lie.
+        read = {path: known for path, known in inputs.read.items() if path not in self.side.checkpoint.stamps}
+        names = {n for n in inputs.variables if not (is_handed_on(n) or n.startswith(SET_BY_IMPORTS))}
+        with suppress(OSError, ValueError, KeyError):
+            return self._manifest.save(read, names.difference(ABOUT_PLACE), self._variables)
+        return False
 
     def _path(self, *key: Any) -> Path:
-        whole = [self._identity, self.side.checkpoint.clock(), key]
+        whole = [self._manifest.path.name, self.side.checkpoint.clock(), key]
         return self._folder / f"{digest(json.dumps(whole, sort_keys=True).encode())}.zip"
 
     def _write(self, path: Path, document: Any, files: Sequence[str] = ()) -> None:
         with suppress(OSError):
             write_bundle(path, document, files, compress=False)
+            self._written.append(path)
             self._unchecked += path.stat().st_size
 
     def _trim(self) -> None:
         """Drop what was used longest ago."""
         entries, self._unchecked = [], 0
-        for path in self._folder.glob("*.zip"):
+        for path in self._folder.glob("[!.]*.*"):
             with suppress(OSError):
                 stat = path.stat()
                 entries.append((stat.st_mtime, stat.st_size, str(path)))
@@ -154,15 +208,9 @@ def can_cache(side: Side) -> bool:
 
 
 @cache
-def _fingerprint(command: tuple[str, ...], variables: str) -> str:
-    done = subprocess.run(command, env=json.loads(variables), capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise EngineError(f"{command[0]} cannot run a worker: {done.stderr[-500:]}")
-    return done.stdout
-
-
-def forget_fingerprints() -> None:
-    _fingerprint.cache_clear()
+def _gpu_names() -> str:
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    return subprocess.run(query, capture_output=True, text=True).stdout if shutil.which(query[0]) else ""
 
 
 def _size_limit() -> float:

@@ -23,6 +23,7 @@ from harness.core.secrets import hide
 from harness.core.trace import Request, Target, Trace, load_array
 from harness.engines.base import Capability, Engine, Footprint, Session, Side, Traces
 from harness.engines.capacity import DTYPE_BYTES, GIB, ROOMY_VIDEOS, Capacity, round_up
+from harness.engines.inputs import Inputs
 from harness.engines.pool import Memory, shared_pool
 from harness.engines.process import Launcher, Worker, WorkerError
 from harness.environments import Environment, resolve_environment, validate_where
@@ -68,7 +69,7 @@ class LocalEngine(Engine):
     def lease(self, side: Side) -> Iterator[LocalSession]:
         """A session from an earlier check if one fits. Every call to it begins by resetting its caches."""
         with shared_pool().lease(self._key(side), self.environment, LocalSession(self, side)) as session:
-            session.side, session.incidents, session.notes = side, [], []
+            session.begin_lease(side)
             yield session
 
     def warm_up(self) -> Launcher:
@@ -139,6 +140,20 @@ class LocalSession(Session):
         self._variables = dict(os.environ)
         self._taken: Footprint = {}
         self._described: dict[str, Any] | None = None
+        self._started_with: dict[str, Any] = {}
+        self.inputs = Inputs(side)
+
+    @property
+    def is_current(self) -> bool:
+        return self.inputs.are_current
+
+    def changed_input(self) -> str | None:
+        return self.inputs.changed(self.side)
+
+    def begin_lease(self, side: Side) -> None:
+        """An engine's size can change what it computes, so it must not follow from what ran before."""
+        self.side, self.incidents, self.notes = side, [], []
+        self.capacity = Capacity(kv_factor=self.capacity.kv_factor)
 
     @property
     def footprint(self) -> Footprint:
@@ -156,7 +171,8 @@ class LocalSession(Session):
         return {name: value for name, value in now.items() if value != least.get(name)}
 
     def setup(self) -> Setup:
-        if self._described is None:
+        self._stop_unless_sized()
+        if self._described is None or self.loading:
             self.start()
         arguments = {"engine": pickles.shown(self.side.engine_args), "processor": self.side.processor_args}
         arguments["adapter"] = {adapter.name: adapter.identity for adapter in self.side.checkpoint.adapters}
@@ -169,6 +185,7 @@ class LocalSession(Session):
 
     def start(self) -> Worker:
         """Wait until it is loaded."""
+        self._stop_unless_sized()
         if self.worker is None:
             shared_pool().make_room(self.footprint)
         worker = self.worker or self._begin()
@@ -259,9 +276,8 @@ class LocalSession(Session):
         if self.patched:
             raise EngineError(f"{engine.title} has ended, and a fresh one would lack what apply_model did.")
         self._taken = self.footprint
-        arguments = engine.load_arguments(self.side, self.capacity) | engine.placement(
-            self._taken, pool.memory()
-        )
+        self._started_with = engine.load_arguments(self.side, self.capacity)
+        arguments = self._started_with | engine.placement(self._taken, pool.memory())
         # A later start is under the variables of the first, which a test may have taken back by then.
         with mock.patch.dict(os.environ, self._variables, clear=True):
             self.worker, self.loading = Worker(engine.warm_up(), engine.title), True
@@ -269,17 +285,26 @@ class LocalSession(Session):
         return self.worker
 
     def _resize(self, capacity: Capacity) -> None:
-        before, after = (self.engine.load_arguments(self.side, size) for size in (self.capacity, capacity))
-        if before != after and not self.patched:
-            self.stop()
+        if not self.patched:
             self.capacity = capacity
+            self._stop_unless_sized()
+
+    def _stop_unless_sized(self) -> None:
+        is_fixed = self.patched or not self._started_with
+        if not is_fixed and self._started_with != self.engine.load_arguments(self.side, self.capacity):
+            self.stop()
+            self._started_with, self._described = {}, None
 
     def _answer(self, worker: Worker) -> Generator[Any, None, Any]:
         try:
-            return (yield from worker.receive(self.side.timeout))
+            value = yield from worker.receive(self.side.timeout)
+            if not self.patched:  # What a test then has it read is the test's own affair.
+                worker.send("reads:news", self.side.timeout)
+                self.inputs.add(_value(worker.receive(self.side.timeout)))
         except BaseException:
             self.stop(gently=False)  # Cut off in the middle of a call, it is in no known state.
             raise
+        return value
 
     def _stream(self, method: str, **arguments: Any) -> Generator[Any, None, Any]:
         worker = self.start()

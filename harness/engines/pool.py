@@ -44,6 +44,9 @@ class Tenant(Protocol):
     @property
     def footprint(self) -> Footprint: ...
 
+    @property
+    def is_current(self) -> bool: ...
+
     def stop(self) -> None: ...
 
 
@@ -74,13 +77,14 @@ class Pool:
 
     @contextmanager
     def lease(self, key: str, environment: Environment, fresh: _T) -> Iterator[_T]:
-        """An idle engine that had the same key, or else `fresh`. Nobody else uses it meanwhile."""
+        """An idle engine with the same key whose inputs are unchanged, or else `fresh`. It is not shared."""
         key += _surroundings(environment)
         engine = next((idle for idle_key, idle in self._idle if idle_key == key), fresh)
         if engine is not fresh:
             self._idle.remove((key, engine))
-            if engine.worker and not engine.worker.alive:
+            if not (engine.worker and engine.worker.alive and engine.is_current):
                 engine.stop()
+                engine = fresh
         self._leased.append(engine)
         try:
             yield engine
@@ -96,7 +100,7 @@ class Pool:
     def launcher(self, backend: str, environment: Environment) -> Launcher:
         key = self._kind.__name__ + backend + _surroundings(environment)
         launcher = self._launchers.pop(key, None)
-        if launcher and not launcher.alive:
+        if launcher and not (launcher.alive and launcher.is_current):
             launcher.close()
             launcher = None
         self._launchers[key] = launcher or self._kind(backend, environment)

@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from harness.core.errors import EngineError
-from harness.core.files import cache_folder, write_atomic
+from harness.core.files import cache_folder, private_folder, write_atomic
+from harness.core.stamps import first_change
 from harness.engines.scratch import scratch_folder
 from harness.engines.share import usable_cores
 from harness.environments import Environment
@@ -114,6 +115,10 @@ class Launcher(Protocol):
     @property
     def alive(self) -> bool: ...
 
+    @property
+    def is_current(self) -> bool:
+        """Whether all that it has imported is unchanged."""
+
     def fork(self, descriptors: list[int]) -> dict[str, Any]:
         """Gives what the new process must still take over from this one, for `serve.enter`."""
 
@@ -130,7 +135,8 @@ class OwnLauncher:
         # An import may touch CUDA, which a forked process cannot then use.
         preload = "preload" if sys.platform == "linux" and not has_nvidia_gpu() else "plain"
         descriptors = [control.fileno(), lifeline.fileno()]
-        arguments = [backend_module(backend), *map(str, descriptors), preload]
+        self._report = scratch_folder() / f"{self.log.stem}.json"
+        arguments = [backend_module(backend), *map(str, descriptors), preload, str(self._report)]
         with control, lifeline, self.log.open("ab") as log:
             self._process = subprocess.Popen(
                 [*worker_command(environment, "launcher"), *arguments],
@@ -146,6 +152,13 @@ class OwnLauncher:
     def alive(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def is_current(self) -> bool:
+        if not self._report.exists():
+            return True  # It is still importing. Its engines will report all that it read.
+        imported = json.loads(self._report.read_bytes())
+        return imported["is_whole"] and first_change(imported["stamps"]) is None
+
     def fork(self, descriptors: list[int]) -> dict[str, Any]:
         socket.send_fds(self._control, [b"f"], descriptors)
         return {}
@@ -154,6 +167,7 @@ class OwnLauncher:
         _hang_up(self._lifeline)
         self._lifeline.close()
         self._control.close()
+        self._report.unlink(missing_ok=True)
         try:
             self._process.wait(10)
         except subprocess.TimeoutExpired:
@@ -256,11 +270,9 @@ def _hang_up(lifeline: socket.socket) -> None:
 def new_log(name: str) -> Path:
     filename = f"{time.strftime('%Y%m%d-%H%M%S')}-{name.lower()}-{uuid.uuid4().hex[:6]}.log"
     folder = cache_folder() / "logs"
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK) or _is_full(folder):
+    if not private_folder(folder) or _is_full(folder):
         return scratch_folder() / filename
-    (folder / filename).touch()
+    (folder / filename).touch(0o600)
     for old in sorted(folder.glob("*.log"))[:-LOGS_KEPT]:
         with suppress(OSError):
             old.unlink()

@@ -21,6 +21,7 @@ from typing import Any
 from harness.core.errors import EngineError
 from harness.core.files import digest, write_json
 from harness.core.progress import say
+from harness.core.stamps import first_change
 from harness.engines.process import (
     PACKAGE,
     STARTER,
@@ -33,7 +34,6 @@ from harness.engines.process import (
 from harness.engines.warm_store import TITLES, Kept, address, locked, start_of, warm_folder
 from harness.environments import Environment
 from harness.environments.gpu import has_nvidia_gpu
-from harness.workers.stamps import first_change
 
 IDLE_SECONDS = 20 * 60
 IDLE_LAUNCHERS = 4
@@ -67,13 +67,13 @@ class WarmLauncher:
         self._backend, self._environment = backend, environment
         self._imports = warm_folder() / f"path-{digest(os.fsencode(PACKAGE) + STARTER.encode())[:8]}"
         try:
-            self._control, kept = self._connect()
+            self._control, self._kept = self._connect()
         except OSError as error:
             raise EngineError(
                 f"{TITLES[backend]} cannot be kept warm in {warm_folder()}: {error}. Set VLLM_PARITY_CACHE "
                 "to a local folder that you can write to."
             ) from None
-        self.log = Path(kept.about["log"])
+        self.log = Path(self._kept.about["log"])
 
     @property
     def alive(self) -> bool:
@@ -81,6 +81,11 @@ class WarmLauncher:
             return bool(self._control.recv(1, socket.MSG_DONTWAIT)) and self.alive
         except OSError as error:
             return isinstance(error, BlockingIOError)
+
+    @property
+    def is_current(self) -> bool:
+        imported = self._kept.imported()
+        return imported is None or first_change(imported["stamps"]) is None
 
     def fork(self, descriptors: list[int]) -> dict[str, Any]:
         socket.send_fds(self._control, [b"f"], descriptors)
@@ -91,7 +96,7 @@ class WarmLauncher:
 
     def _variables(self, *, handed_on: bool) -> dict[str, str]:
         variables = launcher_variables(self._backend, self._environment, self._imports)
-        return {name: value for name, value in variables.items() if _is_handed_on(name) == handed_on}
+        return {name: value for name, value in variables.items() if is_handed_on(name) == handed_on}
 
     def _connect(self) -> tuple[socket.socket, Kept]:
         surroundings, cause = _surroundings(self._variables(handed_on=False)), ""
@@ -154,7 +159,7 @@ class WarmLauncher:
         return control, Kept(home, about)
 
 
-def _is_handed_on(name: str) -> bool:
+def is_handed_on(name: str) -> bool:
     return name in HANDED_ON or name.startswith(HANDED_ON_PREFIXES)
 
 

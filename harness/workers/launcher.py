@@ -8,6 +8,7 @@ runs no engine code, so it acts even when the engine hangs.
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import select
 import signal
@@ -17,8 +18,11 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
+from harness.core.files import write_atomic
+from harness.workers.reads import LEDGER
 from harness.workers.serve import import_engine, serve
 
 
@@ -69,14 +73,18 @@ def _end_with_parent() -> None:
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
-def try_import(module: str) -> bool:
+def noted_import(module: str, imports: bool) -> dict[str, Any]:
+    """Import the engine if asked to, and give what tells later whether this process is still current."""
+    LEDGER.begin()
+    is_whole = True
     try:
-        import_engine(module)
+        if imports:
+            import_engine(module)
     except Exception:
         # Each engine meets the same error when it imports for itself, and can report it.
         traceback.print_exc()
-        return False
-    return True
+        is_whole = False
+    return {"stamps": LEDGER.news()["files"], "is_whole": is_whole, "imports": imports}
 
 
 def fork_engine(module: str, descriptors: list[int], sockets: Iterable[socket.socket]) -> None:
@@ -95,9 +103,8 @@ def fork_engine(module: str, descriptors: list[int], sockets: Iterable[socket.so
         os.close(descriptor)
 
 
-def launch(module: str, control: int, preload: bool) -> None:
-    if preload:
-        try_import(module)
+def launch(module: str, control: int, preload: bool, report: Path) -> None:
+    write_atomic(report, json.dumps(noted_import(module, preload)).encode())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests = socket.socket(fileno=control)
     while descriptors := socket.recv_fds(requests, 1, 3)[1]:
@@ -105,6 +112,6 @@ def launch(module: str, control: int, preload: bool) -> None:
 
 
 def main() -> None:
-    backend, control, lifeline, preload = sys.argv[1:]
-    work = partial(launch, backend, int(control), preload == "preload")
+    backend, control, lifeline, preload, report = sys.argv[1:]
+    work = partial(launch, backend, int(control), preload == "preload", Path(report))
     keep(int(lifeline), work, int(control))

@@ -20,8 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.files import write_atomic
-from harness.workers.launcher import fork_engine, try_import
-from harness.workers.stamps import stamping
+from harness.workers.launcher import fork_engine, noted_import
 
 SECONDS_TO_IMPORT = 1200
 CUDA_NOT_INITIALISED = 3
@@ -41,12 +40,11 @@ def has_started_cuda() -> bool:
 def prepare(about: dict[str, Any], imports: bool) -> dict[str, Any]:
     """Import the engine, and give what a command needs in order to know whether it is still current."""
     signal.alarm(SECONDS_TO_IMPORT)
-    with stamping(about["began"]) as stamps:
-        is_whole = not imports or try_import(about["module"])
+    imported = noted_import(about["module"], imports)
     signal.alarm(0)
     if imports and about["on_gpu"] and has_started_cuda():
         os.execv(sys.executable, [*sys.orig_argv, "plain"])
-    return {"stamps": stamps, "is_whole": is_whole, "imports": imports}
+    return imported
 
 
 def answer(listener: socket.socket, home: Path, about: dict[str, Any]) -> None:
