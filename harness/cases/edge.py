@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from harness.cases.assets import IMAGE_ASSETS, SPEECH
-from harness.cases.templates import can_render, template_options, template_variables
+from harness.cases.templates import rendered, template_options, template_variables
 from harness.core.case import IMAGE_MARK as MARK
 from harness.core.case import Case, Picture, Turn
 from harness.core.checkpoint import Checkpoint
@@ -23,6 +23,8 @@ AWKWARD_SIZES = ((161, 184), (488, 183), (11, 3), (1, 1))
 KV_BLOCK = 128
 """vLLM's block on a CPU, and a multiple of its blocks on GPUs."""
 LONGEST_THRESHOLD = 8192
+PLACES = {"below": -1, "at": 0, "past": 1, "crossing": -8}
+BOATS = "Count the boats, the gulls and the nets in the harbour, then go on."
 SHARED_PREFIX = (
     "The ferry leaves the north pier at seven, calls at three islands, and is back by dusk unless fog holds "
     "it. Tickets are sold on board, bicycles travel free, and dogs must stay on the lower deck. "
@@ -63,14 +65,26 @@ def edge_cases(
     if family.checkpoint.takes_images:
         cases += [*_sizes(family, processor_args), *_image_places(family), *_image_schedules()]
     if not family.needs_media:
-        cases += [*_conversations(), *_lengths(family.checkpoint), *_text_schedules()]
-    base = cases[0] if family.needs_media else _ask("", "Say something.")
-    cases += _steered(family.checkpoint, base)
+        cases += [*conversation_cases(), *_lengths(family.checkpoint), *_text_schedules()]
+    cases += steered_cases(family.checkpoint, steering_base(family, spool))
     if not family.needs_media:
         cases += [
-            replace(case, is_extra=True) for case in _requests(template or family.checkpoint.chat_templates)
+            replace(case, is_extra=True)
+            for case in request_cases(template or family.checkpoint.chat_templates)
         ]
     return cases
+
+
+def steering_base(family: Model, spool: Path) -> Case:
+    """A plain case for any kind of model, whose output can then be narrowed to chosen tokens."""
+    if not family.needs_media:
+        return _ask("", "Say something.")
+    return next(_clips(spool) if family.takes_audio else _sizes(family, {}))
+
+
+def length_case(place: str, name: str, length: int) -> Case:
+    """A prompt that ends at one of `PLACES` around a limit."""
+    return _ask(f"{place} the {name} of {length}", BOATS, length=max(1, length + PLACES[place]))
 
 
 def sized_picture(width: int, height: int) -> Picture:
@@ -162,7 +176,7 @@ def _image_schedules() -> Iterator[Case]:
         yield _ask(name, MARK, Picture(name, draw), schedule="warm")
 
 
-def _conversations() -> Iterator[Case]:
+def conversation_cases() -> Iterator[Case]:
     question = Turn("user", "How does a compass work?")
     yield Case("system message", (Turn("system", "You answer like a ship's captain."), question))
     earlier = (Turn("user", "My name is Ada."), Turn("assistant", "Hello, Ada."))
@@ -173,7 +187,7 @@ def _conversations() -> Iterator[Case]:
     yield _ask("multi-byte text", "Repeat exactly: naïve 東京 Привет مرحبا 🦜👩‍🔬")
 
 
-def _requests(template: str) -> Iterator[Case]:
+def request_cases(template: str) -> Iterator[Case]:
     """What requests set beside plain messages."""
     yield _ask("raw prompt", "The tide table for Brest says that", raw=True)
     yield _ask("one-token prompt", "A", raw=True, settings={"add_special_tokens": False})
@@ -197,17 +211,15 @@ def _requests(template: str) -> Iterator[Case]:
     for name, value in template_options(template):
         key = {name: value} if name == "documents" else {"chat_template_kwargs": {name: value}}
         label = f"template option {name}" + (f" {str(value).lower()}" if isinstance(value, bool) else "")
-        if can_render(template, (question,), {name: value}):
+        if rendered(template, (question,), {name: value}) is not None:
             yield Case(label, (question,), settings={"chat": key})
 
 
 def _lengths(checkpoint: Checkpoint) -> Iterator[Case]:
-    text = "Count the boats, the gulls and the nets in the harbour, then go on."
     for name, length in length_thresholds(checkpoint).items():
         if length <= LONGEST_THRESHOLD:
-            for place, offset in (("below", -1), ("at", 0), ("past", 1), ("crossing", -8)):
-                yield _ask(f"{place} the {name} of {length}", text, length=max(1, length + offset))
-    yield _ask("long prompt", text, length=min(700, (checkpoint.context or 800) - 100))
+            yield from (length_case(place, name, length) for place in PLACES)
+    yield _ask("long prompt", BOATS, length=min(700, (checkpoint.context or 800) - 100))
 
 
 def _text_schedules() -> Iterator[Case]:
@@ -220,7 +232,7 @@ def _text_schedules() -> Iterator[Case]:
         yield _ask(name, text, schedule="warm")
 
 
-def _steered(checkpoint: Checkpoint, base: Case) -> Iterator[Case]:
+def steered_cases(checkpoint: Checkpoint, base: Case) -> Iterator[Case]:
     """A model seldom gives these tokens by itself, so its choice is narrowed to them."""
     groups = {f"end token {token}": [token] for token in checkpoint.end_tokens}
     if tokenizer := checkpoint.tokenizer:

@@ -1,4 +1,4 @@
-"""What a chat template reads, found from its text and without running it."""
+"""What a chat template reads, found from its text, and what it makes of a conversation."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import jinja2
@@ -68,20 +69,25 @@ def template_options(text: str) -> Iterator[tuple[str, Any]]:
             yield from ((name, value) for value in (["Brest"] if name in printed else [True, False]))
 
 
-def can_render(text: str, turns: Sequence[Turn], arguments: dict[str, Any]) -> bool:
-    """Our made-up values may be of a type that a template cannot use, which says nothing of an engine."""
-    environment = ImmutableSandboxedEnvironment(extensions=_EXTENSIONS)
-    environment.filters["tojson"] = lambda value, **_: json.dumps(value, default=str)
+def rendered(text: str, turns: Sequence[Turn], arguments: dict[str, Any]) -> str | None:
+    """Roughly as an engine would, for choosing cases. None if the template cannot use our made-up values."""
     given = {
         "add_generation_prompt": True,
-        "bos_token": "",
-        "eos_token": "",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
         "strftime_now": str,
         **arguments,
     }
+    found = []
     for as_content in (str, lambda words: [{"type": "text", "text": words}]):
         messages = [{"role": turn.role, "content": as_content(turn.text), **turn.fields} for turn in turns]
         with suppress(Exception):
-            environment.from_string(parse_template(text)).render(messages=messages, **given)
-            return True
-    return False
+            found.append(_compiled(text).render(messages=messages, **given))
+    return "\n".join(found) if found else None
+
+
+@lru_cache(maxsize=4)
+def _compiled(text: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(extensions=_EXTENSIONS)
+    environment.filters["tojson"] = lambda value, **_: json.dumps(value, default=str)
+    return environment.from_string(parse_template(text))

@@ -19,6 +19,7 @@ from harness.cases.edge import sized_picture
 from harness.cases.rows import with_marks
 from harness.cases.suites import at_factors, default_pictures, grid, suite_cases
 from harness.checking.adapters import with_adapters
+from harness.checking.aim import Aim
 from harness.checking.gates import passage_jobs
 from harness.checking.requests import JobMaker, numbered
 from harness.checking.videos import QUIRK_NOTES, kept_apart
@@ -45,26 +46,31 @@ def read_own_cases(options: Options, notes: list[str]) -> tuple[list[Picture], l
 
 
 def make_jobs(
-    options: Options,
+    aim: Aim,
     own: tuple[list[Picture], list[Case]],
-    family: Family,
     processor_args: dict[str, Any],
     spool: Path,
     notes: list[str],
     is_merged: bool = False,
 ) -> list[Job]:
+    options, family = aim.options, aim.family
     factors, maker = options.size_factors, JobMaker(options, family, spool)
     cases = [(case, True) for case in _own_cases(options, *own, family)]
     if options.suite or not options.has_own_cases:
         built_in = suite_cases(
             options.suite or "quick", family, factors, processor_args, spool, maker.template
         )
-        if options.raw_prompts:
-            built_in = [case for case in built_in if len(case.turns) == 1 and "chat" not in case.settings]
+        names = {case.name for case in built_in}
+        aimed = [case for case in aim.cases(processor_args, spool, notes) if case.name not in names]
         if options.inputs_only and options.suite == "full" and family.checkpoint.takes_images:
             built_in += _size_sweep()
         if options.suite in ("edge", "full") and factors != ():
             built_in += _built_in_videos(family, maker.template, notes)
+        built_in += [
+            case for case in aimed if factors != () or not (case.images or case.videos) or family.needs_media
+        ]
+        if options.raw_prompts:
+            built_in = [case for case in built_in if len(case.turns) == 1 and "chat" not in case.settings]
         cases += [(case, False) for case in built_in]
     if needs_blank_image(options, family):
         cases = [(case if case.images else _with_blank_image(case), is_own) for case, is_own in cases]

@@ -10,6 +10,7 @@ from typing import Any
 
 from harness.cases.edge import LONGEST_THRESHOLD, length_thresholds
 from harness.checking.adapters import adapter_notes, fitting_adapters
+from harness.checking.aim import Aim
 from harness.checking.gates import refuse_sampled, with_gate_logprobs
 from harness.checking.jobs import as_recorded, make_jobs, needs_blank_image, read_own_cases, select
 from harness.checking.pooling import as_told, may_pool, pooling_jobs, settle_task
@@ -152,7 +153,8 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
         jobs = select(pooling_jobs(as_told(options, presets), family.checkpoint, task, notes), options.only)
     else:
         sized = with_gate_logprobs(options, family, [reference or candidate, candidate])
-        jobs = make_jobs(sized, own_cases, family, processor_args, folder, notes, is_merged)
+        aim = Aim(sized, family, candidate_family.checkpoint)
+        jobs = make_jobs(aim, own_cases, processor_args, folder, notes, is_merged)
         if any(engine and Capability.SERVES in engine.capabilities for engine in (reference, candidate)):
             jobs = as_served(jobs, folder, notes)
         mode = options.engine_args.get("logprobs_mode") or candidate.preset.logprobs_mode

@@ -80,6 +80,20 @@ class Checkpoint:
         named = [one for entry in stored for one in (entry if isinstance(entry, list) else [entry])]
         return "".join(str(one.get("template") if isinstance(one, dict) else one) for one in [*named, *files])
 
+    @cached_property
+    def named_templates(self) -> dict[str, str]:
+        """Those that Transformers would load, by name. One that stands alone is `default`."""
+        found: Any = None
+        for name in ("tokenizer_config.json", "processor_config.json", "chat_template.json"):
+            found = self.read(name).get("chat_template") or found
+        if isinstance(found, list):
+            found = {one.get("name"): one.get("template") for one in found if isinstance(one, dict)}
+        stored = {"default": found} if isinstance(found, str) else dict(found or {})
+        files = {path.stem: path for path in self.folder.glob("additional_chat_templates/*.jinja")}
+        if (default := self.folder / "chat_template.jinja").is_file():
+            files["default"] = default
+        return {name: path.read_text(errors="replace") for name, path in files.items()} or stored
+
     @property
     def has_chat_template(self) -> bool:
         return bool(self.chat_templates)
@@ -167,6 +181,13 @@ class Checkpoint:
         )
 
     @property
+    def long_rope_context(self) -> int | None:
+        """For LongRoPE, the context that vLLM takes by default. Its choice of factors follows from that."""
+        rope = self.text_config.get("rope_parameters") or self.text_config.get("rope_scaling") or {}
+        stated = self._first("original_max_position_embeddings")
+        return (stated or self.context) if "long_factor" in rope else None
+
+    @property
     def has_experts(self) -> bool:
         names = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
         return (self._first(*names) or 0) > 1
@@ -215,6 +236,13 @@ class Checkpoint:
         return [found] if isinstance(found, int) else list(found or [])
 
     @property
+    def tokenizer_end_tokens(self) -> list[int]:
+        end = self.read("tokenizer_config.json").get("eos_token")
+        text = end.get("content") if isinstance(end, dict) else end
+        token = self.tokenizer.token_to_id(text) if self.tokenizer and isinstance(text, str) else None
+        return [] if token is None else [token]
+
+    @property
     def weight_bytes(self) -> int:
         """The size of its weights as stored, counting one format if it has several."""
         for suffix in WEIGHT_SUFFIXES:
@@ -244,7 +272,7 @@ def _file_digest(path: Path) -> str:
     return digest(path.read_bytes()) if path.stat().st_size < 1 << 24 else remembered_digest([str(path)])
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _parse_tokenizer(text: bytes) -> Any:
     """A model's tests come one after another, and each would spend a good part of a second on this."""
     from tokenizers import Tokenizer

@@ -162,7 +162,10 @@ class LocalSession(Session):
         return self._taken
 
     def prepare(self, jobs: Sequence[Job]) -> None:
-        self._resize(self.capacity.covering([job.request for job in jobs]))
+        checkpoint = self.side.checkpoint
+        # With LongRoPE, a context that is larger than it need be would change what vLLM computes.
+        tokenizer = checkpoint.tokenizer if checkpoint.long_rope_context else None
+        self._resize(self.capacity.covering([job.request for job in jobs], tokenizer))
         if self.worker is None and shared_pool().has_room(self.footprint):
             self._begin()
 
@@ -352,11 +355,11 @@ class LocalSession(Session):
                     yield some[0], Trace(failure=error.cause)
 
     def _grow(self, context: int) -> None:
-        if self.patched or "max_model_len" in self.side.engine_args or context <= self.capacity.context:
+        if self.patched or "max_model_len" in self.side.engine_args or context <= self.capacity.longest:
             raise EngineError(
                 f"A case needs a context of {context} tokens. Give vLLM a max_model_len of that."
             )
-        self._resize(replace(self.capacity, context=round_up(context)))
+        self._resize(replace(self.capacity, context=round_up(context), longest=context))
 
 
 def _value(stream: Iterator[Any]) -> Any:

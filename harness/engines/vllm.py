@@ -99,6 +99,8 @@ class VllmEngine(LocalEngine):
             arguments["mm_processor_kwargs"] = side.processor_args | arguments.get("mm_processor_kwargs", {})
         context = _context(side, capacity)
         sized: dict[str, Any] = {"max_model_len": context, "max_logprobs": capacity.logprobs}
+        if _has_default_context(side, capacity):
+            del sized["max_model_len"]
         if side.checkpoint.takes_images:
             sized["limit_mm_per_prompt"] = {
                 "image": side.family.max_images or capacity.images,
@@ -138,7 +140,14 @@ def _lora_arguments(side: Side) -> dict[str, Any]:
     return {"enable_lora": True, "max_lora_rank": rank}
 
 
+def _has_default_context(side: Side, capacity: Capacity) -> bool:
+    """Where the context changes what it computes, it is left to vLLM, as its users leave it."""
+    return capacity.longest <= (side.checkpoint.long_rope_context or -1)
+
+
 def _context(side: Side, capacity: Capacity) -> int:
+    if _has_default_context(side, capacity):
+        return _number(side, "max_model_len", side.checkpoint.long_rope_context or 0)
     return _number(side, "max_model_len", min(capacity.context, side.checkpoint.context or capacity.context))
 
 

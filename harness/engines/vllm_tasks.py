@@ -22,7 +22,7 @@ def for_task(side: Side, loading: dict[str, Any]) -> dict[str, Any]:
             "task": task.replace("-", "_"),
         }
     sized = dict(loading["sizing"]["arguments"])
-    if sized["max_model_len"] >= (model.length_limit or float("inf")):
+    if sized.get("max_model_len", 0) >= (model.length_limit or float("inf")):
         del sized["max_model_len"]
     return {
         **loading,
