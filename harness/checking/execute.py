@@ -26,6 +26,11 @@ from harness.engines.scratch import spool
 from harness.media import media_of
 from harness.methods.base import Sessions
 
+CHANGED = (
+    "{} changed while the check ran, so its results may be of two versions, and none was kept. Run it again "
+    "once nothing is writing there."
+)
+
 
 class CutShort(KeyboardInterrupt):
     """Ctrl-C, with what had been gathered."""
@@ -67,6 +72,8 @@ class Executor:
             evidence.failure = describe_failure(error)
         except KeyboardInterrupt:
             raise CutShort(evidence) from None
+        if change := self.changed_input():
+            return Evidence(plan.terms, list(plan.jobs), failure=change)
         evidence.incidents = self.incidents(plan)
         evidence.notes += dict.fromkeys(
             n for _, s in self._sessions for n in s.notes if n not in evidence.notes
@@ -76,6 +83,11 @@ class Executor:
     def incidents(self, plan: CheckPlan) -> list[str]:
         sessions = (session for side, session in self._sessions if side in (plan.candidate, plan.reference))
         return [incident for session in dict.fromkeys(sessions) for incident in session.incidents]
+
+    def changed_input(self) -> str | None:
+        """Why nothing that the engines have given so far can be used, if a file changed under them."""
+        changed = [session.changed_input() for _, session in self._sessions]
+        return next((CHANGED.format(path) for path in changed if path), None)
 
     def generate(self, side: Side, jobs: Sequence[Job]) -> tuple[Setup, list[Trace]]:
         """One side alone, with its tensors kept."""

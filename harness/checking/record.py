@@ -42,6 +42,8 @@ def record(options: Options, path: Path) -> list[str]:
             raise EngineError(f"Nothing was recorded. {problem}")
         refuse_printed(plan.candidate.checkpoint, traced)
         noise, unmeasured = _noise(executor, plan, traced)
+        if change := executor.changed_input():
+            raise EngineError(change)
         Recording(setup, list(plan.jobs), traces, noise).write(path)
     return [
         f"Recorded {len(traces)} cases of {setup.model} on {setup.label}, {plan.candidate.dtype}, in {path}",

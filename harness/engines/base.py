@@ -179,6 +179,10 @@ class Session(ABC):
     def apply_model(self, function: Callable[[Any], Any]) -> list[Any]:
         raise EngineError("This engine does not hand out its model.")
 
+    def changed_input(self) -> str | None:
+        """A file that it has read and that has changed since, so that its results cannot be trusted."""
+        return None
+
     def grown_arguments(self) -> dict[str, Any]:
         """The engine arguments that we raised to fit its cases, and would not raise for smaller ones."""
         return {}
