@@ -3,14 +3,16 @@
 import harness
 from benchmarks import edits
 from harness.core.checkpoint import Checkpoint
+from harness.families import write_tiny
 from harness.families.shared.tiny_text import write_text_model
 
 
 def test_a_known_difference_behind_a_window_is_reached(models):
-    write_text_model(models / "cohere2", "cohere2", sliding_window=512, max_position_embeddings=4096)
+    write_tiny("cohere2", models / "cohere2")
+    edits.set_config(sliding_window=512, max_position_embeddings=4096)(models / "cohere2")
     result = harness.check(models / "cohere2", max_tokens=12)
     assert result.stage == "model", result
-    assert all("window of 512" in case.name for case in result.cases if case.verdict == "different")
+    assert all("window of 512" in case.name for case in result.cases if case.verdict == "different"), result
 
 
 def test_each_difference_between_two_checkpoints_is_reached(llama, broken):
