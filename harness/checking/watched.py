@@ -15,8 +15,7 @@ import watchfiles
 from harness.cases.case_files import media_files
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import EngineError, InputError
-from harness.core.hub import SMALL_SUFFIXES
-from harness.core.model_files import WEIGHT_SUFFIXES, model_files
+from harness.core.model_files import loadable_files
 from harness.core.options import Options
 from harness.core.stamps import Stamps, named_paths, stamp
 from harness.engines.local import LocalEngine
@@ -80,7 +79,7 @@ class Watched:
 
     def _walk(self) -> Iterator[str]:
         """The files, and with a slash at their end the folders in which a change to them would show."""
-        files = [*self._files, *(file for folder in self._checkpoints for file in _checkpoint_files(folder))]
+        files = [*self._files, *(file for folder in self._checkpoints for file in loadable_files(folder))]
         yield from (str(file) for file in files if file.is_file())
         for path in (*files, *self._checkpoints, *self._sources):
             for place in {path, Path(os.path.realpath(path))}:
@@ -97,10 +96,6 @@ class Watched:
 def _paths(given: Sequence[object]) -> list[Path]:
     """A name on the Hub is among them, as a folder that is not there."""
     return [Path(one).expanduser().absolute() for one in given if one and isinstance(one, str | Path)]
-
-
-def _checkpoint_files(folder: Path) -> Iterator[Path]:
-    return (file for file in model_files(folder) if file.name.endswith((*SMALL_SUFFIXES, *WEIGHT_SUFFIXES)))
 
 
 def _sources(options: Options) -> list[Path]:

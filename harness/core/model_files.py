@@ -16,6 +16,9 @@ _LOADED = (
     ".py",
     ".tiktoken",
     ".spm",
+    ".bpe",
+    ".vocab",
+    ".codes",
     "vocab.txt",
     "merges.txt",
 )
