@@ -169,7 +169,12 @@ class Options:
     watch: bool = _option(
         False, "Check again whenever the checkpoint, the cases or the model's source change.", **_CHECK_ONLY
     )
-    known: str | Path | None = None
+    known: str | Path | None = _option(
+        None,
+        "An earlier --json, or `default`. The differences that it lists are shown, and do not fail.",
+        "FILE",
+        **_CHECK_ONLY,
+    )
 
     def __post_init__(self) -> None:
         """Bring each value to one form, and refuse what is wrong whatever the model."""

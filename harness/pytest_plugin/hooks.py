@@ -50,7 +50,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="Also give the full check to whatever a vllm_runner generates greedily.",
     )
-    add("--parity-known", metavar="FILE", help="With -m survey: differences that do not fail, or `default`.")
     add("--parity-variants", action="store_true", help="With -m survey: also check each config's variants.")
     add("--parity-json", metavar="FILE", help="Save all results of the run as JSON.")
     add("--parity-html", metavar="FILE", help="Save one HTML report of the run.")
@@ -110,7 +109,8 @@ def pytest_configure(config: pytest.Config) -> None:
         from harness.report.saving import retire
 
         for path in filter(None, () if hasattr(config, "workerinput") else files.values()):
-            retire(Path(path))
+            if Path(path).resolve() != Path(values["known"] or "").resolve():
+                retire(Path(path))
         try:
             config.stash[OPTIONS] = given_options(values)
             validate(config.stash[OPTIONS], {} if hasattr(config, "workerinput") else files)

@@ -154,7 +154,7 @@ def test_a_guessed_encoding_is_in_the_plans_notes(weighted, tmp_path):
 
 
 def test_every_option_has_a_flag_and_every_media_field_a_medium():
-    assert {item.name for item in dataclasses.fields(Options)} - set(FLAGS) == {"model", "sanitizer", "known"}
+    assert {item.name for item in dataclasses.fields(Options)} - set(FLAGS) == {"model", "sanitizer"}
     given = given_options({"engine_args": ["a=1"], "size_factors": "0.5,1", "explain": False, "only": ()})
     assert Options("m", **given).command() == "vllm-parity check m --size-factors 0.5,1 --engine-arg a=1"
     assert [medium.field for medium in MEDIA.values()] == list(MEDIA_FIELDS)
