@@ -36,7 +36,8 @@ def with_adapters(
     """Each job with each adapter, side by side so that a batch mixes them.
 
     Unless the candidate is merged, a round on warm caches follows: one prompt goes to the base model, and
-    then to each adapter in turn. In the larger suites the base model joins the first batch too.
+    then to each adapter in turn. The base model also shares a batch with the adapters, as on a server:
+    in the larger suites the first batch, and otherwise a short one at the end.
     """
     if not checkpoint.adapters:
         return list(jobs)
@@ -62,7 +63,11 @@ def with_adapters(
     warm = replace(plain[0], name="warm cache", request=request, schedule="warm", is_extra=False)
     mixed = [replace(run_with(plain[0], None), schedule="batch", is_extra=False)]
     in_turn = [run_with(warm, number, always_named=True) for number in (None, *numbers)]
-    return [*(mixed if suite in ("edge", "full") else []), *found, *in_turn]
+    if suite in ("edge", "full"):
+        return [*mixed, *found, *in_turn]
+    request = replace(request, length=plain[0].request.length)
+    last = replace(warm, name="mixed batch", request=request, schedule="batch", is_extra=True)
+    return [*found, *in_turn, *(run_with(last, number, always_named=True) for number in (None, *numbers))]
 
 
 def _labels(adapters: Sequence[Checkpoint]) -> list[str]:

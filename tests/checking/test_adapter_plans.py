@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 from harness.checking.plan import make_plan
 from harness.core import extras
 from harness.core.errors import InputError
+from harness.core.job import rounds
 from harness.core.options import Options
 from harness.engines.capacity import Capacity
 
@@ -48,7 +49,16 @@ def test_vllm_is_sized_from_the_largest_rank_of_any_module(plan, base, adapter):
 
 def test_adapters_in_folders_of_one_name_get_cases_of_their_own(plan, base, adapter):
     jobs = plan(base, adapters=[adapter("one/final"), adapter("two/final")]).jobs
-    assert len({job.name for job in jobs}) == len({job.request.key() for job in jobs}) == 5
+    assert len({job.name for job in jobs}) == len({job.request.key() for job in jobs}) == 8
+
+
+def test_the_base_model_shares_a_batch_with_the_adapters(plan, base, adapter):
+    last = rounds(plan(base, adapters=[adapter("one"), adapter("two")]).jobs)[-1]
+    assert [(job.schedule, job.request.adapter) for job in last] == [
+        ("batch", None),
+        ("batch", 0),
+        ("batch", 1),
+    ]
 
 
 def test_a_trainers_checkpoint_is_an_adapter_on_its_base(plan, base, adapter):

@@ -40,6 +40,13 @@ def test_several_adapters_agree_in_one_batch_and_on_warm_caches(llama, adapters,
     assert {"warm cache, base model", "prompt 2, adapter ends", "warm cache, adapter rslora"} <= set(names)
 
 
+def test_a_default_check_meets_the_last_slots_fault_and_names_it(llama, adapters):
+    result = harness.check(llama, adapters=adapters[:1], **FEW)
+    assert [case.name for case in result.cases if case.stage] == ["mixed batch, base model"], str(result)
+    assert (result.exit_code, {finding.known_cause for finding in result.findings}) == (1, {"lora-last-slot"})
+    assert harness.check(llama, adapters=adapters[:1], known="default", **FEW).nothing_new
+
+
 def test_an_adapter_that_changes_nothing_gives_no_verdict(llama, adapters, tmp_path):
     untrained = write_adapter(llama, tmp_path / "untrained", size=0)
     result = harness.check(llama, adapters=[*adapters[:2], untrained], **SPARE_SLOT)
@@ -78,9 +85,9 @@ def test_the_edge_suite_differs_only_by_the_last_slot_and_agrees_with_a_spare_on
 @extended
 def test_the_model_may_be_an_adapter_and_a_changed_one_is_read_again(llama, tmp_path):
     adapter = write_adapter(llama, tmp_path / "adapter")
-    first = harness.check(adapter, **FEW)
+    first = harness.check(adapter, **SPARE_SLOT)
     edits.set_config(ADAPTER_CONFIG, lora_alpha=32)(Path(adapter))
-    second = harness.check(adapter, **FEW)
+    second = harness.check(adapter, **SPARE_SLOT)
     assert first, str(first)
     assert second, str(second)
     assert first.cases[0].reference_top.rows() != second.cases[0].reference_top.rows()
@@ -119,19 +126,19 @@ def test_an_adapter_of_another_model_never_passes(llama, find_model, tmp_path):
 @extended
 def test_a_vision_model_agrees_until_its_tower_has_an_adapter(llava, tmp_path):
     text = write_adapter(llava, tmp_path / "text", target_modules=r".*language_model.*\.(q|v|down)_proj")
-    result = harness.check(text, size_factors=[0.25])
+    result = harness.check(text, size_factors=[0.25], known="default")
     assert result, str(result)
-    result = harness.check(write_adapter(llava, tmp_path / "all"), size_factors=[0.25])
-    assert result.stage == "model"
+    result = harness.check(write_adapter(llava, tmp_path / "all"), size_factors=[0.25], known="default")
+    assert (result.exit_code, result.stage) == (1, "model")
     assert "vision tower" in str(result.notes)
 
 
 @extended
 def test_a_recording_brings_its_adapters(llama, adapters, tmp_path):
     record(Options(llama, adapters=adapters, candidate="hf", **FEW), tmp_path / "peft.parity")
-    result = harness.check(llama, reference=tmp_path / "peft.parity")
+    result = harness.check(llama, reference=tmp_path / "peft.parity", known="default")
     assert result, str(result)
-    assert len(result.cases) == 10
+    assert len(result.cases) == 14
 
 
 @extended
@@ -140,6 +147,6 @@ def test_real_weights_from_the_command(tmp_path):
         REAL["SmolLM2"], tmp_path / "a", size=0.005, r=32, target_modules=EVERY_PROJECTION
     )
     words = ["--prompt", "Why is the sky blue?", "--max-tokens", 16, "--json", tmp_path / "result.json"]
-    code, output = run("check", REAL["SmolLM2"], "--adapter", adapter, *words)
+    code, output = run("check", REAL["SmolLM2"], "--adapter", adapter, "--known", "default", *words)
     assert code == 0, output
     assert adapter in json.loads((tmp_path / "result.json").read_text())["candidate"]["arguments"]["adapter"]

@@ -183,7 +183,7 @@ def test_a_server_takes_video_files_and_exact_frames(find_model, tmp_path, monke
 def test_a_servers_adapters_are_found_by_their_paths(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     one, two, absent = (write_adapter(llama, tmp_path / f"a{seed}", seed) for seed in range(3))
-    lora = ["--enable-lora", "--max-loras", "2", "--lora-modules", f"first={one}", f"second={two}"]
+    lora = ["--enable-lora", "--max-loras", "3", "--lora-modules", f"first={one}", f"second={two}"]
     with serving(llama, tmp_path / "server.log", "--dtype", "float32", *lora) as (url, _):
         few = {"candidate": url, "prompts": ["Why is the sky blue?", "Name three rivers."], "max_tokens": 8}
         result = harness.check(llama, adapters=[two, one], **few)
