@@ -22,7 +22,7 @@ from harness.checking.adapters import with_adapters
 from harness.checking.aim import Aim
 from harness.checking.gates import passage_jobs
 from harness.checking.requests import JobMaker, numbered
-from harness.checking.videos import QUIRK_NOTES, kept_apart
+from harness.checking.videos import QUIRK_NOTES
 from harness.core.case import IMAGE_MARK, OWN_ANSWER, VIDEO_TAG, Case, Picture, Turn
 from harness.core.errors import InputError
 from harness.core.job import Job
@@ -84,7 +84,7 @@ def make_jobs(
     if not options.inputs_only:
         jobs = with_adapters(jobs, family.checkpoint, is_merged, options.suite)
     jobs.sort(key=lambda job: job.is_extra)
-    return select(numbered(kept_apart(jobs, family, notes), options), options.only)
+    return select(numbered(jobs, options), options.only)
 
 
 def _built_in_videos(family: Family, template: str, notes: list[str]) -> list[Case]:

@@ -19,10 +19,11 @@ from harness.checking.own_output import add_own_output
 from harness.checking.plan import CheckPlan, make_plan
 from harness.checking.retry import Retrier
 from harness.checking.rollouts import check_rollouts
+from harness.checking.videos import has_uneven_batch
 from harness.core.errors import EngineError, InputError
 from harness.core.evidence import Evidence
 from harness.core.options import BLANK_PROMPT, Options
-from harness.core.result import STAGES, Finding, Result, Stage
+from harness.core.result import STAGES, Finding, Remark, Result, Stage
 from harness.engines.base import Capability
 from harness.engines.pool import shared_pool
 from harness.engines.scratch import spool
@@ -74,6 +75,8 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
                 result.notes.append("Nothing differs, so there is no location to name.")
             if not result and scene.is_as_surveyed:
                 causes += read_known("default").remarks(result, scene)
+            if evidence.incidents and has_uneven_batch(plan.jobs, plan.family):
+                causes.append(Remark("uneven_videos", {"family": plan.family.name}))
             result.notes += map(sentence, causes)
             if options.known and result.verdict == "different":
                 settle(result, evidence)

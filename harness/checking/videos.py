@@ -13,7 +13,7 @@ from harness.compare.frames import first_difference
 from harness.core.case import Case
 from harness.core.errors import InputError
 from harness.core.evidence import Pair
-from harness.core.job import Job
+from harness.core.job import Job, rounds
 from harness.core.trace import Picked, Trace
 from harness.engines.base import Session
 from harness.families import Family
@@ -75,19 +75,15 @@ def most_picked(family: Family, engine_args: Mapping[str, Any], facts: Facts) ->
     return min(facts.frames, max(count if count > 0 else facts.frames, min(by_rate, VLLM_MOST_FRAMES)))
 
 
-def kept_apart(jobs: list[Job], family: Family, notes: list[str]) -> list[Job]:
-    """The jobs, with no batch of videos that is known to crash vLLM."""
-    batched = [path for job in jobs if job.schedule == "batch" for path in job.request.videos]
-    if (
-        family.batches_videos
-        or len({count_frames(path) if is_frames(path) else path for path in batched}) < 2
-    ):
-        return jobs
-    notes.append(
-        f"vLLM 0.32.0 crashes on a batch of {family.name} whose videos have different numbers of frames, so "
-        "each case with video ran alone. Videos with one --frame-counts value do share a batch."
+def has_uneven_batch(jobs: Sequence[Job], family: Family) -> bool:
+    """Whether a batch holds videos of different lengths, where that is known to crash vLLM."""
+    batches = (
+        [path for job in some if job.schedule == "batch" for path in job.request.videos]
+        for some in ([] if family.batches_videos else rounds(jobs))
     )
-    return [replace(j, schedule="alone") if j.request.videos and j.schedule == "batch" else j for j in jobs]
+    return any(
+        len({count_frames(path) if is_frames(path) else path for path in paths}) > 1 for paths in batches
+    )
 
 
 def as_served(jobs: list[Job], folder: Path, notes: list[str]) -> list[Job]:

@@ -10,6 +10,9 @@ KNOWN_SENTENCES = {
     "{name} in docs/known-differences.md.",
     "recognised": "A known difference: {title}. See {name} in docs/known-differences.md. --known default "
     "accepts it, and fails on any other.",
+    "uneven_videos": "A known fault may be the cause: vLLM 0.32.0 crashes on a batch of {family} whose "
+    "videos have different numbers of frames. Serving with max_num_seqs=1 avoids it, and so does giving "
+    "every video as many frames.",
     "not_listed": "--known does not list {count} of the {total} findings, or lists them with another size or "
     "place. Once you understand them, save this check with --json and give that file as --known.",
     "gate_not_listed": "--known accepts no failed gate. To accept more, change the gate's limit.",

@@ -13,6 +13,7 @@ from PIL import Image
 from harness.cases.assets import IMAGE_ASSETS, VIDEO_ASSETS, VideoAsset
 from harness.cases.case_files import read_cases
 from harness.checking.plan import make_plan
+from harness.checking.videos import has_uneven_batch
 from harness.core import extras
 from harness.core.case import VIDEO_MARK
 from harness.core.errors import InputError
@@ -162,12 +163,12 @@ def test_sweeps_give_the_same_frames_to_both_and_leave_a_whole_file_alone(plan):
     assert counts == [1, 5, 48]
 
 
-def test_onevisions_videos_share_a_batch_only_if_they_have_as_many_frames(plan):
-    for counts, schedule in (([4], "batch"), ([2, 4], "alone")):
+def test_onevisions_videos_share_a_batch_even_where_that_crashes_vllm(plan):
+    for counts in ([4], [2, 4]):
         config = {"model_type": "llava_onevision", "vision_config": {}}
         made = plan(config, frame_counts=counts, size_factors=[0.1, 0.2])
-        assert {job.schedule for job in made.jobs} == {schedule}
-        assert ("crashes on a batch" in str(made.notes)) == (schedule == "alone")
+        assert {job.schedule for job in made.jobs} == {"batch"}
+        assert has_uneven_batch(made.jobs, made.family) == (len(counts) > 1)
 
 
 def test_one_videos_frames_may_stand_for_the_list(plan):

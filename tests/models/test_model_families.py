@@ -22,7 +22,9 @@ def test_a_family_is_equivalent(parity, find_model, model, size_factors):
 @extended
 @pytest.mark.parametrize("model", ["tiny llava", "tiny llava-next", "tiny llava-onevision", "tiny chameleon"])
 def test_a_family_passes_the_edge_suite(parity, find_model, model):
-    assert parity.check(find_model(model), suite="edge").stages["pixels"].status == "same"
+    # vLLM crashes on a batch of OneVision whose videos have different numbers of frames.
+    singly = {"max_num_seqs": 1} if "onevision" in model else {}
+    assert parity.check(find_model(model), suite="edge", engine_args=singly).stages["pixels"].status == "same"
 
 
 @extended

@@ -50,9 +50,17 @@ def test_each_fault_is_found_where_it_is(fault, models):
 def test_the_suites_videos_pass(parity, find_model, model):
     only = ["video", "video, 5 frames x0.3", "an image and a video", "two videos", "video split across steps"]
     only += ["video forwards", "the same video backwards", "video, 1 frame x0.1", "video, 8 frames x0.5"]
-    result = parity.check(find_model(model), suite="edge", only=only, max_tokens=8)
+    singly = {"max_num_seqs": 1} if model == ONEVISION else {}
+    result = parity.check(find_model(model), suite="edge", only=only, max_tokens=8, engine_args=singly)
     # On both sides, Qwen3-VL's processor refuses a single frame.
     assert result.stages["pixels"].checked == len(only) - (model == QWEN3)
+
+
+@extended
+def test_a_batch_that_crashes_vllm_is_run_and_its_cause_is_named(find_model):
+    result = harness.check(find_model(ONEVISION), frame_counts=[2, 4], size_factors=[0.25], max_tokens=8)
+    assert (result.verdict, {case.verdict for case in result.cases}) == ("error", {"equivalent"}), result
+    assert "different numbers of frames" in str(result.notes)
 
 
 @extended
