@@ -5,10 +5,13 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 
 import pytest
 from commands import COMMAND, start, wait_for
 
+import harness
+from harness.core.progress import Progress
 from harness.core.signals import undisturbed
 
 PLUGIN = """
@@ -117,3 +120,30 @@ def test_an_interruption_waits_for_a_result_that_is_being_saved():
     finally:
         signal.signal(signal.SIGINT, before)
     assert steps == ["saved"]
+
+
+def test_pytest_keeps_its_finished_checks(check, tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        "import os, signal, time\n"
+        "def test_one(parity): parity.check('model', reference='slow', candidate='slow')\n"
+        "def test_two(): os.kill(os.getpid(), signal.SIGHUP) or time.sleep(30)\n"
+    )
+    command = ["env", "--default-signal=HUP", sys.executable, "-m", "pytest", "--parity-json=run.json"]
+    assert subprocess.run(command, check=False).returncode == pytest.ExitCode.INTERRUPTED
+    run = json.loads((tmp_path / "run.json").read_text())
+    assert (run["verdict"], len(run["results"])) == ("error", 1)
+
+
+def test_ctrl_c_keeps_the_rollouts_that_were_scored(llama, tmp_path, monkeypatch):
+    def show(_, activity, done=None, total=None):
+        if (activity, done) == ("Scoring the rollouts", 40):
+            raise KeyboardInterrupt
+
+    row = {"prompt_token_ids": [11, 12], "completion_token_ids": [13, 14], "logprobs": [-0.5, -1.0]}
+    (tmp_path / "a.jsonl").write_text("\n".join([json.dumps(row)] * 100))
+    monkeypatch.setattr(Progress, "show", show)
+    with pytest.raises(KeyboardInterrupt) as raised:
+        harness.check(llama, rollouts=tmp_path / "a.jsonl")
+    result = raised.value.result
+    assert (result.verdict, result.rollouts.tokens, bool(result.cases)) == ("error", 80, True)
+    assert "finished cases are kept" in str(result)

@@ -150,3 +150,15 @@ logging.error("failed", exc_info=ValueError(secret))
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert (done.stdout + done.stderr).count("[hidden]") == 3
     assert not leaks(done.stdout + done.stderr)
+
+
+def test_pytest_shows_none_in_a_traceback_or_its_files(pytester, monkeypatch):
+    monkeypatch.setenv("ADDRESS", f"me:{START}@host:8000")
+    pytester.makepyfile("""
+        import os
+        def test_engine(parity): parity.check("./none", candidate=os.environ["ADDRESS"])
+        def test_model(parity): parity.check("./" + os.environ["ADDRESS"])
+    """)
+    result = pytester.runpytest("--parity-json=run.json", "--tb=long")
+    result.assert_outcomes(failed=2)
+    assert not leaks(result.stdout.str() + (pytester.path / "run.json").read_text())

@@ -27,6 +27,7 @@ from harness.core.case import IMAGE_MARK, OWN_ANSWER, VIDEO_TAG, Case, Picture, 
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import Options
+from harness.engines.recorded_secrets import without_secrets
 from harness.families import Family
 from harness.media import media_of
 from harness.media.image import picture_from_file
@@ -139,11 +140,12 @@ def _with_recorded_history(job: Job, recorded: Job | None) -> Job:
     """A later turn follows the answers that the recorded engine gave."""
     if not (job.earlier and recorded):
         return job
-    ours, theirs = (replace(one.request, messages=None, prompt=None).key() for one in (job, recorded))
-    is_same = ours == theirs and re.fullmatch(
+    rest = {without_secrets(replace(j.request, messages=None, prompt=None)).key() for j in (job, recorded)}
+    is_same = len(rest) == 1 and re.fullmatch(
         "(?s)" + ".*".join(map(re.escape, job.prompt.split(OWN_ANSWER))), recorded.prompt
     )
-    return recorded if is_same else job
+    request = replace(job.request, messages=recorded.request.messages, prompt=recorded.request.prompt)
+    return replace(recorded, request=request) if is_same else job
 
 
 def select(jobs: Sequence[Job], names: Sequence[str]) -> list[Job]:

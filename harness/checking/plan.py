@@ -259,6 +259,7 @@ def _set_aside(options: Options, reference: Side, candidate: Side, jobs: Sequenc
             key: value
             for key, value in getattr(options, kind).items()
             if key not in ("revision", "logprobs_mode")
+            and not (key == "max_model_len" and any(job.request.pooling for job in jobs))
             and not (key == "media_io_kwargs" and any(job.request.video_sampling for job in jobs))
         }
         if lost := [

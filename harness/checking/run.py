@@ -18,7 +18,7 @@ from harness.checking.known import Scene, read_known
 from harness.checking.own_output import add_own_output
 from harness.checking.plan import CheckPlan, make_plan
 from harness.checking.retry import Retrier
-from harness.checking.rollouts import check_rollouts
+from harness.checking.rollouts import RolloutsCutShort, check_rollouts
 from harness.checking.videos import has_uneven_batch
 from harness.core.errors import EngineError, InputError
 from harness.core.evidence import Evidence
@@ -28,6 +28,7 @@ from harness.engines.base import Capability
 from harness.engines.pool import shared_pool
 from harness.engines.scratch import spool
 from harness.report.subject import new_findings
+from harness.report.secrets import hide_in_result
 from harness.report.terminal import ReadableResult
 from harness.report.wording import sentence
 
@@ -85,12 +86,16 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
     except (EngineError, OSError, MemoryError) as error:
         result.verdict = "error"
         result.errors.append(describe_failure(error))
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        result = interrupt.result if isinstance(interrupt, RolloutsCutShort) else result
         result.verdict = "error"
-        result.errors.insert(0, "The run was interrupted. Its finished cases are kept.")
+        kept = any(case.outcome != "not compared" for case in result.cases)
+        what = "Its finished cases are kept." if kept else "No case had finished."
+        result.errors.insert(0, f"The run was interrupted. {what}")
         raise Interrupted(result) from None
     finally:
         result.seconds = time.monotonic() - began
+        hide_in_result(result, options)
     return result
 
 

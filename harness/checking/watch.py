@@ -24,6 +24,7 @@ from harness.core.errors import InputError
 from harness.core.options import Options
 from harness.core.progress import say
 from harness.core.result import Result
+from harness.core.secrets import hide
 from harness.engines.scratch import spool
 from harness.engines.warm import KEPT_FOR
 from harness.engines.warm_store import running
@@ -101,7 +102,7 @@ def check_once() -> None:
     try:
         result = run_check(options)
     except InputError as error:
-        result = ReadableResult(options.model, errors=[str(error)])
+        result = ReadableResult(hide(options.model), errors=[str(error)])
     except KeyboardInterrupt:
         sys.exit(130)
     (folder / "result").write_bytes(pickle.dumps(result))

@@ -4,8 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from harness.core.secrets import hide
 
-class InputError(ValueError):
+
+class _WithoutSecrets(Exception):
+    """A message may repeat a name or a path that the user gave, and that may be a URL with a password."""
+
+    def __init__(self, *words: object) -> None:
+        super().__init__(*(hide(each, ()) if isinstance(each, str) else each for each in words))
+
+
+class InputError(_WithoutSecrets, ValueError):
     """Bad input or usage. The command exits with 2."""
 
 
@@ -13,7 +22,7 @@ class UnknownArgument(InputError, TypeError):
     """It is also what an engine's own class would raise, which a test with a runner may expect."""
 
 
-class EngineError(RuntimeError):
+class EngineError(_WithoutSecrets, RuntimeError):
     """An engine could not run. The command exits with 3."""
 
 

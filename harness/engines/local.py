@@ -356,8 +356,10 @@ class LocalSession(Session):
 
     def _grow(self, context: int) -> None:
         if self.patched or "max_model_len" in self.side.engine_args or context <= self.capacity.longest:
+            limit = self.side.engine_args.get("max_model_len", self.capacity.context)
             raise EngineError(
-                f"A case needs a context of {context} tokens. Give vLLM a max_model_len of that."
+                f"vLLM's context is limited to {limit} tokens by max_model_len, and a case needs {context}. "
+                "That is no difference between the engines. Raise --engine-arg max_model_len."
             )
         self._resize(replace(self.capacity, context=round_up(context), longest=context))
 

@@ -15,6 +15,7 @@ from harness.core.job import Job
 from harness.engines import vllm_tasks
 from harness.engines.base import Capability, Footprint, Side
 from harness.engines.capacity import DTYPE_BYTES, GIB, Capacity
+from harness.engines.context_limit import refuse_too_long
 from harness.engines.local import LocalEngine
 from harness.engines.pool import Memory
 from harness.environments.gpu import has_nvidia_gpu
@@ -46,6 +47,7 @@ class VllmEngine(LocalEngine):
                 f"vLLM takes no video for {side.checkpoint.name}, only images. Check it with --image, or "
                 "name a model such as Qwen2-VL or LLaVA-OneVision."
             )
+        refuse_too_long(side, jobs)
         return super().accept(side, jobs)
 
     def refuse_unsupported(self, side: Side) -> None:
@@ -112,7 +114,7 @@ class VllmEngine(LocalEngine):
         sized |= _lora_arguments(side)
         sizing = {
             "arguments": sized,
-            "can_grow": "max_model_len" in arguments or context != side.checkpoint.context,
+            "can_grow": arguments.get("max_model_len", context) != side.checkpoint.context,
             "kv_bytes": _kv_bytes(side, capacity),
             "lacks_float32_on_gpu": side.checkpoint.lacks_float32_on_gpu,
         }

@@ -18,6 +18,7 @@ from harness.core.errors import EngineError, InputError
 from harness.core.files import digest
 from harness.core.options import Options, overridden
 from harness.core.result import Remark, Result
+from harness.core.secrets import hide
 from harness.engines.registry import engine_named, find_engine
 from harness.engines.scratch import scratch_folder
 from harness.pytest_plugin.display import numbered_ids
@@ -46,7 +47,9 @@ class Parity:
             self._keep(interrupted.result)
             raise
         except BaseException as error:
-            self._keep(ReadableResult(str(model), errors=[f"{type(error).__name__}: {error}"]))
+            self._keep(ReadableResult(hide(str(model)), errors=[f"{type(error).__name__}: {error}"]))
+            if isinstance(error, InputError):  # pytest shows each frame's arguments, secrets included.
+                raise error.with_traceback(None) from None
             raise
         is_recorded = self._item.config.getoption("parity_record") and not asked.rollouts
         self._keep(result, _baseline_note(result) if is_recorded else None)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-import signal
-import threading
 from pathlib import Path
 from typing import Any
 
 import pytest
+
+from harness.core.signals import end_as_ctrl_c, undisturbed
 
 WORST_FIRST = ("error", "different", "equivalent")
 PASSES = ("nothing new", "equivalent")
@@ -30,14 +30,9 @@ class Summary:
         self._strict_checks = 0
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        """CI cancels a job with SIGTERM. Treated as Ctrl-C, it leaves time to save the finished results."""
-        is_free = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        if any(self._files.values()) and is_free and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            session.config.add_cleanup(self._restore_sigterm)
-
-    def _restore_sigterm(self) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        """Treated as Ctrl-C, a cancelled job or a closed terminal leaves time to save the results."""
+        if any(self._files.values()):
+            session.config.add_cleanup(end_as_ctrl_c().close)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._entries += map(json.loads, getattr(report, "parity_results", ()))
@@ -54,7 +49,8 @@ class Summary:
             self._lines.append(NOTHING_CHECKED)
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         try:
-            self._write_files(passed=session.exitstatus == pytest.ExitCode.OK)
+            with undisturbed():
+                self._write_files(passed=session.exitstatus == pytest.ExitCode.OK)
             if self._entries and (path := os.environ.get("GITHUB_STEP_SUMMARY")):
                 self._write_job_summary(Path(path))
         except OSError as error:

@@ -118,3 +118,8 @@ def test_a_recording_knows_the_limit_that_it_was_made_under(tmp_path):
     setup = Setup("vllm", arguments={"engine": {"max_model_len": 40}})
     Recording(setup, [], [], None).write(tmp_path / "a.parity")
     assert given_limit(RecordedEngine(tmp_path / "a.parity", tmp_path), {"max_model_len": 9}) == 40
+
+
+def test_what_cannot_fit_a_local_vllm_is_refused_before_it_loads(model, tmp_path):
+    with pytest.raises(harness.InputError, match=r"limited to 40 tokens.*Raise --engine-arg max_model_len"):
+        make_plan(Options(model, engine_args={"max_model_len": 40}), tmp_path)

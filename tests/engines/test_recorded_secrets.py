@@ -1,10 +1,13 @@
 """A recording keeps no secret of its requests. The traces here are made up."""
 
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from harness import InputError, Setup, Trace
+from harness.checking.history import with_histories
 from harness.checking.plan import make_plan
 from harness.core.options import Options
 from harness.core.result import CaseResult, Finding, Result
@@ -74,3 +77,12 @@ def test_a_result_quotes_none():
     )
     hide_in_result(result, Options("m", **GIVEN))
     assert (SECRET[-8:] in json.dumps(result.to_json()), finding.message) == (False, "before [hidden]")
+
+
+def test_a_recorded_history_is_followed_with_the_secret_given_again(model, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"turns": ["Why?", "How?"]}))
+    options = Options(model, cases=tmp_path / "a.jsonl", template_args={"api_key": SECRET})
+    engine = SimpleNamespace(generate=lambda _, jobs: (None, [Trace(text="Because.")] * len(jobs)))
+    jobs = list(with_histories(engine, make_plan(options, tmp_path)).jobs)
+    Recording(Setup("vllm", dtype="float32"), jobs, [Trace()] * 2, None).write(tmp_path / "a")
+    assert list(make_plan(replace(options, reference=tmp_path / "a"), tmp_path).jobs) == jobs
