@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.checking.judge import _shortfall
+from harness.checking.judge import shortfall_of
 from harness.checking.known import SAME_SIZE, Cause, Known, Scene, read_known, row_of
 from harness.checking.symptoms import content, kind, leader
 from harness.compare.pairing import common_length
@@ -89,7 +89,7 @@ def _objections(result: Result, evidence: Evidence) -> Iterator[str]:
         yield sentence(Remark("model_unjudged"))
     observed = {seen.job.index: seen for seen in evidence.observations}
     errors = {index: found for index, seen in observed.items() if (found := method.measure(seen))}
-    if shortfall := _shortfall(replace(result, stage=None), evidence, observed, errors):
+    if shortfall := shortfall_of(replace(result, stage=None), evidence, observed, errors):
         yield sentence(shortfall)
     moved = {
         evidence.jobs[f.case].index for f in result.findings if f.stage == "model" and f.case is not None

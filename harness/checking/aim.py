@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from harness.checking.requests import read_template
 from harness.core.case import Case
 from harness.core.checkpoint import Checkpoint
 from harness.core.options import Options
+from harness.engines.base import Engine
+from harness.engines.context_limit import given_limit
 from harness.families import Family
 
 LONGEST_CROSSED = 1024
@@ -29,8 +31,7 @@ class Aim:
     options: Options
     family: Family
     candidate: Checkpoint
-    served_context: int | None = None
-    """The longest text that a server among the sides takes."""
+    engines: Sequence[Engine]
 
     def cases(self, processor_args: Mapping[str, Any], spool: Path, notes: list[str]) -> list[Case]:
         """In this order, so that a recording of one side has the first of them."""
@@ -49,6 +50,12 @@ class Aim:
         return [replace(case, is_extra=True) for case in {case.name: case for case in found}.values()]
 
     @property
+    def _limit(self) -> int | None:
+        """The `max_model_len` that the user gave a side. A server is asked for it."""
+        limits = (given_limit(engine, self.options.engine_args) for engine in self.engines)
+        return min(filter(None, limits), default=None)
+
+    @property
     def _overrides(self) -> dict[str, Any]:
         given = self.options.engine_args.get("hf_overrides")
         return {**given, **given.get("text_config", {})} if isinstance(given, dict) else {}
@@ -61,11 +68,9 @@ class Aim:
         return Checkpoint(str(named), Path(str(named))) if is_folder else self.candidate
 
     def _lengths(self, config: Mapping[str, Any], notes: list[str]) -> Iterator[Case]:
-        if self.family.needs_media:
+        if self.family.needs_media or not config_lengths(config):
             return
-        given = self.options.engine_args.get("max_model_len")
-        limit = self.served_context or (given if isinstance(given, int) and given > 0 else None)
-        limit = limit or self.candidate.long_rope_context or math.inf
+        limit = self._limit or self.candidate.long_rope_context or math.inf
         context = min(
             checkpoint.context or math.inf for checkpoint in (self.family.checkpoint, self.candidate)
         )
@@ -87,8 +92,11 @@ class Aim:
     def _contexts(self) -> Iterator[Case]:
         """A prompt that the reference takes, and that the candidate's own config has no room for."""
         full, short = self.family.checkpoint.context or math.inf, self.candidate.context
-        is_limited = self.served_context or "max_model_len" in self.options.engine_args
-        if short and short + 2 < min(full, LONGEST_THRESHOLD) and not (is_limited or self.family.needs_media):
+        if (
+            short
+            and short + 2 < min(full, LONGEST_THRESHOLD)
+            and not (self.family.needs_media or self._limit)
+        ):
             yield replace(length_case("past", "candidate's context", short), max_tokens=1)
 
     def _end_tokens(self, spool: Path) -> Iterator[Case]:

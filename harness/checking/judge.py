@@ -90,7 +90,7 @@ def judge(evidence: Evidence) -> Result:
     method.summarise(result, evidence)
     result.notes = [*evidence.notes, *map(sentence, _notes(evidence, list(observed.values()))), *result.notes]
     result.notes += map(sentence, filter(None, [unprompted, only_base_differs(evidence, result)]))
-    if not result.errors and (shortfall := _shortfall(result, evidence, observed, errors)):
+    if not result.errors and (shortfall := shortfall_of(result, evidence, observed, errors)):
         result.errors.append(sentence(shortfall))
     result.verdict = "error" if result.errors else "different" if result.stage else "equivalent"
     return result
@@ -316,7 +316,7 @@ def _notes(evidence: Evidence, observations: Sequence[Observation]) -> Iterator[
         yield Remark("same_engine")
 
 
-def _shortfall(
+def shortfall_of(
     result: Result, evidence: Evidence, observed: Mapping[int, Observation], errors: Mapping[int, Errors]
 ) -> Remark | None:
     """Why a run with no engine failure still has no verdict."""

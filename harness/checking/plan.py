@@ -19,6 +19,7 @@ from harness.checking.sides import default_candidate, default_dtype, find_famili
 from harness.checking.videos import as_served
 from harness.core.errors import EngineError, InputError
 from harness.core.evidence import Terms, coarser
+from harness.core.hub import hub_notes
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.core.tasks import PoolingModel
@@ -153,7 +154,7 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
         jobs = select(pooling_jobs(as_told(options, presets), family.checkpoint, task, notes), options.only)
     else:
         sized = with_gate_logprobs(options, family, [reference or candidate, candidate])
-        aim = Aim(sized, family, candidate_family.checkpoint)
+        aim = Aim(sized, family, candidate_family.checkpoint, (reference or candidate, candidate))
         jobs = make_jobs(aim, own_cases, processor_args, folder, notes, is_merged)
         if any(engine and Capability.SERVES in engine.capabilities for engine in (reference, candidate)):
             jobs = as_served(jobs, folder, notes)
@@ -174,6 +175,7 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     method = method_for(options, jobs)
     _check_constraints(jobs, [theirs] if ours.can(Capability.EXACT_SCORES) else [theirs, ours])
     notes += [*_set_aside(options, ours, theirs, jobs), *template_notes(jobs, family)]
+    notes += hub_notes(family.checkpoint, candidate_family.checkpoint)
     notes += adapter_notes(options, family.checkpoint, is_merged)
     notes += [] if one_sided else _notes(options, family, jobs, theirs)
     exact = _float32_reference(ours, family, told, task)

@@ -10,6 +10,7 @@ from harness.checking.execute import Executor
 from harness.checking.history import with_histories
 from harness.checking.plan import CheckPlan, make_plan
 from harness.compare.guards import blindness, video_blindness
+from harness.compare.peers import SHORT
 from harness.compare.pooled import unresponsive
 from harness.core.errors import EngineError
 from harness.core.evidence import Noise
@@ -74,14 +75,15 @@ def _unfit(executor: Executor, plan: CheckPlan, traced: list[tuple[Job, Trace]])
 
 
 def _noise(executor: Executor, plan: CheckPlan, traced: list[tuple[Job, Trace]]) -> tuple[Noise | None, str]:
-    """No errors are known yet, so in float32 the longest cases stand for all."""
+    """No errors are known yet, so in float32 the longest of the short cases stand for all of those."""
     if plan.float32_reference is None:
         return None, plan.unmeasured
     ran = [(job, trace) for job, trace in traced if trace.output_ids or trace.pooled]
     distinct = {j.request.key(): (j, t) for j, t in ran if not j.request.allowed_ids}
     chosen = sorted(distinct.values(), key=lambda item: -len(item[1].prompt_ids))
     if plan.noisy_dtype == "float32":
-        chosen = chosen[: max(FLOAT32_NOISE_CASES, plan.method.float32_noise_cases)]
+        long = sum(len(trace.prompt_ids + trace.output_ids) > SHORT for _, trace in chosen)
+        chosen = chosen[: long + max(FLOAT32_NOISE_CASES, plan.method.float32_noise_cases)]
     try:
         return executor.measure_noise(plan, [(job, Target.of(trace)) for job, trace in chosen]), ""
     except EngineError as error:

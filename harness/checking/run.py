@@ -27,8 +27,8 @@ from harness.core.result import STAGES, Finding, Remark, Result, Stage
 from harness.engines.base import Capability
 from harness.engines.pool import shared_pool
 from harness.engines.scratch import spool
-from harness.report.subject import new_findings
 from harness.report.secrets import hide_in_result
+from harness.report.subject import new_findings
 from harness.report.terminal import ReadableResult
 from harness.report.wording import sentence
 
@@ -73,7 +73,7 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
                 _investigate(Retrier(executor, plan, result), listing.needs_location(result, scene))
                 listing.mark(result, scene)  # Its location may have changed what fits.
             elif options.explain and result.verdict == "equivalent":
-                result.notes.append("Nothing differs, so there is no location to name.")
+                result.notes.append("No output differs, so there is no location to name.")
             if not result and scene.is_as_surveyed:
                 causes += read_known("default").remarks(result, scene)
             if evidence.incidents and has_uneven_batch(plan.jobs, plan.family):

@@ -13,7 +13,6 @@ from typing import Any
 
 from harness.core.errors import InputError
 from harness.core.files import digest, remembered_digest
-from harness.core.model_files import MODULE_FOLDER as MODULE_FOLDER
 from harness.core.model_files import WEIGHT_SUFFIXES, model_files
 from harness.core.stamps import Stamps, model_stamps
 

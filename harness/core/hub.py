@@ -7,7 +7,6 @@ from pathlib import Path
 
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
-from harness.core.hub_files import SMALL_SUFFIXES as SMALL_SUFFIXES
 from harness.core.hub_snapshots import cache_notes, find_snapshot
 
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from harness.core.checkpoint import MODULE_FOLDER, WEIGHT_SUFFIXES, one_layout
+from harness.core.checkpoint import one_layout
+from harness.core.model_files import MODULE_FOLDER, WEIGHT_SUFFIXES
 
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm", ".bpe", ".vocab", ".codes")
 _RARE_SMALL = re.compile(r"\.(model\.v\w+|tokenizer|ttf)$")

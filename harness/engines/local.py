@@ -196,6 +196,8 @@ class LocalSession(Session):
             try:
                 self._described = _value(self._answer(worker))
             except WorkerError as error:
+                if "harness.core.errors:InputError" in error.kinds:
+                    raise InputError(error.cause.partition("Error: ")[2] or error.cause) from None
                 # The cache's size is an estimate, which falls short for state-space and hybrid models.
                 if not re.search("KV cache|Mamba cache", error.cause) or self.capacity.kv_factor >= 16:
                     raise

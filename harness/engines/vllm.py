@@ -16,6 +16,7 @@ from harness.engines import vllm_tasks
 from harness.engines.base import Capability, Footprint, Side
 from harness.engines.capacity import DTYPE_BYTES, GIB, Capacity
 from harness.engines.context_limit import refuse_too_long
+from harness.engines.foreseen import refuse_foreseen
 from harness.engines.local import LocalEngine
 from harness.engines.pool import Memory
 from harness.environments.gpu import has_nvidia_gpu
@@ -52,6 +53,8 @@ class VllmEngine(LocalEngine):
 
     def refuse_unsupported(self, side: Side) -> None:
         """vLLM decides, with its plugins and its Transformers back end. What it lists needs no asking."""
+        if self.where and self.environment:  # The plan could not look into one that was not built yet.
+            refuse_foreseen(self, side)
         if _is_listed(self.environment.python, side.checkpoint.config.get("architectures") or []):
             return
         arguments = {

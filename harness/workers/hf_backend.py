@@ -112,7 +112,7 @@ class Backend:
         for index, request in hf_adapters.by_adapter(requests):
             (trace, inputs), target = self._prepare(request, spool), targets[index]
             if trace.ran and target.output_ids:
-                with perturbing(self.model) if perturbed else nullcontext():
+                with perturbing(self.model, whole_drift=request.is_rollout) if perturbed else nullcontext():
                     trace = self._score(request, trace, inputs, target)
             yield index, trace
 

@@ -7,13 +7,16 @@ its evidence is running figures with a few rollouts kept whole.
 from __future__ import annotations
 
 from contextlib import ExitStack
+from pathlib import Path
 
-from harness.checking.execute import Executor
+from harness.checking.execute import CHANGED, Executor
 from harness.checking.rollouts.execute import gather
 from harness.checking.rollouts.judge import judge_rollouts
 from harness.checking.rollouts.plan import plan_rollouts
+from harness.core.errors import EngineError
 from harness.core.options import Options
 from harness.core.result import Result
+from harness.core.stamps import argument_stamps, first_change
 from harness.engines.scratch import spool
 
 
@@ -26,8 +29,11 @@ class RolloutsCutShort(KeyboardInterrupt):
 
 
 def check_rollouts(options: Options, stack: ExitStack) -> Result:
-    plan = plan_rollouts(options, stack.enter_context(spool()))
-    evidence = gather(plan, Executor(stack))
+    file = argument_stamps([str(path := Path(options.rollouts or "").expanduser())])  # It is read twice.
+    plan, executor = plan_rollouts(options, stack.enter_context(spool())), Executor(stack)
+    evidence = gather(plan, executor)
+    if change := CHANGED.format(path) if first_change(file) else executor.changed_input():
+        raise EngineError(change)
     result = judge_rollouts(evidence)
     if evidence.interrupted:
         raise RolloutsCutShort(result)

@@ -9,6 +9,7 @@ import numpy as np
 from harness.checking.rollouts.execute import RolloutEvidence
 from harness.compare import guards, rollouts
 from harness.compare.noise import Limit, default_allowance
+from harness.compare.resolved import without_configs
 from harness.compare.rollouts import Scored
 from harness.core.result import Allowance, CaseResult, Figures, Finding, Remark, Result, StageSummary
 from harness.core.trace import Logprobs
@@ -19,7 +20,7 @@ from harness.report.wording import in_words, sentence, side_names
 def judge_rollouts(evidence: RolloutEvidence) -> Result:
     terms, view, kept = evidence.terms, evidence.view, evidence.kept
     result = ReadableResult(terms.model, dtype=terms.dtype, family=terms.family, command=terms.command)
-    result.reference, result.candidate = evidence.reference, evidence.candidate
+    result.reference, result.candidate = map(without_configs, (evidence.reference, evidence.candidate))
     result.notes, result.errors, result.tokens = (
         list(evidence.notes),
         list(evidence.failures),

@@ -13,6 +13,7 @@ from harness.checking.sides import find_families, make_side
 from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
 from harness.core.evidence import Terms
+from harness.core.hub import hub_notes
 from harness.core.options import FLAGS, Options
 from harness.core.progress import Progress
 from harness.engines.base import Capability, Side
@@ -64,7 +65,7 @@ def plan_rollouts(options: Options, folder: Path) -> RolloutPlan:
     if len(family.checkpoint.adapters) > 1:
         raise InputError("Rollouts do not say which adapter drew them. Give one adapter, and its rollouts.")
     checkpoint, count, empty = family.checkpoint, 0, 0
-    notes: list[str] = []
+    notes = hub_notes(checkpoint)
     if checkpoint.config.get("is_encoder_decoder"):
         raise InputError(f"{checkpoint.name} has an encoder, which a rollout has no ids for. Use --cases.")
     with Progress() as progress:
