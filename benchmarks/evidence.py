@@ -11,10 +11,10 @@ from typing import Any
 
 import harness
 from harness.checking.judge import judge
-from harness.checking.run import run_check
 from harness.core.evidence import Evidence
 from harness.core.options import Options
 from harness.core.result import Result
+from harness.running.check import run_check
 
 
 @dataclass(frozen=True)

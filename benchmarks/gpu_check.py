@@ -26,8 +26,8 @@ from benchmarks.healthy import fresh_cases
 from benchmarks.models import model_path
 from harness import doctor
 from harness.core.files import write_json
-from harness.environments.gpu import has_nvidia_gpu
 from harness.report.saving import check_writable
+from harness.runtime.devices import has_nvidia_gpu
 
 IN_CHECKPOINT = ("one weight matrix x 1.01", "window off by one", "a vision bias lost")
 """Faults that a compiled model has too. The others are hooks, which run only in eager mode."""

@@ -36,11 +36,11 @@ from benchmarks.edits import change_weights
 from harness.compare.values import measure
 from harness.core.result import Result
 from harness.core.trace import Logprobs
-from harness.families import write_tiny
 from harness.families.shared import loading
-from harness.families.shared.tiny_weights import normal
 from harness.survey.catalogue import catalogue
 from harness.survey.run import CASES
+from harness.tiny import write_tiny
+from harness.tiny.shared.weights import normal
 
 TOP = 5
 OPTIONS = {**CASES["text"], "dtype": "float32", "num_logprobs": TOP}

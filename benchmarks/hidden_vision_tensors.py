@@ -27,10 +27,10 @@ from benchmarks.hidden_tensors import TOP, Trial, draw_tensors, is_caught, scale
 from harness.checking.plan import make_plan
 from harness.core.options import Options
 from harness.core.result import Result
+from harness.engines.hf.worker import inputs as hf_inputs
 from harness.families.shared import loading
-from harness.families.vision import MODEL_TYPES, write_vision
 from harness.survey.run import CASES
-from harness.workers import hf_inputs
+from harness.tiny.vision import MODEL_TYPES, write_vision
 
 OPTIONS = {**CASES["vision"], "dtype": "float32", "num_logprobs": TOP}
 GROSS_FACTOR = -3.0

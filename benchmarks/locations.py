@@ -27,9 +27,9 @@ from safetensors import safe_open
 
 import harness
 from benchmarks import edits, patches
-from harness.engines.pool import shared_pool
-from harness.families import write_tiny
+from harness.runtime.pool import shared_pool
 from harness.survey.run import LONG_PROMPT
+from harness.tiny import write_tiny
 
 TEXT = "llama qwen2 qwen3 gemma2 gemma3_text phi3 phi olmo2 granite gpt2 gpt_neox opt starcoder2 glm4"
 EXPERTS = "mixtral qwen2_moe qwen3_moe olmoe gpt_oss granitemoeshared"

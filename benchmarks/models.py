@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from harness.families import write_tiny
+from harness.tiny import write_tiny
 
 REAL = {
     "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -42,7 +42,7 @@ def model_path(name: str, folder: Path) -> str:
     path = folder / name.replace(",", "").replace(" ", "-")
     if not path.exists():
         if name in TINY_TEXT:
-            from harness.families.shared.tiny_text import write_text_model
+            from harness.tiny.shared.text import write_text_model
 
             write_text_model(path, TINY_TEXT[name][0], **TINY_TEXT[name][1])
         elif ", task " in name:

@@ -25,7 +25,7 @@ import psutil
 
 from benchmarks.own_vllm import own_vllm, scale_attention
 from benchmarks.speed_scripts import MODEL, SIZE, SWEEP, TOKENS
-from harness.engines.process import ALLOCATOR, usable_cores
+from harness.runtime.process import ALLOCATOR, usable_cores
 
 PYTHON = [sys.executable, "-m"]
 COMMAND = [*PYTHON, "harness"]

@@ -12,7 +12,7 @@ import time
 from typing import Any
 
 from harness import IMAGE_ASSETS, check_logprobs_close, rescale_image_size
-from harness.workers.serve import import_engine
+from harness.runtime.worker.serve import import_engine
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SIZE = {"longest_edge": 512}

@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from harness.checking.run import run_check
 from harness.core.options import Options
 from harness.core.result import Result
+from harness.running.check import run_check
 
 
 def check(model: str | Path, **options: Any) -> Result:
@@ -18,7 +18,7 @@ def check(model: str | Path, **options: Any) -> Result:
     """
     asked = Options(str(model), **options)
     if asked.watch:
-        from harness.checking.watch import watch
+        from harness.running.watch import watch
 
         watch(asked, print, print)
     return run_check(asked)

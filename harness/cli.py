@@ -59,8 +59,8 @@ def check(model: str, json_path: Path | None, html_path: Path | None, **values: 
 
     Exits with 0 if they are equivalent, 1 if they differ, 2 on bad input, and 3 if there is no verdict.
     """
-    from harness.checking.run import Interrupted, run_check
     from harness.report.saving import check_writable
+    from harness.running.check import Interrupted, run_check
 
     options = Options(model, **given_options(values))
     inputs = options.files
@@ -69,7 +69,7 @@ def check(model: str, json_path: Path | None, html_path: Path | None, **values: 
             check_writable(path, option, spared=inputs)
             inputs.append(path)
     if options.watch:
-        from harness.checking.watch import watch
+        from harness.running.watch import watch
 
         outputs = [path for path in (json_path, html_path) if path]
         watch(options, lambda result: _publish(result, json_path, html_path), _print, outputs)
@@ -90,8 +90,8 @@ def check(model: str, json_path: Path | None, html_path: Path | None, **values: 
 @check_flags(recording=True)
 def record(model: str, out: Path, engine: str | None, force: bool, **values: Any) -> None:
     """Save what one engine does with MODEL, to check against after an upgrade."""
-    from harness.checking.record import record as make_recording
     from harness.report.saving import check_writable
+    from harness.running.record import record as make_recording
 
     options = Options(model, candidate=engine, **given_options(values))
     check_writable(out, "--out", spared=options.files)
@@ -127,7 +127,7 @@ def tiny(source: str, folder: Path, variant: str | None, seed: int) -> None:
     shrunk and whose weights are not read. Or it is a family: llama, qwen2-vl, llava, llava-next,
     llava-onevision, openvla, chameleon or florence2. Write type:llama for the model type and not the family.
     """
-    from harness.families import write_tiny
+    from harness.tiny import write_tiny
 
     _print(f"Wrote {write_tiny(source, folder, seed, variant)}")
 
@@ -186,7 +186,7 @@ def envs() -> None:
 @envs.command("list")
 def list_envs() -> None:
     """List them."""
-    from harness.environments.store import list_environments
+    from harness.runtime.environments.store import list_environments
 
     rows = [f"{e.name:<20} {e.state:<12} {e.size / 1e9:5.1f} GB  {e.folder}" for e in list_environments()]
     _print("\n".join(rows) or "There are none. An engine such as vllm@0.28.0 builds one on first use.")
@@ -196,7 +196,7 @@ def list_envs() -> None:
 @click.argument("name")
 def remove_env(name: str) -> None:
     """Remove the one called NAME."""
-    from harness.environments.store import remove_environment
+    from harness.runtime.environments.store import remove_environment
 
     remove_environment(name)
     _print(f"Removed {name}")
@@ -210,7 +210,7 @@ def warm() -> None:
 @warm.command("status")
 def warm_status() -> None:
     """List them."""
-    from harness.engines.warm_store import running
+    from harness.runtime.warm_store import running
 
     _print("\n".join(one.describe() for one in running()) or "No engine is being kept warm.")
 
@@ -218,7 +218,7 @@ def warm_status() -> None:
 @warm.command("stop")
 def warm_stop() -> None:
     """End them all. Engines that are already running a check go on."""
-    from harness.engines.warm_store import running
+    from harness.runtime.warm_store import running
 
     stopped = [one.stop() for one in running()]
     _print("\n".join(f"Stopped {name}" for name in stopped) or "No engine was being kept warm.")

@@ -15,11 +15,11 @@ from rich.filesize import decimal
 from harness.core.errors import InputError
 from harness.core.extras import EXTRAS, installed_version
 from harness.core.files import cache_folder
-from harness.environments import missing_remedy
-from harness.environments.gpu import has_nvidia_gpu, visible_gpus
-from harness.environments.probe import describe
-from harness.environments.recipes import COMMUNITY_BUILD
-from harness.environments.store import environments_folder, folder_size, list_environments
+from harness.runtime.devices import has_nvidia_gpu, visible_gpus
+from harness.runtime.environments import missing_remedy
+from harness.runtime.environments.probe import describe
+from harness.runtime.environments.recipes import COMMUNITY_BUILD
+from harness.runtime.environments.store import environments_folder, folder_size, list_environments
 
 # A label, then the lines that go beside it.
 _Row = tuple[str, ...]

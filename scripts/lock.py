@@ -13,7 +13,7 @@ from pathlib import Path
 import uv
 
 from harness.core.files import write_atomic
-from harness.environments.recipes import COMPANIONS, LOCKED, lock_file
+from harness.runtime.environments.recipes import COMPANIONS, LOCKED, lock_file
 
 ROOT = Path(__file__).resolve().parent.parent
 REQUIREMENTS = ROOT / "requirements"

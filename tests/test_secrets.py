@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import InputError
-from harness.cases.case_files import read_cases
-from harness.core.option_values import parse_arguments
+from harness.cases.files.case_files import read_cases
 from harness.core.options import Options
+from harness.core.options.values import parse_arguments
 from harness.core.secrets import hide, secrets_in
 from harness.engines.registry import find_engine
 from harness.media.decoding import inspect_video
@@ -139,7 +139,7 @@ def test_the_command_hides_them_in_any_error(flag):
 def test_a_worker_hides_them_in_whatever_it_prints():
     script = f"""
 import logging, warnings
-from harness.workers.log_secrets import keep_out_of_log
+from harness.runtime.worker.log_secrets import keep_out_of_log
 logging.basicConfig()
 secret = {START!r} + chr(92) + {END!r}
 keep_out_of_log({{"arguments": {{"password": secret}}}})

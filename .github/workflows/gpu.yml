@@ -45,7 +45,7 @@ jobs:
       # Without a GPU, set-up would take the CPU build and this workflow would pass having tested nothing new.
       - name: Count the GPUs
         run: |
-          gpus=$(python3 -c 'import runpy; print(len(runpy.run_path("harness/environments/gpu.py")["gpu_memory"]()))')
+          gpus=$(python3 -c 'import runpy; print(len(runpy.run_path("harness/runtime/devices.py")["gpu_memory"]()))')
           if [ "$gpus" -eq 0 ]; then
             echo "::error::This runner shows no NVIDIA GPU."
             exit 1

@@ -14,9 +14,9 @@ from PIL import Image
 
 from harness.cases.assets import IMAGE_ASSETS, SPEECH
 from harness.cases.templates import rendered, template_options, template_variables
+from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.case import IMAGE_MARK as MARK
 from harness.core.case import Case, Picture, Turn
-from harness.core.checkpoint import Checkpoint
 from harness.media.audio import prepare_audio, read_wav
 
 AWKWARD_SIZES = ((161, 184), (488, 183), (11, 3), (1, 1))

@@ -11,7 +11,6 @@ from harness.checking.observe import Observer
 from harness.checking.plan import CheckPlan
 from harness.checking.prompts import cases_to_probe, prompt_plan
 from harness.checking.rounding import NoiseMeter
-from harness.checking.videos import probe_video
 from harness.compare.guards import responds
 from harness.core.capture import Capture
 from harness.core.errors import EngineError, out_of_memory
@@ -21,10 +20,11 @@ from harness.core.progress import Progress
 from harness.core.result import Setup
 from harness.core.trace import Logprobs, Target, Trace
 from harness.engines.base import Capability, Session, Side
-from harness.engines.pool import shared_pool
-from harness.engines.scratch import spool
+from harness.kinds.base import Sessions
+from harness.kinds.generate.videos import probe_video
 from harness.media import media_of
-from harness.methods.base import Sessions
+from harness.runtime.pool import shared_pool
+from harness.runtime.scratch import spool
 
 CHANGED = (
     "{} changed while the check ran, so its results may be of two versions, and none was kept. Run it again "

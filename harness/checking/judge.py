@@ -12,17 +12,15 @@ from dataclasses import replace
 import numpy as np
 
 from harness.compare.adapters import left_out, only_base_differs, refused_adapter
-from harness.compare.closeness import closeness, gate_findings, undecided_gate
-from harness.compare.decoding import decode_findings, undecided_decoding
 from harness.compare.frames import frame_notes, frames_taken, with_frames
 from harness.compare.guards import ROUTED_CODES, routing_doubt, unexplained_noise
 from harness.compare.inputs import case_prompt_finding, tokenizer_findings
 from harness.compare.noise import Limit, choose_allowance, own_noise, run_mean
 from harness.compare.outputs import stop_finding
 from harness.compare.peers import narrowest_limits
-from harness.compare.processors import with_causes
-from harness.compare.resolved import SETTING, differences, setting_findings, without_configs
-from harness.compare.setups import changes
+from harness.compare.settings.processors import with_causes
+from harness.compare.settings.resolved import SETTING, differences, setting_findings, without_configs
+from harness.compare.settings.setups import changes
 from harness.compare.values import Errors
 from harness.core.evidence import Evidence, Observation, Terms
 from harness.core.result import (
@@ -37,7 +35,9 @@ from harness.core.result import (
     Stage,
     StageSummary,
 )
-from harness.methods import METHODS
+from harness.kinds import METHODS
+from harness.kinds.generate.closeness import closeness, gate_findings, undecided_gate
+from harness.kinds.generate.decoding import decode_findings, undecided_decoding
 from harness.report.terminal import ReadableResult
 from harness.report.wording import in_words, sentence, side_names
 

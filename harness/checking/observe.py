@@ -15,10 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from harness.checking.plan import CheckPlan
-from harness.checking.videos import one_spelling, parted_frames
+from harness.checkpoints.checkpoint import WEIGHT_SUFFIXES
 from harness.compare.inputs import code_finding, few_levels_apart, pixel_finding, who_follows, without_filler
-from harness.compare.resolved import differences
-from harness.core.checkpoint import WEIGHT_SUFFIXES
+from harness.compare.settings.resolved import differences
 from harness.core.errors import InputError
 from harness.core.evidence import Evidence, Observation, Pair
 from harness.core.files import digest
@@ -26,6 +25,7 @@ from harness.core.job import Job
 from harness.core.result import Finding, Remark
 from harness.core.trace import Trace, load_array
 from harness.families.base import Prepared
+from harness.kinds.generate.videos import one_spelling, parted_frames
 from harness.media import media_of
 from harness.media.image import open_image
 from harness.report.pictures import pixel_views, unpatched

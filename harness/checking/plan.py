@@ -9,29 +9,29 @@ from pathlib import Path
 from typing import Any
 
 from harness.cases.edge import LONGEST_THRESHOLD, length_thresholds
-from harness.checking.adapters import adapter_notes, fitting_adapters
-from harness.checking.aim import Aim
-from harness.checking.gates import refuse_sampled, with_gate_logprobs
-from harness.checking.jobs import as_recorded, make_jobs, needs_blank_image, read_own_cases, select
-from harness.checking.pooling import as_told, may_pool, pooling_jobs, settle_task
-from harness.checking.requests import template_notes
 from harness.checking.sides import default_candidate, default_dtype, find_families, make_side, require_live
-from harness.checking.videos import as_served
+from harness.checkpoints.hub import hub_notes
+from harness.checkpoints.tasks import PoolingModel
 from harness.core.errors import EngineError, InputError
 from harness.core.evidence import Terms, coarser
-from harness.core.hub import hub_notes
 from harness.core.job import Job
 from harness.core.options import Options
-from harness.core.tasks import PoolingModel
 from harness.engines.base import Capability, Preset, Side
-from harness.engines.capacity import Capacity
-from harness.engines.hf import HfEngine
-from harness.engines.pool import shared_pool
+from harness.engines.hf.engine import HfEngine
+from harness.engines.local.capacity import Capacity
 from harness.engines.registry import find_engine
-from harness.environments.gpu import has_nvidia_gpu
 from harness.families import Family
 from harness.families.base import HF_FORMAT
-from harness.methods import Method, method_for
+from harness.kinds import Method, method_for
+from harness.kinds.generate.adapters import adapter_notes, fitting_adapters
+from harness.kinds.generate.aim import Aim
+from harness.kinds.generate.gates import refuse_sampled, with_gate_logprobs
+from harness.kinds.generate.jobs import as_recorded, make_jobs, needs_blank_image, read_own_cases, select
+from harness.kinds.generate.requests import template_notes
+from harness.kinds.generate.videos import as_served
+from harness.kinds.pooling.jobs import as_told, may_pool, pooling_jobs, settle_task
+from harness.runtime.devices import has_nvidia_gpu
+from harness.runtime.pool import shared_pool
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,20 @@ from typing import Any
 
 from packaging.version import Version
 
-from harness.core.adapters import find_model
-from harness.core.checkpoint import MISTRAL_WEIGHTS, Checkpoint, one_layout
+from harness.checkpoints.adapters import find_model
+from harness.checkpoints.checkpoint import MISTRAL_WEIGHTS, Checkpoint, one_layout
+from harness.checkpoints.hub import find_checkpoint
 from harness.core.errors import InputError, needs_trust
-from harness.core.hub import find_checkpoint
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.engines.base import Capability, Engine, Side
-from harness.engines.foreseen import refuse_foreseen
-from harness.engines.local import LocalEngine
-from harness.engines.vllm import VllmEngine
-from harness.environments.gpu import has_nvidia_gpu
+from harness.engines.local.engine import LocalEngine
+from harness.engines.local.foreseen import refuse_foreseen
+from harness.engines.vllm.engine import VllmEngine
+from harness.engines.worker.settings import package_versions
 from harness.families import Family, family_for
-from harness.methods import method_for
-from harness.workers.settings import package_versions
+from harness.kinds import method_for
+from harness.runtime.devices import has_nvidia_gpu
 
 
 def find_families(

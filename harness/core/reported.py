@@ -1,7 +1,7 @@
 """The names under which the workers report an engine's settings, and the judge reads them."""
 
 CONFIG = "config"
-"""The whole config, as `harness.workers.configs` describes it."""
+"""The whole config, as `harness.engines.worker.configs` describes it."""
 PROCESSOR = "processors"
 """All settings of the processors of images, video and audio, each under a dotted path."""
 PIXEL_SETTINGS = ("resample", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")

@@ -10,19 +10,18 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.capture import Capture
-from harness.core.checkpoint import Checkpoint
 from harness.core.errors import EngineError
 from harness.core.evidence import Noise
 from harness.core.job import Job
 from harness.core.result import Setup
 from harness.core.trace import Request, Target, Trace
 from harness.families import Family
+from harness.runtime.pool import Footprint
 
 Traces = Iterator[tuple[Job, Trace]]
 """Each job with its trace, in the order in which they finish."""
-Footprint = dict[int, int]
-"""The bytes that an engine needs on each of this machine's GPUs, by number. With no GPU, 0 is the RAM."""
 
 
 class Capability(Enum):

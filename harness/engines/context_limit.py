@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from harness.checkpoints.tasks import PoolingModel
 from harness.core.errors import InputError
 from harness.core.job import Job
-from harness.core.tasks import PoolingModel
 from harness.core.trace import Request, Trace
 from harness.engines.base import Capability, Engine, Side
 

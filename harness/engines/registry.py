@@ -10,9 +10,9 @@ from typing import Any
 from harness.core.errors import InputError, loaded
 from harness.core.secrets import without_credentials
 from harness.engines.base import Capability, Engine
-from harness.engines.hf import HfEngine
-from harness.engines.recording import RecordedEngine
-from harness.engines.vllm import VllmEngine
+from harness.engines.hf.engine import HfEngine
+from harness.engines.recording.engine import RecordedEngine
+from harness.engines.vllm.engine import VllmEngine
 
 ENTRY_POINT_GROUP = "vllm_parity.engines"
 BUILT_IN = {"hf": HfEngine, "vllm": VllmEngine}
@@ -51,7 +51,7 @@ def find_engine(given: Any, folder: Path) -> Engine:
 def engine_named(text: str) -> Engine | None:
     """For a URL, `NAME` or `NAME@WHERE`. An entry point cannot take the place of a built-in engine."""
     if text.lower().startswith(("http://", "https://")):
-        from harness.engines.server import ServerEngine
+        from harness.engines.server.engine import ServerEngine
 
         return ServerEngine(text)
     name, at, where = text.partition("@")

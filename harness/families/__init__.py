@@ -9,12 +9,9 @@ from __future__ import annotations
 import importlib
 import inspect
 import pkgutil
-import shutil
-import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import entry_points
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar
 
@@ -22,12 +19,12 @@ from harness.core.errors import InputError, loaded
 from harness.families.base import Family
 
 if TYPE_CHECKING:
-    from harness.core.checkpoint import Checkpoint
+    from harness.checkpoints.checkpoint import Checkpoint
 
 __all__ = ["Family", "family_for", "register_family", "write_tiny"]
 
 ENTRY_POINT_GROUP = "vllm_parity.families"
-_NOT_FAMILIES = ("shared", "shrinking", "tiny_sources", "vision")
+_NOT_FAMILIES = ("shared",)
 
 _F = TypeVar("_F", bound=type[Family])
 _registered: list[type[Family]] = []
@@ -46,61 +43,13 @@ def register_family(family: _F) -> _F:
 def family_for(checkpoint: Checkpoint) -> Family:
     """The family that the checkpoint's `model_type` selects, or the generic one."""
     model_type = checkpoint.config.get("model_type")
-    chosen = next((family for family in _families() if model_type in family.model_types), Family)
+    chosen = next((family for family in all_families() if model_type in family.model_types), Family)
     return chosen(checkpoint)
 
 
-def write_tiny(source: str | Path, folder: Path | str, seed: int = 0, variant: str | None = None) -> Path:
-    """Write a tiny checkpoint as `folder`, which appears whole or not at all.
-
-    `source` is a family's name, a `model_type`, or a checkpoint's folder or Hub name, tried in that order.
-    `type:` before a model type passes over a family of the same name. `variant` turns on one thing that the
-    config has off.
-    """
-    if seed < 0:
-        raise InputError(f"The seed {seed} is negative. Give 0 or more.")
-    target = Path(folder).expanduser().resolve()
-    partial = target.parent / f".{uuid.uuid4().hex}.partial"
-    try:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise InputError(f"{folder} exists and is not an empty folder. Name a new or empty one.")
-        write = _writer(source, variant)
-        partial.mkdir(parents=True)
-        write(partial, seed)
-        if target == Path.cwd():
-            # Replacing the working directory would strand the user's shell in a deleted one.
-            for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
-                path.replace(target / path.name)
-        else:
-            partial.replace(target)
-    except OSError as error:
-        raise InputError(f"{folder} cannot be written ({error}). Name another folder.") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    return target
-
-
-def _writer(source: str | Path, variant: str | None) -> Callable[[Path, int], None]:
-    families = _tiny_writers()
-    if isinstance(source, str) and source in families and variant is None:
-        return families[source].write_tiny
-    from harness.families.tiny_sources import writer_for
-
-    return writer_for(source, variant, sorted(families))
-
-
-def _families() -> list[type[Family]]:
+def all_families() -> list[type[Family]]:
     """In order of precedence."""
     return [*_registered, *_installed(), *_built_in()]
-
-
-def _tiny_writers() -> dict[str, type[Family]]:
-    inherited = inspect.getattr_static(Family, "write_tiny")
-    return {
-        family.name: family
-        for family in reversed(_families())
-        if family.tiny_writer or inspect.getattr_static(family, "write_tiny") is not inherited
-    }
 
 
 @cache

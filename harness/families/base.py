@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from harness.checkpoints.checkpoint import Checkpoint, one_layout
 from harness.core.case import IMAGE_MARK, VIDEO_MARK, Turn
-from harness.core.checkpoint import Checkpoint, one_layout
 
 if TYPE_CHECKING:
     import numpy as np

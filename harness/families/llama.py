@@ -6,4 +6,4 @@ from harness.families.base import Family
 class Llama(Family):
     name = "llama"
     model_types = ("llama",)
-    tiny_writer = "harness.families.shared.tiny_text:write_llama"
+    tiny_writer = "harness.tiny.shared.text:write_llama"

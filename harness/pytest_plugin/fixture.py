@@ -11,22 +11,22 @@ from typing import Any
 
 import pytest
 
-from harness.checking.accept import read_listing
-from harness.checking.record import record
-from harness.checking.run import Interrupted, run_check
 from harness.core.errors import EngineError, InputError
 from harness.core.files import digest
 from harness.core.options import Options, overridden
 from harness.core.result import Remark, Result
 from harness.core.secrets import hide
 from harness.engines.registry import engine_named, find_engine
-from harness.engines.scratch import scratch_folder
 from harness.pytest_plugin.display import numbered_ids
 from harness.pytest_plugin.placement import plain_id
 from harness.report.saving import check_writable
 from harness.report.subject import outcome
 from harness.report.terminal import ReadableResult, headline
 from harness.report.wording import sentence
+from harness.running.accept import read_listing
+from harness.running.check import Interrupted, run_check
+from harness.running.record import record
+from harness.runtime.scratch import scratch_folder
 
 
 class Parity:

@@ -93,7 +93,7 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 
 def pytest_configure(config: pytest.Config) -> None:
     if _asks_for_survey(config):
-        from harness.checking.known import read_known
+        from harness.known.entries import read_known
 
         config.addinivalue_line("markers", SURVEY)
         try:
@@ -118,7 +118,7 @@ def pytest_configure(config: pytest.Config) -> None:
             raise pytest.UsageError(str(error)) from None
     _tell_runners(config)
     if config.stash[OPTIONS].get("keep_warm"):
-        from harness.engines.pool import shared_pool
+        from harness.runtime.pool import shared_pool
 
         stack = ExitStack()
         stack.enter_context(shared_pool().keeping_warm(True))

@@ -9,9 +9,9 @@ from typing import Any
 import pytest
 
 from harness.core.errors import EngineError
-from harness.engines.scratch import scratch_folder
 from harness.pytest_plugin.fixture import Parity
 from harness.pytest_plugin.placement import plain_id
+from harness.runtime.scratch import scratch_folder
 from harness.vllm_compat.pytest_run import STRICT_VARIABLE, collect
 from harness.vllm_compat.strict import check_waiting
 

@@ -17,7 +17,8 @@ import jinja2
 from markupsafe import Markup
 
 from harness.core.result import Result
-from harness.report import closeness, lead, pooling, subject, view, wording
+from harness.report import closeness, lead, subject, view, wording
+from harness.report.wording import pooling
 
 STYLES = ("base.css", "summary.css", "cases.css")
 SCRIPTS = ("dom.js", "links.js", "charts.js", "tokens.js", "grid.js", "cases.js", "pooling.js", "main.js")

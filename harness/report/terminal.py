@@ -17,9 +17,9 @@ from harness.core.result import (
 )
 from harness.report.closeness import closeness_rows, gate_words, quantised_run_words
 from harness.report.lead import outputs, shown_findings
-from harness.report.pooling import model_lines
 from harness.report.subject import at_stage, outcome, sides
 from harness.report.wording import ONLY_DECODING, UNCONFIRMED, aligned, place, same_ids_only, side_names
+from harness.report.wording.pooling import model_lines
 
 FINDINGS_SHOWN = 3
 ERRORS_SHOWN = 6

@@ -10,10 +10,10 @@ from typing import Any, Literal
 from harness.core.errors import InputError
 from harness.core.options import Options
 from harness.core.survey import Row
-from harness.engines.hf import HfEngine
-from harness.engines.local import LocalEngine
+from harness.engines.hf.engine import TINY, HfEngine
+from harness.engines.local.engine import LocalEngine
 from harness.engines.registry import engine_named
-from harness.environments.gpu import has_nvidia_gpu
+from harness.runtime.devices import has_nvidia_gpu
 
 SECONDS_TO_LIST = 600
 CONVERTED = {
@@ -50,9 +50,9 @@ def catalogue(
     engines = sides(options)
     for engine in (HfEngine(), *engines.values()):
         engine.warm_up()
-    types = HfEngine().call("tiny", "model_types", SECONDS_TO_LIST)
+    types = HfEngine().call(TINY, "model_types", SECONDS_TO_LIST)
     may_pool = kind == "pooling" or (kind is None and not (model_types and set(model_types) <= types.keys()))
-    pooling = HfEngine().call("tiny", "pooling_types", SECONDS_TO_LIST) if pools and may_pool else {}
+    pooling = HfEngine().call(TINY, "pooling_types", SECONDS_TO_LIST) if pools and may_pool else {}
     for name in model_types:
         if name not in (known := types | pooling):
             close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1))
@@ -62,7 +62,7 @@ def catalogue(
             )
     registries = {role: engine.architectures() for role, engine in engines.items()}
     versions = {
-        role: engine.call("settings", "label", SECONDS_TO_LIST, engine=engine.title.lower())
+        role: engine.call("engines.worker.settings", "label", SECONDS_TO_LIST, engine=engine.title.lower())
         for role, engine in engines.items()
     }
     device: Literal["cpu", "gpu"] = "gpu" if has_nvidia_gpu() else "cpu"

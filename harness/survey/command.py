@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.checking.known import read_known
 from harness.core.files import write_atomic
 from harness.core.progress import say
 from harness.core.serial import plain
 from harness.core.survey import FORMAT, Row, Surveyed
-from harness.engines.pool import shared_pool
+from harness.known.entries import read_known
 from harness.report import survey as report
 from harness.report.terminal import printable
+from harness.runtime.pool import shared_pool
 from harness.survey.catalogue import catalogue
 from harness.survey.run import default_jobs, survey
 

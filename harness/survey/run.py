@@ -18,20 +18,20 @@ from typing import Any
 
 import psutil
 
-from harness.checking.known import row_of
-from harness.checking.run import run_check
 from harness.core.errors import EngineError, InputError
 from harness.core.options import Options
 from harness.core.result import Result
 from harness.core.survey import Row, Surveyed
-from harness.engines.capacity import GIB
-from harness.engines.hf import HfEngine
-from harness.engines.pool import shared_pool
-from harness.engines.scratch import spool
-from harness.engines.share import take_share, usable_cores
-from harness.environments.gpu import visible_gpus
+from harness.engines.hf.engine import TINY, HfEngine
+from harness.engines.local.capacity import GIB
+from harness.known.entries import row_of
 from harness.report.stored import read_result
 from harness.report.terminal import ReadableResult
+from harness.running.check import run_check
+from harness.runtime.devices import visible_gpus
+from harness.runtime.pool import shared_pool
+from harness.runtime.scratch import spool
+from harness.runtime.share import take_share, usable_cores
 
 LONG_PROMPT = (
     "The keeper climbed the tower at dusk, wound the clock, trimmed the wick and wrote in the log that the "
@@ -56,7 +56,7 @@ def survey_type(listed: Row, with_variants: bool, options: Mapping[str, Any]) ->
     found = [_check(listed, options)]
     if with_variants and listed.kind == "text" and found[0].row.verdict != "error":
         try:
-            names = HfEngine().call("tiny", "variants", _timeout(options), model_type=listed.model_type)
+            names = HfEngine().call(TINY, "variants", _timeout(options), model_type=listed.model_type)
         except EngineError as error:
             return [*found, _failed(replace(listed, variant="all"), "Its variants could not be found", error)]
         found += [_check(replace(listed, variant=name), options) for name in names]
@@ -70,7 +70,7 @@ def _check(listed: Row, options: Mapping[str, Any]) -> Surveyed:
         folder = str(scratch / name)
         try:
             arguments = {"model_type": listed.model_type, "variant": variant, "folder": folder}
-            HfEngine().call("tiny", "write", _timeout(options), **arguments)
+            HfEngine().call(TINY, "write", _timeout(options), **arguments)
         except EngineError as error:
             return _failed(listed, "Its tiny checkpoint could not be written", error)
         try:

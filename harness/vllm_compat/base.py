@@ -17,8 +17,8 @@ from harness.core.trace import Request, Trace
 from harness.engines.base import Engine, Session, Side
 from harness.engines.lent import LentEngine
 from harness.engines.registry import find_engine
-from harness.engines.scratch import scratch_folder, spool
 from harness.families import Family
+from harness.runtime.scratch import scratch_folder, spool
 from harness.vllm_compat.prompts import Input, as_inputs, as_request
 from harness.vllm_compat.proxy import engine_error
 from harness.vllm_compat.pytest_run import pytest_options

@@ -9,10 +9,10 @@ from typing import Any
 
 from harness.core.errors import InputError
 from harness.core.trace import Request, Trace
-from harness.engines.capacity import Capacity
-from harness.engines.hf import HfEngine
-from harness.engines.pool import shared_pool
+from harness.engines.hf.engine import HfEngine
+from harness.engines.local.capacity import Capacity
 from harness.families import Family
+from harness.runtime.pool import shared_pool
 from harness.vllm_compat import hf_calls
 from harness.vllm_compat.base import Runner, model_named
 from harness.vllm_compat.prompts import Input, beyond_request
@@ -76,9 +76,9 @@ class HfRunner(Runner):
             return
         engine = HfEngine()
         side = self._side(engine, self._family)
+        from harness.engines.hf.worker.backend import Backend
         from harness.families.shared.loading import device
         from harness.vllm_compat.hf_loading import load
-        from harness.workers.hf_backend import Backend
 
         # It runs in the test's own process, whose tensors go to the first GPU.
         self.device = device()

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from harness.cases.settings import DRAWING, Sampling
+from harness.cases.files.settings import DRAWING, Sampling
 from harness.core.errors import InputError
 from harness.core.trace import Logprobs, Request, Trace
 from harness.families import Family

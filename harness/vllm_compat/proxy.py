@@ -13,9 +13,9 @@ from functools import reduce
 from typing import Any, Protocol
 
 from harness.core.errors import EngineError, InputError
-from harness.engines.local import LocalSession
-from harness.workers import pickles, remote
-from harness.workers.remote import Path
+from harness.engines.local.engine import LocalSession
+from harness.runtime.worker import pickles, remote
+from harness.runtime.worker.remote import Path
 
 LLM: Path = (0,)
 _CONTAINERS = ("builtins:dict", "builtins:list", "builtins:set")

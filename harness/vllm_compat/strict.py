@@ -15,17 +15,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.checking.run import run_check
 from harness.core.capture import Capture
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import GATES, Options
 from harness.core.result import Setup
 from harness.core.trace import Request, Target, Trace
-from harness.engines.base import Footprint, Preset, Session, Side, Traces
+from harness.engines.base import Preset, Session, Side, Traces
 from harness.engines.lent import LentEngine
-from harness.engines.scratch import scratch_folder
 from harness.report.terminal import ReadableResult
+from harness.running.check import run_check
+from harness.runtime.pool import Footprint
+from harness.runtime.scratch import scratch_folder
 from harness.vllm_compat.llm_calls import Call, Unchecked, as_trace
 from harness.vllm_compat.proxy import LLM, Link, Proxy
 from harness.vllm_compat.pytest_run import is_strict, leave

@@ -17,16 +17,16 @@ from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.trace import Request, Trace
 from harness.engines.base import Capability, Side
-from harness.engines.local import LocalEngine, LocalSession
-from harness.engines.process import WorkerError
+from harness.engines.local.engine import LocalEngine, LocalSession
 from harness.media import MEDIA
+from harness.runtime.process import WorkerError
+from harness.runtime.worker import pickles, remote
 from harness.vllm_compat.base import Runner
 from harness.vllm_compat.llm_calls import Call
 from harness.vllm_compat.prompts import Input, as_input, beyond_request, media_in
 from harness.vllm_compat.proxy import LLM, Link, Proxy, engine_error
 from harness.vllm_compat.pytest_run import is_strict
 from harness.vllm_compat.strict import Watch
-from harness.workers import pickles, remote
 
 RUN_THE_MODEL = ("generate", "chat", "beam_search", "embed", "classify", "score", "encode", "reward")
 ONLY_READ = ("get_tokenizer", "get_metrics", "get_world_size", "get_default_sampling_params")

@@ -7,16 +7,16 @@ import pytest
 from made_up import evidence, pair, trace
 
 import harness
-from harness.checking.accept import read_listing, settle
-from harness.checking.causes import name_causes
 from harness.checking.judge import judge
-from harness.checking.known import Scene
+from harness.checkpoints.checkpoint import Checkpoint
 from harness.compare.pairing import scored_pair
-from harness.core.checkpoint import Checkpoint
 from harness.core.result import Location
 from harness.core.trace import Request
+from harness.known.entries import Scene
 from harness.report.html import render_html
 from harness.report.saving import save_json
+from harness.running.accept import read_listing, settle
+from harness.running.causes import name_causes
 
 
 def accepted(found, known, folder, location=None, lengths=None, **config):

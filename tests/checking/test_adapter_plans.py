@@ -11,7 +11,7 @@ from harness.core import extras
 from harness.core.errors import InputError
 from harness.core.job import rounds
 from harness.core.options import Options
-from harness.engines.capacity import Capacity
+from harness.engines.local.capacity import Capacity
 
 
 @pytest.fixture

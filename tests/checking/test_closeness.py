@@ -9,11 +9,11 @@ import pytest
 from made_up import evidence, pair, trace
 
 from harness.checking.judge import judge
-from harness.compare.closeness import _mean, _positive, _share
 from harness.compare.pairing import scored_pair
 from harness.core.errors import InputError
 from harness.core.options import Options
 from harness.core.trace import Logprobs, Request
+from harness.kinds.generate.closeness import _mean, _positive, _share
 from harness.report.html import render_html
 from harness.report.stored import load_results
 

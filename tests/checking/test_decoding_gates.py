@@ -3,12 +3,12 @@
 import pytest
 from made_up import evidence, pair, trace
 
-from harness.checking.gates import passage_jobs
 from harness.checking.judge import judge
 from harness.compare.pairing import generated_pair, scored_pair
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.core.trace import Logprobs, Request
+from harness.kinds.generate.gates import passage_jobs
 
 HEALTHY = trace().logprobs.rows()[0]
 RUINED = {2: -0.1, 1: -4.0, 3: -5.0, 4: -6.0, 5: -7.0}

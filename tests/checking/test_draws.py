@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_up import seeded
 
-from harness.compare.draws import fit_finding, independent_draws, unchecked
 from harness.compare.pairing import scored_pair
 from harness.core.evidence import Observation
 from harness.core.job import Job
 from harness.core.trace import Request, Target, Trace
-from harness.workers.draws import DrawScorer
-from harness.workers.sampler import Rule
+from harness.engines.hf.worker.draws import DrawScorer
+from harness.engines.hf.worker.sampler import Rule
+from harness.kinds.generate.draws import fit_finding, independent_draws, unchecked
 
 RANKED = np.log([0.4, 0.3, 0.2, 0.1])
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from harness.cases.edge import edge_cases
-from harness.checking.known import fitting_causes, read_known
-from harness.core.checkpoint import Checkpoint
+from harness.checkpoints.checkpoint import Checkpoint
 from harness.families.base import Family
+from harness.known.entries import fitting_causes, read_known
 
 
 def checkpoint(folder, **config):

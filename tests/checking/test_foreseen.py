@@ -13,10 +13,10 @@ from benchmarks import edits
 from harness.checking.plan import make_plan
 from harness.core.errors import InputError
 from harness.core.options import Options
-from harness.engines.foreseen import is_in_doubt, refuse_foreseen
-from harness.engines.hf import HfEngine
-from harness.engines.vllm import VllmEngine
-from harness.environments import contents_of
+from harness.engines.hf.engine import HfEngine
+from harness.engines.local.foreseen import is_in_doubt, refuse_foreseen
+from harness.engines.vllm.engine import VllmEngine
+from harness.runtime.environments import contents_of
 
 OWN_CODE = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
 PROCESSOR = {"preprocessor_config.json": {"size": {"shortest_edge": 112}}}
@@ -119,9 +119,8 @@ def test_another_environments_source_decides_for_it(model, plan, tmp_path):
 
 @pytest.mark.engine
 def test_every_argument_that_the_real_vllm_takes_is_let_through(model, plan):
-    code = (
-        "from harness.workers.vllm_api import known_arguments as k; print(); print(*k() - {'self', 'kwargs'})"
-    )
+    code = "from harness.engines.vllm.worker.api import known_arguments as k; "
+    code += "print(); print(*k() - {'self', 'kwargs'})"
     names = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1].split()
     side = plan(model()).candidate
     side.engine_args.update(dict.fromkeys(names))

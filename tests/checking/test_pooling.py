@@ -8,16 +8,16 @@ import pytest
 
 from harness.checking.judge import judge
 from harness.checking.plan import make_plan
-from harness.core.checkpoint import Checkpoint
+from harness.checkpoints.checkpoint import Checkpoint
+from harness.checkpoints.hub_files import wanted_files
+from harness.checkpoints.tasks import engine_task
 from harness.core.errors import InputError
 from harness.core.evidence import CaseNoise, Evidence, Noise, Observation, Pair, Terms
-from harness.core.hub_files import wanted_files
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.core.result import Setup
-from harness.core.tasks import engine_task
 from harness.core.trace import Pooled, Request, Trace
-from harness.engines.capacity import Capacity
+from harness.engines.local.capacity import Capacity
 from harness.report.stored import read_result
 
 MODULES = [

@@ -8,9 +8,9 @@ from made_up import evidence, pair
 from transformers import AutoConfig
 
 from harness.checking.judge import judge
+from harness.engines.worker.configs import config_report
+from harness.engines.worker.settings import config_settings
 from harness.report.html import render_html
-from harness.workers.configs import config_report
-from harness.workers.settings import config_settings
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 1024}

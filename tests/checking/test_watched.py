@@ -9,12 +9,12 @@ import pytest
 from commands import run
 from PIL import Image
 
-from harness.checking import watched
 from harness.core.errors import InputError
 from harness.core.options import Options
 from harness.core.result import Figures, Result
 from harness.pytest_plugin.fixture import validate
 from harness.report.movement import movement
+from harness.running import watched
 
 
 @pytest.fixture

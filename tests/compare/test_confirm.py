@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 import pytest
 
-from harness.checking.explain.confirm import confirmed
-from harness.checking.explain.locate import locate
 from harness.core.capture import Capture, Step
 from harness.core.result import Location
 from harness.core.trace import Logprobs, Trace
+from harness.diagnose.confirm import confirmed
+from harness.diagnose.locate import locate
 
 POINTS = [
     "decoder//input",

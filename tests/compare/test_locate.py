@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from harness.checking.explain.locate import locate
 from harness.core.capture import Capture
 from harness.core.result import Location
+from harness.diagnose.locate import locate
 
 POINTS = [
     "decoder//input",

@@ -13,8 +13,8 @@ from harness.core.options import Options
 from harness.core.result import Setup
 from harness.core.trace import Pooled, Request, Trace
 from harness.engines.context_limit import beyond_limit, given_limit, refuse_too_long
-from harness.engines.recording import RecordedEngine, Recording
-from harness.families.shared.tiny_text import write_text_model
+from harness.engines.recording.engine import RecordedEngine, Recording
+from harness.tiny.shared.text import write_text_model
 
 TOO_LONG = "This model's maximum context length is 40 tokens."
 TEMPLATE_TOKENS = 30

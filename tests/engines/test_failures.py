@@ -12,7 +12,7 @@ import pytest
 from commands import all_gone, run, start, wait_for
 
 import harness
-from harness.core.hub import find_checkpoint
+from harness.checkpoints.hub import find_checkpoint
 from harness.core.job import BATCH_SIZE
 
 HERE = str(Path(__file__).parent)

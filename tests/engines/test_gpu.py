@@ -4,9 +4,9 @@ import pytest
 
 import harness
 from benchmarks.faults import FAULTS, where_found
-from harness.checking.record import record
 from harness.core.options import Options
-from harness.environments.gpu import visible_gpus
+from harness.running.record import record
+from harness.runtime.devices import visible_gpus
 
 pytestmark = pytest.mark.gpu
 

@@ -9,17 +9,17 @@ import pytest
 
 from harness.checking.plan import float32_fits
 from harness.checking.sides import default_dtype
-from harness.core.checkpoint import Checkpoint
+from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.options import Options
 from harness.core.trace import Request
 from harness.engines.base import Side
-from harness.engines.capacity import GIB, Capacity
-from harness.engines.hf import HfEngine
-from harness.engines.pool import Pool
-from harness.engines.process import worker_variables
-from harness.engines.vllm import VllmEngine
-from harness.environments import Environment
+from harness.engines.hf.engine import HfEngine
+from harness.engines.local.capacity import GIB, Capacity
+from harness.engines.vllm.engine import VllmEngine
 from harness.families import family_for
+from harness.runtime.environments import Environment
+from harness.runtime.pool import Pool
+from harness.runtime.process import worker_variables
 
 QWEN_7B = {
     "model_type": "qwen2", "torch_dtype": "bfloat16", "hidden_size": 3584, "intermediate_size": 18944,
@@ -168,7 +168,7 @@ def test_an_xdist_worker_has_its_gpus_before_anything_is_imported(pytester, monk
 def test_tf32_is_turned_off_unless_the_user_asks_for_it(monkeypatch):
     import torch
 
-    from harness.workers.precision import TF32_OFF, turn_off_tf32
+    from harness.engines.worker.precision import TF32_OFF, turn_off_tf32
 
     monkeypatch.setattr(os, "environ", {"TRITON_F32_DEFAULT": "tf32"})
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)

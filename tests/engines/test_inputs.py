@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from commands import wait_for
 
-from harness.core.checkpoint import Checkpoint
-from harness.core.stamps import argument_stamps, first_change, stamp
-from harness.engines import process
-from harness.engines.manifests import Manifest
-from harness.engines.pool import Pool
-from harness.environments import Environment
+from harness.checkpoints.checkpoint import Checkpoint
+from harness.checkpoints.stamps import argument_stamps, first_change, stamp
+from harness.engines.hf.manifests import Manifest
+from harness.runtime import process
+from harness.runtime.environments import Environment
+from harness.runtime.pool import Pool
 
 ENGINE = """
 import os, pathlib
@@ -59,10 +59,10 @@ def ask(source):
 
 
 def test_a_worker_reports_what_it_imported_read_and_asked_for(source, ask):
-    news = ask("load", "reads:news")
+    news = ask("load", "runtime.worker.reads:news")
     own = {Path(path).name for path in news["files"] if Path(path).parent == source}
     assert own == {"engine.py", "early.py", "late.py", "table.yaml"}
-    assert str(process.PACKAGE / "workers" / "serve.py") in news["files"]
+    assert str(process.PACKAGE / "runtime" / "worker" / "serve.py") in news["files"]
     assert ("KNOB" in news["variables"], "UNREAD" in news["variables"]) == (True, False)
     assert first_change(news["files"]) is None
 

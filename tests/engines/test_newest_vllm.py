@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness import environments
-from harness.engines.process import worker_variables
+from harness.runtime import environments
+from harness.runtime.process import worker_variables
 
 pytestmark = pytest.mark.extended
 

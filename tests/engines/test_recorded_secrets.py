@@ -12,10 +12,10 @@ from harness.checking.plan import make_plan
 from harness.core.options import Options
 from harness.core.result import CaseResult, Finding, Result
 from harness.engines.bundle import read_bundle
-from harness.engines.recorded_secrets import refuse_printed
-from harness.engines.recording import Recording
-from harness.families.shared.tiny_text import write_text_model
+from harness.engines.recording.engine import Recording
+from harness.engines.recording.secrets import refuse_printed
 from harness.report.secrets import hide_in_result
+from harness.tiny.shared.text import write_text_model
 
 SECRET = "not-a-real-secret-9d41"
 GIVEN = {"prompts": ["Hello"], "template_args": {"api_key": SECRET}}

@@ -4,9 +4,9 @@ import pytest
 
 import harness
 from benchmarks import edits
-from harness.engines import cache
-from harness.engines.local import LocalSession
-from harness.engines.pool import Memory, Pool, shared_pool
+from harness.engines.hf import cache
+from harness.engines.local.engine import LocalSession
+from harness.runtime.pool import Memory, Pool, shared_pool
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from harness import EngineError
-from harness.engines import server_client
-from harness.engines.server_client import Client, Rejected
+from harness.engines.server import client as server_client
+from harness.engines.server.client import Client, Rejected
 
 
 @pytest.fixture

@@ -17,9 +17,9 @@ from benchmarks import edits
 from benchmarks.faults import where_found
 from benchmarks.lora_faults import write_adapter
 from harness.cases.assets import IMAGE_ASSETS
-from harness.environments.recipes import Recipe, install
-from harness.environments.store import provide
-from harness.families import write_tiny
+from harness.runtime.environments.recipes import Recipe, install
+from harness.runtime.environments.store import provide
+from harness.tiny import write_tiny
 from harness.vllm_compat.base import pytest_options
 
 ROOT = Path(__file__).parents[2]

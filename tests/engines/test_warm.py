@@ -15,10 +15,10 @@ import pytest
 from commands import run, wait_for
 
 from harness.core.errors import EngineError
-from harness.engines import warm, warm_store
-from harness.engines.process import Worker, WorkerError
-from harness.engines.warm_store import running, warm_folder
-from harness.environments import Environment
+from harness.runtime import warm, warm_store
+from harness.runtime.environments import Environment
+from harness.runtime.process import Worker, WorkerError
+from harness.runtime.warm_store import running, warm_folder
 
 ENGINE = """
 import os

@@ -6,8 +6,8 @@ import jinja2
 import pytest
 
 from harness.core.trace import Request
-from harness.workers.serve import not_run
-from harness.workers.text import find_end
+from harness.engines.worker.text import find_end
+from harness.runtime.worker.serve import not_run
 
 
 def wrapped(cause, kind=ValueError):

@@ -7,7 +7,7 @@ import inspect
 import pkgutil
 import re
 
-from harness.workers import vllm_api
+from harness.engines.vllm.worker import api
 
 ENGINE_ARGUMENTS = """
     model tokenizer dtype trust_remote_code max_model_len max_logprobs max_num_seqs limit_mm_per_prompt
@@ -80,7 +80,7 @@ def has(owner, name):
 
 
 def missing():
-    yield from sorted(set(ENGINE_ARGUMENTS.split()) - vllm_api.known_arguments())
+    yield from sorted(set(ENGINE_ARGUMENTS.split()) - api.known_arguments())
     for path, names in USED.items():
         owner = pkgutil.resolve_name(path.replace(":", "."))
         for name, argument in re.findall(r"(\w+)(?:\((\w+)\))?", names):

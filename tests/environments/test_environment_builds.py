@@ -9,10 +9,10 @@ import time
 import psutil
 import pytest
 
-from harness import environments
 from harness.core.errors import EngineError, InputError
-from harness.environments import recipes, resolve_environment
-from harness.environments.store import list_environments, remove_environment
+from harness.runtime import environments
+from harness.runtime.environments import recipes, resolve_environment
+from harness.runtime.environments.store import list_environments, remove_environment
 
 FAKE_UV = """
 import json, os, pathlib, sys, time, venv
@@ -39,7 +39,7 @@ while (home / "hold").exists():
 BUILDER = """
 import signal, sys
 from harness import environments
-from harness.environments import recipes
+from harness.runtime.environments import recipes
 signal.signal(signal.SIGINT, signal.default_int_handler)
 recipes._find_uv = lambda: sys.argv[1]
 print(environments.resolve_environment("hf", "4.56.2", print).python)

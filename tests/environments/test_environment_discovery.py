@@ -11,8 +11,8 @@ import pytest
 
 from harness import doctor
 from harness.core.errors import EngineError, InputError
-from harness.environments import Environment, probe, resolve_environment, validate_where
-from harness.environments.gpu import gpu_memory, has_nvidia_gpu
+from harness.runtime.devices import gpu_memory, has_nvidia_gpu
+from harness.runtime.environments import Environment, probe, resolve_environment, validate_where
 
 MIB = 1 << 20
 FIRST, SECOND = (100 * MIB, 200 * MIB), (300 * MIB, 400 * MIB)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from harness.environments.recipes import LOCKED, LOCKS, lock_file
+from harness.runtime.environments.recipes import LOCKED, LOCKS, lock_file
 
 ROOT = Path(__file__).parents[2]
 REQUIREMENTS = ROOT / "requirements"

@@ -17,8 +17,8 @@ from harness.checking.plan import make_plan
 from harness.core.errors import InputError
 from harness.core.extras import EXTRAS, require_extra
 from harness.core.options import Options
-from harness.environments.recipes import LOCKED, hf_recipe, lock_file, vllm_recipe
 from harness.families import Family
+from harness.runtime.environments.recipes import LOCKED, hf_recipe, lock_file, vllm_recipe
 
 TOO_OLD = {"lora": "0.21.3", "pooling": "5.3.0", "video": "14.0.1"}
 
@@ -119,8 +119,8 @@ def stray_tensor(folder):
     ],
 )
 def test_what_peft_would_pass_over_is_refused(llama, tmp_path, edit, words):
-    from harness.workers.hf_adapters import Adapters
-    from harness.workers.hf_backend import Backend
+    from harness.engines.hf.worker.adapters import Adapters
+    from harness.engines.hf.worker.backend import Backend
 
     edit(Path(adapter := write_adapter(llama, tmp_path / "adapter")))
     backend = Backend(llama, "float32", loader=Family.reference_loader, trust_remote_code=False)

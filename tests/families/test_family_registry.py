@@ -8,10 +8,11 @@ import pytest
 from PIL import Image
 
 from harness import families
+from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.case import Turn
-from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
-from harness.families import Family, family_for, register_family, write_tiny
+from harness.families import Family, family_for, register_family
+from harness.tiny import write_tiny
 
 
 @pytest.fixture(autouse=True)

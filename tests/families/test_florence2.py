@@ -17,11 +17,12 @@ from harness import (
     check_logprobs_close,
     rescale_image_size,
 )
+from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.case import Turn
-from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
-from harness.families import family_for, write_tiny
+from harness.families import family_for
 from harness.families.florence2 import family as florence2
+from harness.tiny import write_tiny
 
 pytestmark = pytest.mark.engine  # Transformers writes the checkpoints.
 

@@ -8,11 +8,12 @@ import pytest
 
 import harness
 from harness import IMAGE_ASSETS, SIZE_FACTORS
+from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.case import Turn
-from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
-from harness.families import family_for, write_tiny
+from harness.families import family_for
 from harness.families.openvla import family as openvla
+from harness.tiny import write_tiny
 
 pytestmark = pytest.mark.engine  # Transformers writes the checkpoints.
 
@@ -21,7 +22,7 @@ PROMPT = "In: What action should the robot take to stop?\nOut: "
 
 
 def write_small(folder, count):
-    from harness.families.openvla.tiny import write_openvla
+    from harness.tiny.families.openvla import write_openvla
 
     write_openvla(folder, 0, ["vit_tiny_patch16_224"] * count, 64)
     return folder

@@ -8,13 +8,13 @@ from safetensors.torch import load_file
 import harness
 from harness.cli import cli
 from harness.core.errors import InputError
-from harness.families import write_tiny
 from harness.families.shared import loading
-from harness.families.shrinking import default_config, shrink_config, table, text_model_types, variants_of
-from harness.families.shrinking.classes import resolve
-from harness.families.shrinking.rope import THRESHOLD
-from harness.families.shrinking.weights import probe
 from harness.survey.run import CASES
+from harness.tiny import write_tiny
+from harness.tiny.shrinking import default_config, shrink_config, table, text_model_types, variants_of
+from harness.tiny.shrinking.classes import resolve
+from harness.tiny.shrinking.rope import THRESHOLD
+from harness.tiny.shrinking.weights import probe
 
 
 def config_of(folder):

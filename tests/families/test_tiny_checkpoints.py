@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.case import Turn
-from harness.core.checkpoint import Checkpoint
-from harness.families import family_for, write_tiny
+from harness.families import family_for
 from harness.families.base import chat_messages
+from harness.tiny import write_tiny
 
 pytestmark = pytest.mark.engine  # Transformers writes the checkpoints.
 
@@ -80,7 +81,7 @@ def test_a_tiny_checkpoint_selects_its_family_and_is_small(tiny, name):
 def test_text_models_give_varied_output_that_depends_on_the_prompt(tmp_path, model_type):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from harness.families.shared.tiny_text import write_text_model
+    from harness.tiny.shared.text import write_text_model
 
     write_text_model(tmp_path, model_type, num_hidden_layers=3)
     model, tokenizer = load_model(AutoModelForCausalLM, tmp_path), AutoTokenizer.from_pretrained(tmp_path)

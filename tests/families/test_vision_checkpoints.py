@@ -10,16 +10,17 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import harness
+from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.case import Turn
-from harness.core.checkpoint import Checkpoint
 from harness.core.errors import InputError
-from harness.families import family_for, write_tiny
+from harness.engines.hf.worker.inputs import to_model
+from harness.families import family_for
 from harness.families.shared import loading
-from harness.families.shrinking.classes import resolve
-from harness.families.vision import MODEL_TYPES, write_vision
-from harness.families.vision.catalogue import DESCRIPTIONS
-from harness.families.vision.from_checkpoint import shrink_vision_config
-from harness.workers.hf_inputs import to_model
+from harness.tiny import write_tiny
+from harness.tiny.shrinking.classes import resolve
+from harness.tiny.vision import MODEL_TYPES, write_vision
+from harness.tiny.vision.catalogue import DESCRIPTIONS
+from harness.tiny.vision.from_checkpoint import shrink_vision_config
 
 QUICK = ("gemma3", "gemma4", "qwen3_vl_moe")
 DESCRIBED = [
@@ -55,7 +56,7 @@ def tiny(tmp_path_factory):
 
 
 def test_the_types_are_listed_without_torch():
-    code = "import sys, harness.families.vision; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
+    code = "import sys, harness.tiny.vision; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from harness.cases.assets import SPEECH
-from harness.cases.case_files import read_cases
-from harness.cases.rows import with_marks
+from harness.cases.files.case_files import read_cases
+from harness.cases.files.rows import with_marks
 from harness.core.case import IMAGE_MARK, Case, Picture, Turn
 from harness.core.errors import InputError
 

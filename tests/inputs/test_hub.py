@@ -10,9 +10,9 @@ from commands import run
 from huggingface_hub import constants, file_download, hf_api
 from mock_hub import NAME, MockHub
 
-from harness.core import hub_calls, hub_snapshots
+from harness.checkpoints import hub_calls, hub_snapshots
+from harness.checkpoints.hub import find_checkpoint, hub_notes
 from harness.core.errors import EngineError, InputError
-from harness.core.hub import find_checkpoint, hub_notes
 
 MODEL = {"config.json": b'{"model_type": "llama"}', "model.safetensors": b"weights"}
 TEMPLATE = "additional_chat_templates/tool_use.jinja"

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness import InputError, Trace
-from harness.cases.rows import MOST_ANSWERS, MOST_TURNS
+from harness.cases.files.rows import MOST_ANSWERS, MOST_TURNS
 from harness.checking.history import with_histories
 from harness.checking.plan import make_plan
 from harness.core.options import Options

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from harness.cases.pooling_files import read_pooling_cases
 from harness.core.errors import InputError
+from harness.kinds.pooling.files import read_pooling_cases
 
 
 @pytest.fixture

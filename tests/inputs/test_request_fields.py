@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from harness.cases.fields import field_of, parse_rows
-from harness.cases.settings import REFUSED
+from harness.cases.files.fields import field_of, parse_rows
+from harness.cases.files.settings import REFUSED
 from harness.cases.templates import template_options
 from harness.checking.plan import make_plan
 from harness.core.errors import InputError

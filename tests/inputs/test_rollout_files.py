@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import harness
-from harness.cases.rollouts import read_rollouts
-from harness.compare.tally import Tally
 from harness.core.errors import InputError
+from harness.kinds.rollouts.files import read_rollouts
+from harness.kinds.rollouts.tally import Tally
 
 ROW = {"prompt_token_ids": [1, 2], "completion_token_ids": [3, 4], "logprobs": [-0.5, -1.0]}
 CHOICE = {"index": 0, "token_ids": [3, 4], "finish_reason": "length"}

@@ -11,8 +11,8 @@ from benchmarks import edits
 from benchmarks.faults import where_found
 from benchmarks.lora_faults import ADAPTER_CONFIG, EVERY_PROJECTION, LORA_FAULTS, write_adapter
 from benchmarks.models import REAL
-from harness.checking.record import record
 from harness.core.options import Options
+from harness.running.record import record
 
 pytestmark = pytest.mark.engine
 extended = pytest.mark.extended

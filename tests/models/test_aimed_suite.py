@@ -2,9 +2,9 @@
 
 import harness
 from benchmarks import edits
-from harness.core.checkpoint import Checkpoint
-from harness.families import write_tiny
-from harness.families.shared.tiny_text import write_text_model
+from harness.checkpoints.checkpoint import Checkpoint
+from harness.tiny import write_tiny
+from harness.tiny.shared.text import write_text_model
 
 
 def test_a_known_difference_behind_a_window_is_reached(models):

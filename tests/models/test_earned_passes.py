@@ -11,9 +11,9 @@ import pytest
 import harness
 from benchmarks import edits, patches
 from benchmarks.hidden_faults import HIDDEN_FAULTS
-from harness.checking.record import record
 from harness.core.options import Options
 from harness.engines.bundle import read_bundle
+from harness.running.record import record
 
 SECRET = "not-a-real-secret-9d41"
 

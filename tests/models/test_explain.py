@@ -9,8 +9,8 @@ from commands import run
 
 import harness
 from benchmarks import edits
-from harness.families import write_tiny
 from harness.survey.run import LONG_PROMPT
+from harness.tiny import write_tiny
 
 pytestmark = pytest.mark.engine
 extended = pytest.mark.extended

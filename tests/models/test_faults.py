@@ -10,7 +10,7 @@ import harness
 from benchmarks import edits, patches
 from benchmarks.evidence import Store
 from benchmarks.faults import FAULTS, Fault, where_found
-from harness.families import write_tiny
+from harness.tiny import write_tiny
 
 BY_NAME = {fault.name: fault for fault in FAULTS}
 
@@ -154,7 +154,7 @@ def test_where_noise_cannot_be_measured_the_result_says_so(llama, monkeypatch):
 def test_the_reference_computes_with_tf32_off():
     import torch
 
-    from harness.workers.precision import full_float32
+    from harness.engines.worker.precision import full_float32
 
     def precisions():
         return {torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision}

@@ -4,10 +4,10 @@ import pytest
 
 import harness
 from benchmarks import patches
-from harness.checking.known import read_known, row_of
-from harness.families import write_tiny
+from harness.known.entries import read_known, row_of
 from harness.report.saving import save_json
 from harness.survey.run import CASES
+from harness.tiny import write_tiny
 
 pytestmark = pytest.mark.engine
 

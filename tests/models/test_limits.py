@@ -9,11 +9,11 @@ import pytest
 import harness
 from benchmarks import edits
 from harness.checking.prompts import LONGEST_TEXT
-from harness.checking.record import record
 from harness.core.options import Options
 from harness.core.trace import MOST_LOGITS
 from harness.engines.bundle import read_bundle
-from harness.families.shared.tiny_text import write_text_model
+from harness.running.record import record
+from harness.tiny.shared.text import write_text_model
 
 SECRET = "not-a-real\\secret-9d41"
 

@@ -19,10 +19,10 @@ from benchmarks import edits
 from benchmarks.faults import ONE_TILE
 from benchmarks.lora_faults import write_adapter
 from harness.cases.assets import VIDEO_ASSETS
-from harness.core.hub import find_checkpoint
-from harness.engines.process import worker_variables
-from harness.environments import Environment
-from harness.families.shared.tiny_text import write_text_model
+from harness.checkpoints.hub import find_checkpoint
+from harness.runtime.environments import Environment
+from harness.runtime.process import worker_variables
+from harness.tiny.shared.text import write_text_model
 
 pytestmark = pytest.mark.extended
 

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import harness
-from harness.families.shared.tiny_text import write_text_model
+from harness.tiny.shared.text import write_text_model
 
 SHORT = {"prompts": ["Hello there"], "max_tokens": 8}
 NAMES = {

@@ -8,10 +8,10 @@ import harness
 from benchmarks import edits
 from benchmarks.faults import where_found
 from benchmarks.pooling_faults import CLASSIFIER, DECODER, EMBEDDER, POOLING_FAULTS, TAGGER
-from harness.checking.record import record
 from harness.core.errors import InputError
 from harness.core.options import Options
 from harness.report.html import render_html
+from harness.running.record import record
 
 extended = pytest.mark.extended
 QUICK_FAULT = "dense layer's tanh lost"

@@ -16,7 +16,7 @@ import harness
 from benchmarks import edits
 from benchmarks.own_vllm import own_vllm, scale_attention
 from harness.core.files import cache_folder
-from harness.engines.warm_store import running
+from harness.runtime.warm_store import running
 
 SMALL = ["--prompt", "Hello there", "--prompt", "And again", "--max-tokens", 8]
 PLUGIN = """

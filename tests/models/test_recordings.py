@@ -10,11 +10,11 @@ from commands import run
 
 import harness
 from benchmarks import edits
-from harness.checking.record import record
 from harness.core.options import Options
 from harness.engines.bundle import read_bundle, write_bundle
-from harness.engines.recording import Recording
+from harness.engines.recording.engine import Recording
 from harness.report.stored import load_results
+from harness.running.record import record
 
 SAMPLES = Path(__file__).parent.parent / "data"
 ONE_PERCENT = edits.scale_weight("model.layers.1.mlp.down_proj.weight", 1.01)

@@ -12,11 +12,11 @@ from benchmarks import edits
 from harness.checking.plan import make_plan
 from harness.core.options import Options
 from harness.core.trace import Request
-from harness.engines.cache import CachedSession
-from harness.engines.capacity import Capacity
-from harness.engines.local import LocalSession
-from harness.families.shared.tiny_text import write_text_model
+from harness.engines.hf.cache import CachedSession
+from harness.engines.local.capacity import Capacity
+from harness.engines.local.engine import LocalSession
 from harness.report.view import setup_rows
+from harness.tiny.shared.text import write_text_model
 
 EPSILON = edits.set_config(rms_norm_eps=0.3)
 

@@ -11,11 +11,11 @@ from commands import run
 import harness
 from benchmarks import edits
 from harness import IMAGE_ASSETS
-from harness.core.hub import find_checkpoint
-from harness.engines.process import worker_variables
-from harness.engines.recording import Recording
-from harness.environments import Environment
+from harness.checkpoints.hub import find_checkpoint
+from harness.engines.recording.engine import Recording
 from harness.report.stored import load_results
+from harness.runtime.environments import Environment
+from harness.runtime.process import worker_variables
 
 RUNS = [
     ("tiny llama", "float32"),

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from harness import EngineError, InputError, TextPrompt, check_logprobs_close
-from harness.engines.local import LocalSession
-from harness.engines.pool import shared_pool
+from harness.engines.local.engine import LocalSession
+from harness.runtime.pool import shared_pool
 
 NAMES = {"name_0": "hf", "name_1": "vllm", "warn_on_mismatch": False}
 

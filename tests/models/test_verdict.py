@@ -8,7 +8,7 @@ import harness
 from benchmarks import edits
 from harness.cases.passages import PASSAGES
 from harness.core.trace import Logprobs
-from harness.engines.cache import CachedSession
+from harness.engines.hf.cache import CachedSession
 
 pytestmark = pytest.mark.engine
 LONG = " ".join(answer for _, answer in PASSAGES.values())[:2000]

@@ -10,8 +10,8 @@ from benchmarks import edits
 from benchmarks.faults import where_found
 from benchmarks.video_faults import ONEVISION, QWEN2, QWEN2_5, QWEN3, VIDEO_FAULTS
 from harness.cases.assets import VIDEO_ASSETS
-from harness.checking.record import record
 from harness.core.options import Options
+from harness.running.record import record
 
 CLIP = VIDEO_ASSETS[0]
 extended = pytest.mark.extended

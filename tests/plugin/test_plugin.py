@@ -11,7 +11,7 @@ import pytest
 from commands import wait_for
 
 from benchmarks import edits
-from harness.engines.share import share_of
+from harness.runtime.share import share_of
 
 WHERE_IT_RAN = """
 import os, pytest

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from harness import AUDIO_ASSETS, IMAGE_ASSETS, EngineError, InputError, check_embeddings_close
+from harness.runtime.worker import pickles, remote
 from harness.vllm_compat.llm_calls import Call, Unchecked
 from harness.vllm_compat.prompts import as_inputs, beyond_request, media_in
 from harness.vllm_compat.proxy import LLM, Link, Made, Proxy
-from harness.workers import pickles, remote
 
 
 class ModelConfig:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from harness.checking.known import Cause, Known, Scene, read_known
-from harness.core.checkpoint import Checkpoint
+from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.errors import InputError
 from harness.core.result import Location, Result, Setup
 from harness.core.serial import plain
 from harness.core.survey import Row
+from harness.known.entries import Cause, Known, Scene, read_known
 from harness.report.survey import verdict_of
 
 VERSIONS = {"candidate": "vllm 0.32.0", "reference": "transformers 5.19.0"}

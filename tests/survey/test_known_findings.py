@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.checking.known import Known, read_known, row_of
 from harness.core.result import Figures, Finding, Location, Result, Setup
+from harness.known.entries import Known, read_known, row_of
 
 RELEASED = Path(__file__).parents[1] / "data" / "survey-format-1.json"
 LOGPROBS = Finding("model", case=0, size=0.001, code="logprobs")

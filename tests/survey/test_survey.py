@@ -12,7 +12,7 @@ import pytest
 from commands import wait_for
 
 import harness
-from harness.families import write_tiny
+from harness.tiny import write_tiny
 
 pytestmark = pytest.mark.engine
 AGREE = ["gemma2", "gpt2", "llama", "mixtral", "olmo2", "qwen3", "qwen3_moe", "qwen2_5_vl", "idefics3"]

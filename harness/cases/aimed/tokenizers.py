@@ -8,8 +8,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.case import Case, Turn
-from harness.core.checkpoint import Checkpoint
 
 FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "tekken.json")
 CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")

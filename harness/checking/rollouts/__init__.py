@@ -13,11 +13,11 @@ from harness.checking.execute import CHANGED, Executor
 from harness.checking.rollouts.execute import gather
 from harness.checking.rollouts.judge import judge_rollouts
 from harness.checking.rollouts.plan import plan_rollouts
+from harness.checkpoints.stamps import argument_stamps, first_change
 from harness.core.errors import EngineError
 from harness.core.options import Options
 from harness.core.result import Result
-from harness.core.stamps import argument_stamps, first_change
-from harness.engines.scratch import spool
+from harness.runtime.scratch import spool
 
 
 class RolloutsCutShort(KeyboardInterrupt):

@@ -10,12 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.cases.rollouts import Rollout
 from harness.checking.execute import Executor, describe_failure
 from harness.checking.rollouts.plan import RolloutPlan, rollouts_of
 from harness.compare.noise import CASE_POSITIONS
-from harness.compare.rollouts import Scored
-from harness.compare.tally import Tally
 from harness.core.errors import EngineError
 from harness.core.evidence import Terms
 from harness.core.job import BATCH_SIZE, Job
@@ -23,6 +20,9 @@ from harness.core.result import Setup
 from harness.core.signals import undisturbed
 from harness.core.trace import Request, Target
 from harness.engines.base import Capability, Session
+from harness.kinds.rollouts.compare import Scored
+from harness.kinds.rollouts.files import Rollout
+from harness.kinds.rollouts.tally import Tally
 from harness.media.image import picture_preparer
 
 VIEWS = ("tempered", "processed")

@@ -7,12 +7,13 @@ import math
 import numpy as np
 
 from harness.checking.rollouts.execute import RolloutEvidence
-from harness.compare import guards, rollouts
+from harness.compare import guards
 from harness.compare.noise import Limit, default_allowance
-from harness.compare.resolved import without_configs
-from harness.compare.rollouts import Scored
+from harness.compare.settings.resolved import without_configs
 from harness.core.result import Allowance, CaseResult, Figures, Finding, Remark, Result, StageSummary
 from harness.core.trace import Logprobs
+from harness.kinds.rollouts import compare
+from harness.kinds.rollouts.compare import Scored
 from harness.report.terminal import ReadableResult
 from harness.report.wording import in_words, sentence, side_names
 
@@ -44,7 +45,7 @@ def judge_rollouts(evidence: RolloutEvidence) -> Result:
     )
     differing = []
     for one in kept:
-        limit = rollouts.own_limit(one, view, allowance, terms.dtype, evidence.count)
+        limit = compare.own_limit(one, view, allowance, terms.dtype, evidence.count)
         if _judge_one(result, one, view, limit):
             differing.append(one)
     if tally.mean > allowance.mean:
@@ -53,7 +54,7 @@ def judge_rollouts(evidence: RolloutEvidence) -> Result:
         for number, one in enumerate(kept):
             if not differing and one.errors(view).mean() > allowance.mean:
                 result.cases[number].verdict, result.cases[number].stage = "different", "model"
-    causes = list(rollouts.causes(differing or kept, view, allowance)) if result.findings else []
+    causes = list(compare.causes(differing or kept, view, allowance)) if result.findings else []
     for finding in result.findings:
         finding.remarks += causes
         finding.causes += map(sentence, causes)
@@ -81,7 +82,7 @@ def _allowance(evidence: RolloutEvidence) -> Allowance:
     if (given := terms.tolerance) is not None:
         return Allowance(given, given, "tolerance", f"--tolerance {given:g}, for every logprob")
     if evidence.sample and all(one.noisy for one in kept):
-        found = rollouts.measured_allowance(
+        found = compare.measured_allowance(
             evidence.sample, kept, view, terms.dtype, evidence.tallies[view].tokens
         )
         if math.isfinite(found.mean + found.worst):

@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness.cases.rollouts import Rollout, read_rollouts
 from harness.checking.plan import float32_fits
-from harness.checking.pooling import settle_task
 from harness.checking.sides import find_families, make_side
-from harness.core.checkpoint import Checkpoint
+from harness.checkpoints.checkpoint import Checkpoint
+from harness.checkpoints.hub import hub_notes
 from harness.core.errors import InputError
 from harness.core.evidence import Terms
-from harness.core.hub import hub_notes
 from harness.core.options import FLAGS, Options
 from harness.core.progress import Progress
 from harness.engines.base import Capability, Side
 from harness.engines.registry import find_engine
+from harness.kinds.pooling.jobs import settle_task
+from harness.kinds.rollouts.files import Rollout, read_rollouts
 from harness.media.image import open_picture
 
 APPLY = {

@@ -17,7 +17,7 @@ from harness.families.shared.settings import recipe_settings
 class Chameleon(Family):
     name = "chameleon"
     model_types = ("chameleon",)
-    tiny_writer = "harness.families.chameleon.tiny:write_chameleon"
+    tiny_writer = "harness.tiny.families.chameleon:write_chameleon"
     max_images = 1
     last_vllm = "0.28.0"
     text_skips_processor = True

@@ -27,7 +27,7 @@ _UNDERSTOOD = ("image_mean", "image_std", "resample")
 class Florence2(Family):
     name = "florence2"
     model_types = ("florence2",)
-    tiny_writer = "harness.families.florence2.tiny:write_florence2"
+    tiny_writer = "harness.tiny.families.florence2:write_florence2"
     default_prompt = "<MORE_DETAILED_CAPTION>"
     max_images = 1
     # Microsoft's config has this only under text_config. Without it at the top, vLLM 0.8.5 puts BOS before

@@ -23,7 +23,7 @@ CONTEXT = 2048
 class OpenVla(Family):
     name = "openvla"
     model_types = ("openvla", "prismatic")
-    tiny_writer = "harness.families.openvla.tiny:write_openvla"
+    tiny_writer = "harness.tiny.families.openvla:write_openvla"
     default_prompt = "What action should the robot take to pick up the red object?"
     max_images = 1
     # The published configs leave Llama's context unsaid, and vLLM refuses more than its default.

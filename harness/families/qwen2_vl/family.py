@@ -23,7 +23,7 @@ _LIMITS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 class Qwen2VL(Family):
     name = "qwen2-vl"
     model_types = ("qwen2_vl", "qwen2_5_vl")
-    tiny_writer = "harness.families.qwen2_vl.tiny:write_qwen2_vl"
+    tiny_writer = "harness.tiny.families.qwen2_vl:write_qwen2_vl"
 
     def prompt(self, turns: Sequence[Turn]) -> str | None:
         return None if self.checkpoint.has_chat_template else chatml(turns, IMAGE)

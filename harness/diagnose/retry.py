@@ -1,0 +1,82 @@
+"""Runs differing cases again under other conditions, to see what a difference depends on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from harness.checking.execute import Executor
+from harness.checking.judge import compare_case
+from harness.checking.plan import CheckPlan
+from harness.compare.settings.resolved import SETTING
+from harness.core.errors import EngineError
+from harness.core.job import Job, rounds
+from harness.core.result import IN_PROMPT, Remark, Result
+from harness.engines.base import Capability
+from harness.report.wording import sentence
+
+CASES_RETRIED = 3
+
+
+@dataclass
+class Retrier:
+    executor: Executor
+    plan: CheckPlan
+    result: Result
+    alone: dict[int, bool] = field(default_factory=dict)
+    """By case number, whether it still differs alone and on cold caches."""
+
+    def worst_cases(self) -> list[int]:
+        """The numbers of the cases that differ at the result's stage, worst first."""
+        found = [f for f in self.result.findings if f.stage == self.result.stage and f.case is not None]
+        found.sort(key=lambda finding: (finding.code == IN_PROMPT, -(finding.size or 0)))
+        return list(dict.fromkeys(finding.case or 0 for finding in found))
+
+    @property
+    def only_in_prompts(self) -> bool:
+        """Running a case again shows nothing of such a difference."""
+        found = (f for f in self.result.findings if f.stage == self.result.stage and f.code != SETTING)
+        return {finding.code for finding in found} == {IN_PROMPT}
+
+    def round_of(self, job: Job) -> list[Job]:
+        return next(jobs for jobs in rounds(self.plan.jobs) if job in jobs)
+
+    def name_conditions(self) -> None:
+        """Add to the worst findings whether they need their batch, their warm cache or their split."""
+        if not self.plan.candidate.can(Capability.GENERATE):
+            return
+        generated = {finding.case for finding in self.result.findings if finding.code != IN_PROMPT}
+        # A sampled case may draw other tokens when it runs again, and agree for that reason alone.
+        generated -= {number for number, job in enumerate(self.plan.jobs) if job.request.samples}
+        for number in [number for number in self.worst_cases() if number in generated][:CASES_RETRIED]:
+            job = self.plan.jobs[number]
+            was_alone = job.schedule != "split" and len(self.round_of(job)) == 1
+            self.executor.progress.show("Running a differing case alone")
+            self.alone[number] = was_alone or self.differs(
+                self.plan.retry([replace(job, schedule="alone")]), number
+            )
+            if self.alone[number]:
+                return
+            for finding in self.result.findings:
+                if finding.case == number:
+                    finding.remarks.append(Remark(f"only_{job.schedule}"))
+                    finding.causes.append(sentence(finding.remarks[-1]))
+
+    def differs(self, retry: CheckPlan, number: int) -> bool:
+        """Whether the case of this number still differs at the result's stage. In doubt, it does."""
+        return self.outcome(retry, number) is not False
+
+    def outcome(self, retry: CheckPlan, number: int) -> bool | None:
+        """The same, but None if the case did not get as far as that stage."""
+        evidence, index = self.executor.execute(retry), self.plan.jobs[number].index
+        seen = next((seen for seen in evidence.observations if seen.job.index == index), None)
+        if seen is None:
+            raise EngineError(evidence.failure or "The case did not run again.")
+        errors, stage = retry.method.measure(seen), self.result.stage
+        found = compare_case(seen, evidence.terms, errors, self.result.allowance)
+        if stage and found.get(stage):
+            return True
+        if retry.method.failure(seen.pair) or stage not in found:
+            return None
+        # One case's mean is noisy, so dipping under the allowance is not yet going away.
+        before = self.result.cases[number].mean_error or 0.0
+        return stage == "model" and errors is not None and errors.mean > 0.6 * before

@@ -1,0 +1,1 @@
+"""Transformers as an engine. A worker imports this package, so this file imports nothing."""

@@ -1,0 +1,1 @@
+"""What the engines that run in a worker process on this machine have in common."""

@@ -1,0 +1,1 @@
+"""What an engine did, kept in a file, as an engine."""

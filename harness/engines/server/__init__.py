@@ -1,0 +1,1 @@
+"""A running vLLM server as an engine."""

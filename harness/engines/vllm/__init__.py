@@ -1,0 +1,1 @@
+"""vLLM as an engine. A worker imports this package, so this file imports nothing."""

@@ -1,0 +1,286 @@
+"""vLLM as an engine."""
+
+from __future__ import annotations
+
+import base64
+import os
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import vllm
+
+from harness.core.trace import Request, Target, Trace, pad_prompt, save_array
+from harness.engines.vllm.worker import (
+    adapters,
+    api,
+    model,
+    preload,
+    probes,
+    prompts,
+    registry,
+    scoring,
+    steps,
+    video,
+)
+from harness.engines.vllm.worker.outputs import Pending, finished_trace, rows_of, sampling_for, scored_trace
+from harness.engines.worker.precision import turn_off_tf32
+from harness.engines.worker.settings import config_settings, package_versions
+from harness.engines.worker.tensors import to_array
+from harness.engines.worker.text import answer_ids
+from harness.families.shared.loading import read_json
+from harness.runtime.worker import pickles, remote
+from harness.runtime.worker.serve import ContextTooShort, not_run
+
+preload.preload()
+
+SPLIT_BUDGET = 24
+"""Tokens a step, for the `split` schedule: fewer than an image takes, and no multiple of a block."""
+UNSPLIT = (
+    f"vLLM would not run a split case at {SPLIT_BUDGET} tokens a step, so it was given more. It keeps an "
+    "image that attends both ways in one step, and a recurrent model's prompt in whole blocks."
+)
+NO_FLOAT32 = (
+    "on a GPU, vLLM has no float32 kernels for LoRA, latent attention or Gated DeltaNet, and this check "
+    "needs one of them. Use --dtype bfloat16, or check it in float32 on a CPU"
+)
+
+
+class Backend:
+    def __init__(
+        self,
+        folder: str,
+        dtype: str,
+        *,
+        sizing: dict[str, Any],
+        arguments: dict[str, Any],
+        normalisation: dict[str, Any] | None,
+        weights: bool,
+        share: float,
+        without_plugin: str = "",
+    ) -> None:
+        plugins = registry.load_plugins(without_plugin)
+        if unknown := sorted(set(arguments) - api.known_arguments()):
+            raise TypeError(f"vLLM {vllm.__version__} has no engine argument {', '.join(unknown)}")
+        self.weights, self.normalisation = weights, normalisation
+        self.can_grow = sizing["can_grow"]
+        self.is_sized_here = "max_model_len" in sizing["arguments"].keys() - arguments.keys()
+        self.media: dict[str, dict[str, Any]] = {}
+        self.requests_made, self.is_capturing = 0, False
+        self.running: dict[str, Any] = {"plugins": plugins} if plugins else {}
+        arguments = {"model": folder, "dtype": dtype, **sizing["arguments"], **pickles.unpacked(arguments)}
+        if arguments.get("model_impl") != "transformers":
+            architectures = read_json(folder, "config.json").get("architectures") or []
+            registry.check_syntax(architectures)
+            registry.inspect_here(architectures if api.on_cpu() else [])
+        if not weights:
+            self.llm = api.start_front_end(arguments)
+            return
+        arguments = {
+            **api.default_arguments(sizing["kv_bytes"], share, arguments),
+            **arguments,
+        }
+        if dtype == "float32" and api.on_gpu():
+            if sizing["lacks_float32_on_gpu"] and (
+                arguments.get("enable_lora") or os.environ.get("VLLM_MLA_DISABLE") != "1"
+            ):
+                raise ValueError(NO_FLOAT32)
+            self.running["TF32"] = turn_off_tf32()
+        if api.on_cpu() and arguments.get("enforce_eager"):
+            # Even in eager mode vLLM compiles a helper that ranks tokens: 25 s, and a C++ compiler.
+            os.environ["TORCH_COMPILE_DISABLE"] = "1"
+            torch.compiler.set_stance("force_eager")
+        self.llm = api.start(arguments)
+        self.adapters = adapters.Adapters(self.llm, api.on_cpu())
+        self.normalisation = api.on_workers(self.llm, probes.install, normalisation)[0]
+        self.running |= api.on_workers(self.llm, model.how_it_runs)[0]
+
+    def describe(self) -> dict[str, Any]:
+        config = api.model_config(self.llm)
+        engine = api.engine_settings(self.llm) if self.weights else {}
+        return {
+            "engine": "vllm",
+            "version": vllm.__version__,
+            "dtype": str(config.dtype).removeprefix("torch."),
+            "device": api.device_name() if self.weights else "cpu",
+            "packages": package_versions(),
+            "settings": {
+                **config_settings(config.hf_config),
+                **api.input_settings(self.llm),
+                **engine,
+                **self.running,
+            },
+        }
+
+    def generate(
+        self, requests: list[Request], spool: str | None, schedule: str = "batch", cold: bool = True
+    ) -> Iterator[Any]:
+        if cold:
+            self._reset(requests)
+        if not self.weights:
+            for index, request in enumerate(requests):
+                pending, _ = self._render(index, request, None, spool)
+                yield index, self._with_media(pending)
+            return
+        # Users ask for prompt logprobs with the prompt already in the cache, which vLLM must then pass over.
+        if first := [r.for_one_token() for r in requests if r.prompt_positions]:
+            yield from (None for _ in self._run(first, [None] * len(first), spool))
+        splits = schedule == "split" and api.engine_settings(self.llm)["splits prefills"]
+        yield from self._run(requests, [None] * len(requests), spool, SPLIT_BUDGET if splits else None)
+
+    def score(self, requests: list[Request], targets: list[Target], spool: str | None) -> Iterator[Any]:
+        self._reset(requests)
+        yield from self._run(requests, [target.output_ids for target in targets], spool)
+
+    def capture(
+        self,
+        requests: list[Request],
+        targets: list[Target] | None,
+        spool: str,
+        schedule: str = "batch",
+        focus: str = "",
+    ) -> dict[str, Any]:
+        """The activations of the first request, while all of them run together."""
+        api.on_workers(self.llm, probes.begin_capture, str(self.requests_made), focus)
+        self.is_capturing = True
+        try:
+            run = self.score(requests, targets, None) if targets else self.generate(requests, None, schedule)
+            traces: dict[int, Trace] = dict(item for item in run if isinstance(item, tuple))
+        finally:
+            self.is_capturing = False
+            found = api.on_workers(self.llm, probes.end_capture, spool)[0]
+        return {**found, "trace": traces[0]}
+
+    def apply_model(self, function: str, search_path: list[str]) -> str:
+        """A user's function crosses as a pickle, and so do its results. Traces never do."""
+        results = api.on_workers(self.llm, probes.apply_function, base64.b64decode(function), search_path)
+        return pickles.dumps(results)
+
+    def remote(self, message: str, search_path: list[str], resets: bool) -> dict[str, Any]:
+        if resets:
+            self._reset([])
+            api.on_workers(self.llm, probes.drain, None)
+        return remote.answer(self.llm, message, search_path)
+
+    def shut_down(self) -> None:
+        api.shut_down(self.llm)
+
+    def _reset(self, requests: list[Request]) -> None:
+        self.media.clear()
+        if self.weights:
+            self.adapters.keep_only(requests)
+            api.reset_caches(self.llm)
+
+    def _run(
+        self, requests: list[Request], scored: list[Any], spool: str | None, budget: int | None = None
+    ) -> Iterator[Any]:
+        everything = [(at, *pair) for at, pair in enumerate(zip(requests, scored, strict=True))]
+        batches = self.adapters.batches(everything)
+        for batch in batches:
+            yield from self._run_together(batch, spool, budget)
+        if len(batches) > 1:
+            yield adapters.ONE_AT_A_TIME
+
+    def _run_together(self, batch: list[Any], spool: str | None, budget: int | None) -> Iterator[Any]:
+        api.on_workers(self.llm, probes.drain, spool)
+        running: dict[str, Pending] = {}
+        rows = scoring.most_rows(self.llm)
+        for index, request, tokens in batch:
+            name = str(self.requests_made)
+            self.requests_made += 1
+            pending, rendered = self._render(index, request, tokens, spool)
+            length = len(pending.trace.prompt_ids) + len(pending.scored or ())
+            if budget or length <= rows or not (pending.scored or request.scores_prompt):
+                yield self._add(name, pending, rendered, running)
+                continue
+            # It runs alone, so that no other prompt is split. vLLM's cache of images needs the order kept.
+            yield from self._step(running, spool, None)
+            splits = scoring.can_split(self.llm)
+            if splits or not (yield from self._by_token(name, pending, rendered)):
+                yield self._add(name, pending, rendered, running)
+                yield from self._step(running, spool, rows if splits else None)
+        if (yield from self._step(running, spool, budget)) != budget:
+            yield UNSPLIT
+
+    def _by_token(self, name: str, pending: Pending, rendered: Any) -> Generator[Any, None, bool]:
+        """Score its tokens with no prompt logprobs, if that can be done. A capture needs them in one pass."""
+        request, prompt, tokens = pending.request, pending.trace.prompt_ids, pending.scored
+        if not tokens or self.is_capturing or not scoring.can_go_by_token(self.llm, request):
+            return False
+        lora = request.adapter_files and self.adapters.request_for(request.adapter_files)
+        if isinstance(lora, Trace) or len(prompt + tokens) > api.model_config(self.llm).max_model_len:
+            return False
+        rows = yield from scoring.by_token(self.llm, name, rendered, lora, prompt, tokens)
+        yield pending.index, scored_trace(pending, pending.trace, rows_of(rows))
+        return True
+
+    def _add(
+        self, name: str, pending: Pending, rendered: api.Rendered | None, running: dict[str, Pending]
+    ) -> tuple[int, Trace] | None:
+        """Hand it to vLLM. If it cannot run, give its index and its trace."""
+        files = pending.request.adapter_files
+        lora = files and self.adapters.request_for(files)
+        try:
+            if isinstance(lora, Trace):
+                pending.trace = lora
+            elif rendered is not None:
+                api.add_request(self.llm, name, rendered, lora, **sampling_for(self.llm, pending))
+                running[name] = pending
+        except Exception as error:
+            pending.trace = not_run(error)
+        return None if name in running else (pending.index, pending.trace)
+
+    def _step(
+        self, running: dict[str, Pending], spool: str | None, budget: int | None
+    ) -> Generator[Any, None, int | None]:
+        """Until all have finished. Gives the budget of tokens a step that they needed."""
+        stepper = steps.Stepper(self.llm, budget)
+        for finished in stepper.steps():
+            if finished and spool:
+                for key, item in api.on_workers(self.llm, probes.drain, spool)[0].items():
+                    self.media.setdefault(key, {}).update(item)
+            for output in finished:
+                pending = running.pop(output.request_id)
+                yield pending.index, finished_trace(pending, self._with_media(pending), output)
+            yield None
+        return stepper.budget
+
+    def _render(
+        self, index: int, request: Request, scored: list[int] | None, spool: str | None
+    ) -> tuple[Pending, api.Rendered | None]:
+        try:
+            with video.picking(self.llm, request.videos) as picks:
+                rendered = prompts.render(self.llm, request)
+        except Exception as error:
+            return Pending(index, request, self._not_run(error), [], None), None
+        if scored is None and request.answer is not None and self.weights:
+            scored = answer_ids(api.tokenizer(self.llm), request)
+        prompt_ids = pad_prompt(list(rendered.decoder["prompt_token_ids"]), request.length)
+        needs = len(prompt_ids) + (len(scored) if scored else request.max_tokens)
+        if self.weights and self.can_grow and needs > api.model_config(self.llm).max_model_len:
+            raise ContextTooShort(needs)
+        rendered.decoder["prompt_token_ids"] = prompt_ids + (scored or [])[:-1]
+        media = []
+        for key, tensors in rendered.media(api.model_config(self.llm).hf_config.model_type) if spool else []:
+            item = self.media.setdefault(key, {}) if key else {}
+            if tensors and spool and "pixels" not in item:
+                item["pixels"] = [save_array(spool, to_array(t, self.normalisation)) for t in tensors]
+            media.append(item)
+        trace = Trace(prompt_ids, rendered.encoder_ids, frames=video.with_steps(picks, rendered))
+        return Pending(index, request, trace, media, scored), rendered
+
+    def _not_run(self, error: Exception, needs: int = 0) -> Trace:
+        """The context was sized from the cases' text. If that fell short, it is no refusal of vLLM's."""
+        trace = not_run(error)
+        if trace.is_too_long and self.can_grow and self.is_sized_here:
+            raise ContextTooShort(max(needs, api.model_config(self.llm).max_model_len + 1))
+        return trace
+
+    def _with_media(self, pending: Pending) -> Trace:
+        pixels = [path for item in pending.media for path in item.get("pixels", [])]
+        codes = [item["codes"] for item in pending.media if "codes" in item]
+        unseen = (
+            bool(pixels) and self.weights and not all(item.get("reached_model") for item in pending.media)
+        )
+        return replace(pending.trace, pixels=pixels or None, codes=codes or None, from_front_end=unseen)

@@ -1,0 +1,31 @@
+"""Imports, once in the launcher, parts of vLLM that each engine would otherwise import as it starts."""
+
+from __future__ import annotations
+
+import importlib
+from contextlib import suppress
+
+from harness.engines.vllm.worker import api, registry
+
+MODULES = (
+    "vllm.entrypoints.launchers.cli_args",
+    "vllm._aiter_ops",
+    "vllm.v1.sample.sampler",
+    "vllm.v1.core.sched.scheduler",
+    "vllm.model_executor.model_loader",
+    "vllm.model_executor.layers.fused_moe",
+    "vllm.model_executor.layers.sparse_attn_indexer",
+    "vllm.model_executor.layers.quantization.fp8",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.lora.layers",
+)
+"""None imports a model's file, as vLLM's worker does, so an edit to such a file needs no new launcher."""
+
+
+def preload() -> None:
+    """Not on a GPU, where they ask the device about itself, nor before a plugin, which may patch them."""
+    if not (api.on_cpu() and api.HAS_RENDERER) or registry.has_outside_plugins():
+        return
+    for name in MODULES:
+        with suppress(ImportError):  # Not every version has each.
+            importlib.import_module(name)

@@ -1,0 +1,43 @@
+"""Keeps small the logits that vLLM makes for a prompt's logprobs.
+
+It makes a row of them for each prompt token of a step, though only the last few may be wanted. So a long
+prompt is split across steps. Where it cannot be, the tokens after it are asked for one at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+from harness.core.trace import MOST_LOGITS, Request
+from harness.engines.vllm.worker import api, steps
+
+
+def most_rows(llm: Any) -> int:
+    return MOST_LOGITS // max(1, api.model_config(llm).get_vocab_size())
+
+
+def can_split(llm: Any) -> bool:
+    return bool(api.engine_settings(llm)["splits prefills"])
+
+
+def can_go_by_token(llm: Any, request: Request) -> bool:
+    """With no prefix cache, each token would cost the whole prompt again."""
+    settings = api.engine_settings(llm)
+    is_plain = not request.files and request.decoder_prompt is None and api.HAS_RENDERER
+    return is_plain and settings["prefix caching"] and settings["logprobs mode"] == "raw_logprobs"
+
+
+def by_token(
+    llm: Any, name: str, rendered: api.Rendered, lora: Any, prompt: list[int], tokens: list[int]
+) -> Generator[None, None, list[Any]]:
+    """Each token's logprobs, from a request in which only that token is allowed."""
+    rows, most = [], api.model_config(llm).max_logprobs
+    for at, token in enumerate(tokens):
+        inputs = {**rendered.inputs, "prompt_token_ids": prompt + tokens[:at]}
+        sampling = {"max_tokens": 1, "logprobs": most, "allowed_token_ids": [token]}
+        api.add_request(llm, f"{name}+{at}", api.Rendered(inputs, inputs), lora, **sampling)
+        for finished in steps.Stepper(llm).steps():
+            rows += [row for output in finished for row in output.outputs[0].logprobs]
+            yield None
+    return rows

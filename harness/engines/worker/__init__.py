@@ -1,0 +1,1 @@
+"""What the workers of both engines share: reading a model's structure, activations and settings."""

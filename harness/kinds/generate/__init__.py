@@ -1,0 +1,1 @@
+"""Models that write tokens, greedily or by sampling."""

@@ -1,0 +1,209 @@
+"""From options to jobs. All of a user's input is read and checked here, before any model loads."""
+
+from __future__ import annotations
+
+import random
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from harness.cases.assets import ImageAsset
+from harness.cases.clips import clip_grid, default_clip, edge_clips, own_clips, swept
+from harness.cases.edge import sized_picture
+from harness.cases.files.case_files import read_cases
+from harness.cases.files.rows import with_marks
+from harness.cases.suites import at_factors, default_pictures, grid, suite_cases
+from harness.core.case import IMAGE_MARK, OWN_ANSWER, VIDEO_TAG, Case, Picture, Turn
+from harness.core.errors import InputError
+from harness.core.job import Job
+from harness.core.options import Options
+from harness.engines.recording.secrets import without_secrets
+from harness.families import Family
+from harness.kinds.generate.adapters import with_adapters
+from harness.kinds.generate.aim import Aim
+from harness.kinds.generate.gates import passage_jobs
+from harness.kinds.generate.requests import JobMaker, numbered
+from harness.kinds.generate.videos import QUIRK_NOTES
+from harness.media import media_of
+from harness.media.image import picture_from_file
+
+SWEEP_SIZES = 500
+
+
+def read_own_cases(options: Options, notes: list[str]) -> tuple[list[Picture], list[Case]]:
+    """The user's images, and the cases of their videos and file. None of these depends on the model."""
+    pictures = [_picture(image, number) for number, image in enumerate(options.images, start=1)]
+    from_file = read_cases(options.cases, notes.append, options.raw_prompts) if options.cases else []
+    clips = own_clips(options.videos)
+    if options.frame_counts and not (clips or options.cases):
+        clips = [default_clip()]
+    prompts = {f"prompt {number}": text for number, text in enumerate(options.prompts, start=1)}
+    return pictures, [*clip_grid(prompts or {"": ""}, clips), *from_file]
+
+
+def make_jobs(
+    aim: Aim,
+    own: tuple[list[Picture], list[Case]],
+    processor_args: dict[str, Any],
+    spool: Path,
+    notes: list[str],
+    is_merged: bool = False,
+) -> list[Job]:
+    options, family = aim.options, aim.family
+    factors, maker = options.size_factors, JobMaker(options, family, spool)
+    cases = [(case, True) for case in _own_cases(options, *own, family)]
+    if options.suite or not options.has_own_cases:
+        built_in = suite_cases(
+            options.suite or "quick", family, factors, processor_args, spool, maker.template
+        )
+        names = {case.name for case in built_in}
+        aimed = [case for case in aim.cases(processor_args, spool, notes) if case.name not in names]
+        if options.inputs_only and options.suite == "full" and family.checkpoint.takes_images:
+            built_in += _size_sweep()
+        if options.suite in ("edge", "full") and factors != ():
+            built_in += _built_in_videos(family, maker.template, notes)
+        built_in += [
+            case for case in aimed if factors != () or not (case.images or case.videos) or family.needs_media
+        ]
+        if options.raw_prompts:
+            built_in = [case for case in built_in if len(case.turns) == 1 and "chat" not in case.settings]
+        cases += [(case, False) for case in built_in]
+    if needs_blank_image(options, family):
+        cases = [(case if case.images else _with_blank_image(case), is_own) for case, is_own in cases]
+    jobs = [job for case, is_own in cases for job in maker.jobs(case, is_own)]
+    jobs += passage_jobs(options, family, maker, jobs)
+    if maker.unread:
+        notes.append(
+            f"With no chat template, these fields were set aside: {', '.join(sorted(maker.unread))}."
+        )
+    notes += [QUIRK_NOTES[quirk] for quirk in sorted(maker.video_quirks)]
+    if not options.inputs_only:
+        jobs = with_adapters(jobs, family.checkpoint, is_merged, options.suite)
+    jobs.sort(key=lambda job: job.is_extra)
+    return select(numbered(jobs, options), options.only)
+
+
+def _built_in_videos(family: Family, template: str, notes: list[str]) -> list[Case]:
+    is_named = "video" in (template or family.checkpoint.chat_templates)
+    if not (family.checkpoint.takes_video and (is_named or family.vllm_lacks_video)):
+        return []
+    if family.vllm_lacks_video or not find_spec("av"):
+        why = (
+            "vLLM takes none for this model" if family.vllm_lacks_video else "they need PyAV: pip install av"
+        )
+        notes.append(f"The suite's videos were left out, since {why}.")
+        return []
+    return list(edge_clips())
+
+
+def needs_blank_image(options: Options, family: Family) -> bool:
+    """No size factors ask for no image. For a model that cannot run without one, a blank is the nearest."""
+    return options.size_factors == () and family.needs_media and family.checkpoint.takes_images
+
+
+def _with_blank_image(case: Case) -> Case:
+    first, *rest = case.turns
+    blank = Picture("blank", lambda: Image.new("RGB", (64, 64), "white"))
+    return replace(case, turns=(replace(first, text=IMAGE_MARK + first.text), *rest), images=(blank,))
+
+
+def as_recorded(jobs: list[Job], recorded: Sequence[Job], notes: list[str]) -> list[Job]:
+    """The jobs, with a recording's own files where another library made those from the same source."""
+    old_of = {job.index: job.request for job in recorded}
+    if recorded and any(job.is_extra and job.index not in old_of for job in jobs):
+        jobs = [job for job in jobs if job.index in old_of or not job.is_extra]
+        notes.append(
+            "The recording is older than some cases, such as generating where a case brings its answer, so "
+            "those were left out. Record it again to check them too."
+        )
+    said = {job.index: job for job in recorded}
+    jobs = [_with_recorded_history(job, said.get(job.index)) for job in jobs]
+    swaps = {
+        path: old
+        for job in jobs
+        if job.index in old_of
+        for medium, files in media_of(job.request)
+        for path, old in zip(files, getattr(old_of[job.index], medium.field), strict=False)
+        if Path(path).name != Path(old).name and medium.alike(path, old)
+    }
+    if swaps:
+        notes.append("The recording's audio is the same sound, resampled differently. Both sides got that.")
+    return [replace(job, request=job.request.with_files(lambda path: swaps.get(path, path))) for job in jobs]
+
+
+def _with_recorded_history(job: Job, recorded: Job | None) -> Job:
+    """A later turn follows the answers that the recorded engine gave."""
+    if not (job.earlier and recorded):
+        return job
+    rest = {without_secrets(replace(j.request, messages=None, prompt=None)).key() for j in (job, recorded)}
+    is_same = len(rest) == 1 and re.fullmatch(
+        "(?s)" + ".*".join(map(re.escape, job.prompt.split(OWN_ANSWER))), recorded.prompt
+    )
+    request = replace(job.request, messages=recorded.request.messages, prompt=recorded.request.prompt)
+    return replace(recorded, request=request) if is_same else job
+
+
+def select(jobs: Sequence[Job], names: Sequence[str]) -> list[Job]:
+    known = [job.name for job in jobs]
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(f"No case is named {unknown[0]!r}. Give --only one such as {known[0]!r}.")
+    return [job for job in jobs if not names or job.name in names]
+
+
+def _picture(image: Any, number: int) -> Picture:
+    if isinstance(image, ImageAsset):
+        return image.picture
+    if isinstance(image, Image.Image):
+        return Picture(f"image {number}", lambda: image)
+    if isinstance(image, str | Path):
+        return picture_from_file(image)
+    raise InputError(f"Image {number} is a {type(image).__name__}. Give a path, an asset or a Pillow image.")
+
+
+def _own_cases(
+    options: Options, pictures: list[Picture], from_file: list[Case], family: Family
+) -> Iterator[Case]:
+    factors = options.size_factors
+    prompts = {f"prompt {number}": text for number, text in enumerate(options.prompts, start=1)}
+    has_clips = options.videos or (options.frame_counts and not options.cases)
+    if has_clips:  # Their cases have the prompts already.
+        prompts = {name: text.replace(VIDEO_TAG, "") for name, text in prompts.items() if pictures}
+    if prompts and not pictures and factors and family.checkpoint.takes_images:
+        pictures = default_pictures()
+    if options.raw_prompts and not (pictures or options.audio):
+        yield from (Case(name, (Turn("user", text),)) for name, text in prompts.items())
+        prompts = {}
+    for name, text in prompts.items():
+        try:
+            with_marks(text, 1 if pictures or (factors == () and IMAGE_MARK in text) else 0)
+        except InputError as error:
+            raise InputError(
+                f"{name.capitalize()}: {error} For several images in a prompt, use --cases."
+            ) from None
+    if pictures or (prompts and not options.audio):
+        yield from grid(prompts or {"prompt": ""}, pictures, (1.0,) if factors is None else factors)
+    for path in options.audio:
+        for text in options.prompts or [""]:
+            yield Case(Path(path).stem, (Turn("user", text),), audio=Path(path))
+    for case in from_file:
+        if case.images and factors and not case.videos:
+            yield from at_factors(case, factors)
+        else:
+            yield from swept(case, options.frame_counts, factors)
+
+
+def _size_sweep() -> list[Case]:
+    choose = random.Random(0)
+    sizes = [
+        (round(2 ** choose.uniform(3, 10)), round(2 ** choose.uniform(3, 10))) for _ in range(2 * SWEEP_SIZES)
+    ]
+    turns = (Turn("user", IMAGE_MARK),)
+    return [
+        Case(f"size {w}x{h}", turns, (sized_picture(w, h),))
+        for w, h in list(dict.fromkeys(sizes))[:SWEEP_SIZES]
+    ]

@@ -1,0 +1,1 @@
+"""Models that turn an input into a vector or into scores."""

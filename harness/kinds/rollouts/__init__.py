@@ -1,0 +1,1 @@
+"""Token ids and logprobs that an RL run has stored."""

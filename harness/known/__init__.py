@@ -1,0 +1,1 @@
+"""Differences that have been seen before, and how to recognise them."""

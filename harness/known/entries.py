@@ -1,0 +1,315 @@
+"""Differences that have been seen before. A file of them has the form of a survey's JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+from pydantic import TypeAdapter, ValidationError
+
+from harness.checkpoints.checkpoint import Checkpoint
+from harness.core.errors import InputError
+from harness.core.result import Location, Remark, Result
+from harness.core.survey import Row, Symptom
+from harness.known.symptoms import symptoms
+
+SHIPPED = Path(__file__).with_name("known.json")
+SAME_SIZE = 0.1
+"""Checkpoints are seeded, so one fault gives one mean error. A second fault behind it changes that."""
+REMEDY = "Give a file from `vllm-parity survey --json FILE`, or `default` for the one that we ship."
+
+
+@dataclass(frozen=True)
+class Cause:
+    title: str
+    side: str = ""
+    """Whose it is: `vllm`, `transformers`, `chosen` or `not found`."""
+    needs: dict[str, Any] | None = None
+    """What a real checkpoint's config must have for it to apply, or None if that is not known."""
+    beyond: str | None = None
+    """A key of the config. It shows only in a text of more tokens than that."""
+    cases: list[str] = field(default_factory=list)
+    """The names of cases of the `edge` suite that show it, if a few short prompts or photos do not."""
+    in_any_case: bool = False
+    """Once one text is longer than `beyond`, short ones show it too, since the engine's context decides."""
+    any_size: bool = False
+    """It reads memory that nothing wrote, so its error is another in each run."""
+    remark: str | None = None
+    """For a cause that has no rows: the code of the remark that a finding gets if its evidence shows it."""
+    versions: dict[str, str] = field(default_factory=dict)
+    device: Literal["cpu", "gpu"] | None = None
+    """With `remark`, where it has been seen. Anywhere else it is new."""
+
+    def was_seen_with(self, row: Row) -> bool:
+        versions = {role: name.replace("vllm server ", "vllm ") for role, name in row.versions.items()}
+        return self.device in (None, row.device) and _has_versions(
+            self.versions, replace(row, versions=versions)
+        )
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What a result does not say about its check."""
+
+    checkpoint: Checkpoint
+    lengths: dict[int, int]
+    """By case number, the tokens in its prompt and its output."""
+    is_as_surveyed: bool = True
+    """Both sides ran one checkpoint, and nobody changed the engine."""
+    videos: frozenset[int] = frozenset()
+    """The numbers of the cases that have one."""
+
+    def limit(self, cause: Cause) -> float:
+        """The length that a text must pass for the cause to show."""
+        if not cause.beyond:
+            return -math.inf
+        return min(filter(None, _values(self.checkpoint.text_config, cause.beyond)), default=math.inf)
+
+
+@dataclass(frozen=True)
+class Known:
+    architectures: list[Row]
+    causes: dict[str, Cause] = field(default_factory=dict)
+    format: Literal[1] = 1
+
+    def mark(self, row: Row) -> Row:
+        """The row with its `status`, and with what is known about it."""
+        listed = [
+            entry
+            for entry in self.architectures
+            if (entry.model_type, entry.variant) == (row.model_type, row.variant)
+            and entry.verdict != "equivalent"
+            and entry.status != "left out"
+            and (None in (entry.device, row.device) or entry.device == row.device)
+        ]
+        if row.status == "left out":
+            return row
+        if row.verdict == "equivalent":
+            return replace(row, status="fixed" if listed else "agrees", cause=None, remark=None)
+        names = {symptom.cause for symptom in row.findings or ()}
+        if row.verdict == "different" and names and names <= self.recognised().keys():
+            name = min(filter(None, names))
+            return replace(row, status="known", cause=name, remark=self.causes[name].title)
+        causes = [self.causes.get(entry.cause or "") or Cause("") for entry in listed]
+        objections = [next(_mismatches(*pair, row), None) for pair in zip(listed, causes, strict=True)]
+        if None not in objections:
+            remark = f"It is listed, but {objections[0]}." if listed else None
+            return replace(row, status="new", cause=None, remark=remark)
+        at = objections.index(None)
+        return replace(row, status="known", cause=listed[at].cause, remark=causes[at].title or None)
+
+    def recognised(self) -> dict[str, Cause]:
+        """The causes that a finding's own evidence shows, in any model."""
+        return {name: cause for name, cause in self.causes.items() if cause.remark}
+
+    def fitting(self, result: Result, scene: Scene) -> Iterator[tuple[Row, Cause]]:
+        """For a check of a user's own model: the entries that could be its difference, with their causes."""
+        row, config = row_of(result, ""), scene.checkpoint.text_config
+        stages = {finding.stage for finding in result.findings} | {row.stage}
+        causes = read_known("default").causes | self.causes
+        for entry in self.architectures:
+            # A variant is named after the key that it turns on, or in a pooling row after its task.
+            needs = {entry.variant: True} if entry.variant and entry.kind != "pooling" else {}
+            cause = causes.get(entry.cause or "") or Cause("", needs=needs)
+            if (
+                entry.model_type in _types(scene.checkpoint)
+                and entry.verdict == row.verdict
+                and entry.stage in (stages if row.verdict == "different" else [row.stage])
+                and entry.device in (None, row.device)
+                and entry.implementation in (None, row.implementation)
+                and (entry.kind != "vision" or any(case.images for case in result.cases))
+                and _has_versions(entry.versions, row)
+                and _has_reason(entry, row)
+                and _may_be_same_place(entry, row)
+                and cause.needs is not None
+                and _meets(config, cause.needs)
+                and (not cause.beyond or max(scene.lengths.values(), default=0) > scene.limit(cause))
+            ):
+                yield entry, cause
+
+    def remarks(self, result: Result, scene: Scene) -> Iterator[Remark]:
+        """The causes that fit a check's result. None changes its verdict."""
+        titles = {entry.cause: cause.title for entry, cause in self.fitting(result, scene) if cause.title}
+        return (Remark("known", {"title": title, "name": name}) for name, title in titles.items())
+
+
+def fitting_causes(checkpoint: Checkpoint) -> list[tuple[str, Cause]]:
+    """The shipped causes, by name, that its model type and config could show, whatever the versions."""
+    known, types = read_known("default"), _types(checkpoint)
+    names = {entry.cause for entry in known.architectures if entry.model_type in types}
+    return [
+        (name, cause)
+        for name, cause in known.causes.items()
+        if name in names and cause.needs is not None and _meets(checkpoint.text_config, cause.needs)
+    ]
+
+
+def _types(checkpoint: Checkpoint) -> list[Any]:
+    return [config.get("model_type") for config in (checkpoint.config, checkpoint.text_config)]
+
+
+def read_known(given: str | Path | None) -> Known:
+    """`given` is a path, `default`, or None for nothing known."""
+    if given is None:
+        return Known([])
+    return _shipped() if given == "default" else _read(Path(given).expanduser())
+
+
+@cache
+def _shipped() -> Known:
+    return _read(SHIPPED)
+
+
+def _read(path: Path) -> Known:
+    try:
+        known = TypeAdapter(Known).validate_python(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {REMEDY}") from None
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        place = ".".join(map(str, first["loc"])) or "its content"
+        raise InputError(
+            f"{path} is not a list of known differences: {place}: {first['msg']}. {REMEDY}"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON ({error}). {REMEDY}") from None
+    for entry in known.architectures:
+        if entry.verdict != "equivalent" and entry.status != "left out" and (lack := _lack(entry)):
+            raise InputError(
+                f"In {path}, {entry.name} needs {lack}, or it could cover another fault. {REMEDY}"
+            )
+    return known
+
+
+def row_of(result: Result, model_type: str) -> Row:
+    candidate, sides = result.candidate, {"candidate": result.candidate, "reference": result.reference}
+    first = next((finding for finding in result.findings if finding.stage == result.stage), None)
+    reason = next(iter([*result.errors, *([first.message] if first else [])]), "")
+    mean = result.figures.mean if result.figures else math.nan
+    return Row(
+        model_type,
+        verdict=result.verdict,
+        stage=result.stage,
+        location=result.location,
+        reason=reason.partition("\nThe end of its log")[0] or None,
+        mean_error=mean if math.isfinite(mean) else None,
+        findings=symptoms(result),
+        implementation=candidate.settings.get("implementation") if candidate else None,
+        device=None if candidate is None else "cpu" if candidate.device == "cpu" else "gpu",
+        versions={role: f"{setup.engine} {setup.version}" for role, setup in sides.items() if setup},
+    )
+
+
+def _lack(entry: Row) -> str | None:
+    if entry.verdict == "different" and entry.stage is None:
+        return "a `stage`"
+    if entry.verdict == "error" and not (entry.reason or "").strip():
+        return "a `reason`, which may be a part of the message"
+    if set(entry.versions) != {"candidate", "reference"} or None in map(_range, entry.versions.values()):
+        return '`versions`, such as {"candidate": "vllm 0.32.0", "reference": "transformers >=5.19,<6"}'
+    return None
+
+
+def _mismatches(entry: Row, cause: Cause, row: Row) -> Iterator[str]:
+    if (entry.verdict, entry.stage) != (row.verdict, row.stage):
+        yield f"as {entry.verdict}" + (f" at stage {entry.stage}" if entry.stage else "")
+    if not _has_reason(entry, row):
+        yield "with another error"
+    if not _is_same_place(entry.location, row.location):
+        yield "at another place"
+    for symptom in row.findings or ():
+        if not _lists(entry, symptom, row):
+            yield f"without this row's `{symptom.code}` at stage {symptom.stage}"
+    is_measured = row.stage == "model" or any(found.stage == "model" for found in row.findings or ())
+    if is_measured and not cause.any_size and not _is_same_size(entry.mean_error, row.mean_error):
+        yield (
+            "with no `mean_error`"
+            if entry.mean_error is None
+            else f"with a mean error of {entry.mean_error:.2g}"
+        )
+    if not _has_versions(entry.versions, row):
+        yield f"for {' against '.join(entry.versions.values())}"
+
+
+def _lists(entry: Row, symptom: Symptom, row: Row) -> bool:
+    if entry.findings is None:
+        # Only the first finding was kept, as the reason.
+        alike = [other for other in row.findings or () if other.stage == symptom.stage]
+        is_first = len(alike) == 1 and (entry.reason or "") in (row.reason or "")
+        return entry.implies(symptom) and (symptom.stage == "model" or is_first)
+    return any(
+        (listed.stage, listed.code, listed.digest) == (symptom.stage, symptom.code, symptom.digest)
+        and (symptom.stage == "model" or _is_same_size(listed.size, symptom.size))
+        for listed in entry.findings
+    )
+
+
+def _is_same_size(listed: float | None, found: float | None) -> bool:
+    """None is for what is not finite, or has no size."""
+    return (
+        listed == found if listed is None or found is None else math.isclose(listed, found, rel_tol=SAME_SIZE)
+    )
+
+
+def _is_same_place(listed: Location | None, found: Location | None) -> bool:
+    """The step counts only if both name one."""
+    if listed and found and not (listed.step and found.step):
+        return replace(listed, step=None) == replace(found, step=None)
+    return listed == found
+
+
+def _has_reason(entry: Row, row: Row) -> bool:
+    return entry.verdict != "error" or (entry.reason or "") in (row.reason or "")
+
+
+def _may_be_same_place(entry: Row, row: Row) -> bool:
+    """A real model has other layers than its tiny one, and without --explain it has no location."""
+    listed, found = entry.location, row.location
+    return not (listed and found) or _is_same_place(replace(listed, layer=None), replace(found, layer=None))
+
+
+def _has_versions(versions: Mapping[str, str], row: Row) -> bool:
+    for role, listed in versions.items():
+        engine, _, version = row.versions.get(role, "").partition(" ")
+        try:
+            is_within = (_range(listed) or SpecifierSet()).contains(Version(version), prereleases=True)
+        except InvalidVersion:
+            return False
+        if not is_within or engine != listed.split()[0]:
+            return False
+    return True
+
+
+def _range(listed: str) -> SpecifierSet | None:
+    """From an engine's name followed by a version or a range. None if it is neither."""
+    text = listed.partition(" ")[2].strip()
+    try:
+        return SpecifierSet(f"=={text}" if text[:1].isdigit() else text) or None
+    except InvalidSpecifier:
+        return None
+
+
+def _meets(config: Mapping[str, Any], needs: Mapping[str, Any]) -> bool:
+    """A need is a value, `true` for any that is on, or `{"above": N}`. Of keys joined by `|`, one will do."""
+
+    def fits(value: Any, wanted: Any) -> bool:
+        if isinstance(wanted, dict):
+            return isinstance(value, int | float) and value > wanted["above"]
+        return bool(value) is wanted if isinstance(wanted, bool) else value == wanted
+
+    return all(any(fits(value, wanted) for value in _values(config, keys)) for keys, wanted in needs.items())
+
+
+def _values(config: Mapping[str, Any], keys: str) -> Iterator[Any]:
+    for key in keys.split("|"):
+        value: Any = config
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        yield value

@@ -1,0 +1,27 @@
+"""Names the known cause of a finding, where the evidence itself shows which it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from harness.compare.adapters import got_an_adapter
+from harness.core.evidence import Evidence
+from harness.core.result import Remark, Result
+from harness.known.entries import read_known, row_of
+from harness.known.symptoms import leader
+from harness.report.wording import sentence
+
+
+def name_causes(result: Result, evidence: Evidence) -> Iterator[Remark]:
+    """Set `known_cause` on each finding that has one, and give a note for each cause."""
+    shipped, row = read_known("default"), row_of(result, "")
+    causes = {name: cause for name, cause in shipped.recognised().items() if cause.was_seen_with(row)}
+    names = {cause.remark: name for name, cause in causes.items()}
+    for finding in got_an_adapter(evidence, result) if "last_slot" in names else ():
+        finding.remarks.append(Remark("last_slot"))
+        finding.causes.append(sentence(finding.remarks[-1]))
+    for finding in result.findings:
+        remarks = leader(finding, result).remarks
+        finding.known_cause = next((names[remark.code] for remark in remarks if remark.code in names), None)
+    for name in dict.fromkeys(filter(None, (finding.known_cause for finding in result.findings))):
+        yield Remark("recognised", {"name": name, "title": causes[name].title})

@@ -1,0 +1,60 @@
+"""Small, seeded, random checkpoints of real architectures."""
+
+from __future__ import annotations
+
+import inspect
+import shutil
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from harness.core.errors import InputError
+from harness.families import Family, all_families
+
+
+def write_tiny(source: str | Path, folder: Path | str, seed: int = 0, variant: str | None = None) -> Path:
+    """Write a tiny checkpoint as `folder`, which appears whole or not at all.
+
+    `source` is a family's name, a `model_type`, or a checkpoint's folder or Hub name, tried in that order.
+    `type:` before a model type passes over a family of the same name. `variant` turns on one thing that the
+    config has off.
+    """
+    if seed < 0:
+        raise InputError(f"The seed {seed} is negative. Give 0 or more.")
+    target = Path(folder).expanduser().resolve()
+    partial = target.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InputError(f"{folder} exists and is not an empty folder. Name a new or empty one.")
+        write = _writer(source, variant)
+        partial.mkdir(parents=True)
+        write(partial, seed)
+        if target == Path.cwd():
+            # Replacing the working directory would strand the user's shell in a deleted one.
+            for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
+                path.replace(target / path.name)
+        else:
+            partial.replace(target)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written ({error}). Name another folder.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return target
+
+
+def _writer(source: str | Path, variant: str | None) -> Callable[[Path, int], None]:
+    families = _tiny_writers()
+    if isinstance(source, str) and source in families and variant is None:
+        return families[source].write_tiny
+    from harness.tiny.sources import writer_for
+
+    return writer_for(source, variant, sorted(families))
+
+
+def _tiny_writers() -> dict[str, type[Family]]:
+    inherited = inspect.getattr_static(Family, "write_tiny")
+    return {
+        family.name: family
+        for family in reversed(all_families())
+        if family.tiny_writer or inspect.getattr_static(family, "write_tiny") is not inherited
+    }

@@ -1,0 +1,1 @@
+"""What all tiny checkpoints are made of."""

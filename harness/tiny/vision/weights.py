@@ -1,0 +1,43 @@
+"""A vision model's random weights, saved under the names and in the layouts of published ones."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.core.files import write_json
+from harness.tiny.shared.weights import as_saved, normal, save_weights
+from harness.tiny.shrinking.weights import build
+
+CLIP_BOUND, LAST_CLIP_BOUND = 1.5, 0.4
+"""Bounds that some of a layer's inputs and outputs pass. The last layer of a block has smaller values."""
+
+
+def write_model(folder: Path, config: Mapping[str, Any], special_ids: Sequence[int], seed: int) -> None:
+    """Write config.json and the weights."""
+    model = build(config, special_ids, seed, "AutoModelForImageTextToText")
+    _close_bounds(model, seed)
+    save_weights(folder, _as_published(as_saved(model), model.config))
+    write_json(folder / "config.json", {**config, "torch_dtype": "float32"})
+
+
+def _close_bounds(model: Any, seed: int) -> None:
+    """Gemma 4's tower saves bounds for its activations, which start at infinity."""
+    for name, buffer in model.named_buffers():
+        if name.endswith(("_min", "_max")) and buffer.isinf().all():
+            bound = LAST_CLIP_BOUND if re.search(r"\.(o|down)_proj\.", name) else CLIP_BOUND
+            buffer.copy_(buffer.sign() * bound * (1 + 0.1 * normal(name, [1], seed).item()))
+
+
+def _as_published(weights: dict[str, torch.Tensor], config: Any) -> dict[str, torch.Tensor]:
+    """Transformers 5 reads the published form of these weights, but saves one that vLLM cannot read."""
+    if config.vision_config.model_type.startswith(("clip", "siglip")):
+        level = re.compile(r"(?<=vision_tower\.)(?!vision_model\.)")
+        return {level.sub("vision_model.", name): value for name, value in weights.items()}
+    if config.model_type == "qwen3_vl_moe":
+        return {name: value.mT if ".experts." in name else value for name, value in weights.items()}
+    return weights
