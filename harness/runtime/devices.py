@@ -36,6 +36,11 @@ def gpu_memory() -> list[tuple[int, int]]:
     return [(gpu.free, gpu.total) for gpu in visible_gpus()]
 
 
+def total_memory() -> int:
+    """The bytes of all visible GPUs, or else of the RAM."""
+    return sum(gpu.total for gpu in visible_gpus()) or _bytes("", "SC_PHYS_PAGES")
+
+
 def visible_gpus() -> list[Gpu]:
     """The GPUs that CUDA_VISIBLE_DEVICES leaves, in its order."""
     gpus = _all_gpus()
