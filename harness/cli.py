@@ -30,7 +30,7 @@ SURVEY_OPTIONS = ("candidate", "reference", "dtype", "engine_args", "timeout", "
 def check_flags(*, recording: bool = False, only: Collection[str] = FLAGS) -> Callable[[Any], Any]:
     def decorate(command: Any) -> Any:
         for field, flag in reversed(FLAGS.items()):
-            if field not in only or (recording and not flag.recordable):
+            if field not in only or (recording and not flag.record):
                 continue
             value: dict[str, Any] = {"type": flag.kind, "metavar": flag.metavar, "multiple": flag.repeatable}
             kind = value if flag.metavar else {"is_flag": True}
