@@ -13,7 +13,7 @@ from harness.running.check import run_check
 def check(model: str | Path, **options: Any) -> Result:
     """Compare two engines on `model`, a Hub name or a folder.
 
-    The options are the command's, and docs/python.md lists them. A difference or a failed engine is a
+    The options are the command's, and docs/reference.md lists them. A difference or a failed engine is a
     verdict in the result, which is true only if it is `equivalent`. Bad input raises `InputError`.
     """
     asked = Options(str(model), **options)

@@ -21,6 +21,8 @@ class Flag:
     parse: Callable[[Any], Any] = lambda value: value
     bounds: tuple[float, float] | None = None
     """The least and the most that a number may be. By default it may be anything above 0."""
+    repeated: bool = True
+    """Whether it goes into the command that repeats a check."""
     record: bool = True
     """Whether `vllm-parity record` takes it too."""
     survey: bool = False
@@ -32,5 +34,5 @@ class Flag:
 
 
 def option(default: Any, use: Use, *flag: Any, **details: Any) -> Any:
-    """A field of `Options`. What follows `use` is given to its `Flag`."""
+    """A field of `Declared`. What follows `use` is given to its `Flag`."""
     return field(default_factory=lambda: default, metadata={"use": use, "flag": Flag(*flag, **details)})

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from harness.core.options.declared import FLAGS, Options
+from harness.core.options.declared import FLAGS
+from harness.core.options.settled import Options
+from harness.core.options.values import parse_arguments
 
 
 def given_options(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,6 +35,6 @@ def retyped(options: Options) -> Options:
 def overridden(options: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments given as KEY=VALUE are merged key by key."""
     merged = {**options, **by}
-    for name in ("engine_args", "processor_args", "template_args"):
+    for name in (name for name, flag in FLAGS.items() if flag.parse is parse_arguments):
         merged[name] = {**(options.get(name) or {}), **by.get(name, {})}
     return merged

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from harness.core.errors import InputError
-from harness.core.options.declared import FLAGS, USES, Options
+from harness.core.options.declared import FLAGS, USES
+from harness.core.options.settled import Options
 
 
 def refuse_inapplicable(options: Options, kind: str, why: str) -> None:

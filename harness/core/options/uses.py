@@ -11,7 +11,7 @@ KINDS = ("generate", "pooling", "rollouts")
 class Group(Enum):
     """The headings of `--help` and of the reference page, in their order."""
 
-    SIDES = "What is compared"
+    SIDES = "The model and the engines"
     CASES = "Cases"
     MEDIA = "Images, audio and video"
     GENERATING = "Generating"
