@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup check quick test extended gpu-check lint lock
+.PHONY: setup check quick test extended gpu-check lint docs lock
 
 # Returns at once when .venv is up to date.
 setup:
@@ -30,6 +30,10 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# Writes the pages that come from the code and from known.json.
+docs: setup
+	$(BIN)/python scripts/write_docs.py
 
 # Keeps the pins that still fit. To move them: make lock UV_ARGS=--upgrade
 lock: setup

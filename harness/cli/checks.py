@@ -38,8 +38,8 @@ def check(model: str, json_path: Path | None, html_path: Path | None, **values: 
     recording. With a recording, MODEL may be left out.
 
     A check is of one kind: `generate` for a model that writes text, `pooling` for one that embeds,
-    classifies or scores, and `rollouts` with --rollouts. An option that is for only some kinds names them in
-    brackets, and any other kind refuses it.
+    classifies or scores, and `rollouts` with --rollouts. An option that is for only some kinds names them,
+    and any other kind refuses it.
 
     Exits with 0 if they are equivalent, 1 if they differ, 2 on bad input, and 3 if there is no verdict.
     """

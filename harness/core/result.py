@@ -1,7 +1,8 @@
 """The outcome of a check.
 
 These classes are also the stored format: `Result.to_json` writes their fields, and `report.stored` reads them
-back. Give a new field a default, so that files without it still open, and list it in docs/results.md.
+back. Give a new field a default, so that files without it still open. `make docs` lists each field in
+docs/reference.md with its docstring.
 """
 
 from __future__ import annotations
@@ -34,15 +35,17 @@ class Remark:
 
 @dataclass
 class Finding:
-    """One difference. Code reads its `code` and figures. Its sentences are for people alone."""
+    """One difference. Programs should read its `code` and figures, since its sentences may be reworded."""
 
     stage: Stage | None = None
     message: str = ""
     case: int | None = None
     """An index into the result's cases, or None for a finding about the whole run."""
     position: int | None = None
+    """Of the token, from 0: in the output, or in the prompt for a finding about that."""
     size: float | None = None
     allowance: float | None = None
+    """The most that `size` could have been without a finding."""
     causes: list[str] = field(default_factory=list)
     """What is known about why or when it shows, each a sentence."""
     code: str = ""
@@ -63,7 +66,7 @@ class Finding:
 class StageSummary:
     status: Literal["same", "differs", "not checked"] = "not checked"
     checked: Count = 0
-    """Cases compared at this stage."""
+    """How many cases were compared at this stage."""
     differing: Count = 0
     detail: str = ""
 
@@ -92,7 +95,9 @@ class Figures:
     p99: Number = math.nan
     worst: Number = math.nan
     top1_agreement: Number = math.nan
+    """The share of positions at which both sides have the same best token."""
     kl: Number = math.nan
+    """Over the top k tokens."""
     detectable: Number = math.nan
     """The smallest mean error that this run would have reported."""
 
@@ -144,13 +149,14 @@ class RolloutFigures:
     compared_as: str = ""
     """The reference's logprobs: `raw`, `tempered`, or `processed` by top-p and top-k as well."""
     token_ratio: dict[str, Number] = field(default_factory=dict)
-    """`min`, quantiles such as `p99`, and `max`."""
+    """`min`, `p1`, `p5`, `p50`, `p95`, `p99` and `max`."""
     sequence_ratio: dict[str, Number] = field(default_factory=dict)
     """The same for the product of a rollout's ratios."""
     clip_range: list[Number] = field(default_factory=list)
     tokens_clipped: Number = math.nan
+    """The share whose ratio is outside the clip range."""
     sequences_clipped: Number = math.nan
-    """The shares whose ratio is outside the clip range."""
+    """The same share of whole rollouts."""
     k3: Number = math.nan
     mult_prob_error: Number = math.nan
     """The mean of exp(|error|)."""
@@ -165,8 +171,8 @@ class PooledFigures:
 
     task: str = ""
     least_cosine: Number = math.nan
-    mean_cosine: Number = math.nan
     """Between the two sides' vectors for one input."""
+    mean_cosine: Number = math.nan
     labels: Count = 0
     labels_changed: Count = 0
     rankings: Count = 0
@@ -190,7 +196,9 @@ class Setup:
     arguments: dict[str, Any] = field(default_factory=dict)
     """What the user passed to the engine and its processor."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """What the engine resolved: rope, norm epsilon, window, activation, end tokens."""
+    """What the engine resolved: rope, norm epsilon, window, activation, end tokens. A local vLLM also has its
+    `implementation` (`vllm`, `transformers` or `plugin`), `attention back end`, `compiled` and `CUDA graphs`.
+    """
     recorded: bool = False
 
     @property
@@ -200,9 +208,12 @@ class Setup:
 
 @dataclass
 class Location:
+    """A place in the model. A block's input norm counts with the block, and the final norm as `head`."""
+
     part: str = ""
     """`vision`, `projector`, `embedding`, `decoder`, `encoder`, `pooler` or `head`."""
     layer: int | None = None
+    """From 0."""
     block: str | None = None
     """`attention`, `mlp`, or `mixer` for a state-space, convolution or linear attention block."""
     step: str | None = None
@@ -224,6 +235,8 @@ class Point:
 
 @dataclass
 class Explanation:
+    """What `--explain` found."""
+
     summary: str = ""
     case: int | None = None
     points: list[Point] = field(default_factory=list)
@@ -255,8 +268,9 @@ class CaseResult:
     pixel_views: dict[str, str] = field(default_factory=dict)
     """Where pixels differ: `reference`, `candidate` and `difference`, as keys into `pictures`."""
     reference_text: str | None = None
+    """What the reference makes of the tokens that were compared, which are as a rule the candidate's."""
     candidate_text: str | None = None
-    """What each side makes of the tokens that were compared, which are as a rule the candidate's."""
+    """What the candidate makes of them."""
     reference_own_text: str | None = None
     """What the reference writes when it chooses the tokens. It is asked only for the worst differing case."""
     mean_error: float | None = None
@@ -278,22 +292,27 @@ class CaseResult:
 
 @dataclass(repr=False)
 class Result:
-    """All that a check found. `verdict`, `stage`, `location`, `cases`, `findings` and `notes` are public."""
+    """All that a check found. In Python, `verdict`, `stage`, `location`, `cases`, `findings` and `notes` are
+    public attributes.
+    """
 
     model: str = ""
     verdict: Verdict = "error"
     stage: Stage | None = None
+    """The earliest stage that differs."""
     location: Location | None = None
     dtype: str = ""
     family: str = ""
     reference: Setup | None = None
     candidate: Setup | None = None
     stages: dict[str, StageSummary] = field(default_factory=lambda: {s: StageSummary() for s in STAGES})
+    """By the stage's name."""
     allowance: Allowance | None = None
     figures: Figures | None = None
     prompt_allowance: Allowance | None = None
+    """As `allowance`, for the prompts' own tokens, where those were compared."""
     prompt_figures: Figures | None = None
-    """The same two for the prompts' own tokens, where those were compared."""
+    """As `figures`, for the same tokens."""
     rollouts: RolloutFigures | None = None
     pooling: PooledFigures | None = None
     gates: dict[str, float] = field(default_factory=dict)
@@ -302,6 +321,7 @@ class Result:
     quantised_run: QuantisedRun | None = None
     findings: list[Finding] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    """Why there is no verdict, as sentences."""
     notes: list[str] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
     """What differs between a recording's set-up and the live one."""

@@ -27,6 +27,23 @@ REMEDY = "Give a file from `vllm-parity survey --json FILE`, or `default` for th
 
 
 @dataclass(frozen=True)
+class Account:
+    """A cause's section of docs/known-differences.md, as Markdown. No verdict depends on it."""
+
+    section: str
+    """The heading that it stands under."""
+    what: str
+    types: str = ""
+    """Which models have it, and what shows it. By default that is told from the cause's rows."""
+    published: str = ""
+    """Whether published checkpoints have it."""
+    check: str = ""
+    """What was done to confirm the cause."""
+    accepted: str = ""
+    """Any limit on what `--known default` accepts."""
+
+
+@dataclass(frozen=True)
 class Cause:
     title: str
     side: str = ""
@@ -46,6 +63,7 @@ class Cause:
     versions: dict[str, str] = field(default_factory=dict)
     device: Literal["cpu", "gpu"] | None = None
     """With `remark`, where it has been seen. Anywhere else it is new."""
+    account: Account | None = None
 
     def was_seen_with(self, row: Row) -> bool:
         versions = {role: name.replace("vllm server ", "vllm ") for role, name in row.versions.items()}
@@ -78,6 +96,8 @@ class Known:
     architectures: list[Row]
     causes: dict[str, Cause] = field(default_factory=dict)
     format: Literal[1] = 1
+    unlisted: dict[str, Cause] = field(default_factory=dict)
+    """Causes that neither a row nor a remark shows. They are described, and never accepted."""
 
     def mark(self, row: Row) -> Row:
         """The row with its `status`, and with what is known about it."""

@@ -27,6 +27,15 @@ SURVEY = "survey: every architecture that both engines have, on a tiny checkpoin
 OPTIONS = pytest.StashKey[dict[str, Any]]()
 RESULTS = pytest.StashKey[list[str]]()
 NAMING_OURS = pytest.StashKey[bool]()
+OWN_OPTIONS = {
+    "record": ("DIR", "Record baselines into DIR. --parity-reference=DIR checks against them."),
+    "shard": ("I/N", "Run the Ith of N shares of the tests, split by model. I counts from 1."),
+    "strict": (None, "Also give the full check to whatever a vllm_runner generates greedily."),
+    "variants": (None, "With -m survey: also check each config's variants."),
+    "json": ("FILE", "Save all results of the run as JSON."),
+    "html": ("FILE", "Save one HTML report of the run."),
+}
+"""Those that the command lacks, each with the name of its value, or None for a switch, and its help."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -35,24 +44,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         value: dict[str, Any] = {"action": "append" if flag.repeatable else "store", "metavar": flag.metavar}
         kind = {**value, "type": flag.kind} if flag.metavar else {"action": "store_true"}
         add(f"--parity-{flag.name}", dest=f"parity_{field}", help=flag.help, **kind)
-    add(
-        "--parity-record",
-        metavar="DIR",
-        help="Record baselines into DIR. --parity-reference=DIR checks against them.",
-    )
-    add(
-        "--parity-shard",
-        metavar="I/N",
-        help="Run the Ith of N shares of the tests, split by model. I counts from 1.",
-    )
-    add(
-        "--parity-strict",
-        action="store_true",
-        help="Also give the full check to whatever a vllm_runner generates greedily.",
-    )
-    add("--parity-variants", action="store_true", help="With -m survey: also check each config's variants.")
-    add("--parity-json", metavar="FILE", help="Save all results of the run as JSON.")
-    add("--parity-html", metavar="FILE", help="Save one HTML report of the run.")
+    for name, (metavar, text) in OWN_OPTIONS.items():
+        kind = {"metavar": metavar} if metavar else {"action": "store_true"}
+        add(f"--parity-{name}", help=text, **kind)
 
 
 @pytest.hookimpl(tryfirst=True)
