@@ -109,11 +109,11 @@ def main() -> int:
     parser.add_argument("--short", action="store_true", help="one step of each kind; it also runs on a CPU")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), metavar="FILE")
     arguments = parser.parse_args()
-    if not (has_nvidia_gpu() or arguments.short):
-        parser.error("no NVIDIA GPU is visible. See `vllm-parity doctor`, or try the CPU with --short")
     try:
+        if not (has_nvidia_gpu() or arguments.short):
+            parser.error("no NVIDIA GPU is visible. See `vllm-parity doctor`, or try the CPU with --short")
         check_writable(arguments.out, "--out")
-    except harness.InputError as error:
+    except (harness.InputError, harness.EngineError) as error:
         parser.error(str(error))
     report: dict[str, Any] = {"on_gpu": has_nvidia_gpu(), "short": arguments.short, "finished": False}
     report |= {"machine": doctor.report(), "steps": []}

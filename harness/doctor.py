@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import importlib.metadata
+import os
 import platform
-import shutil
 import sys
 from pathlib import Path
 
@@ -12,10 +12,10 @@ import psutil
 from huggingface_hub import constants as hub
 from rich.filesize import decimal
 
-from harness.core.errors import InputError
+from harness.core.errors import EngineError, InputError
 from harness.core.extras import EXTRAS, installed_version
 from harness.core.files import cache_folder
-from harness.runtime.devices import has_nvidia_gpu, visible_gpus
+from harness.runtime.devices import gpu_memory, has_nvidia_gpu, visible_gpus
 from harness.runtime.environments import missing_remedy
 from harness.runtime.environments.probe import describe
 from harness.runtime.environments.recipes import COMMUNITY_BUILD
@@ -28,6 +28,13 @@ _Row = tuple[str, ...]
 def report() -> str:
     environments = list_environments()
     built = [(found.name, f"{found.state}, {decimal(found.size)}") for found in environments]
+    try:
+        vllm, gpus = _vllm(), _gpus()
+    except EngineError as error:
+        vllm, gpus = (
+            ("vllm", "not examined, since the build that it needs depends on the GPUs"),
+            [("GPU", str(error))],
+        )
     sections: dict[str, list[_Row]] = {
         "Software": [
             ("vllm-parity", _version("vllm-parity") or "not installed"),
@@ -36,9 +43,9 @@ def report() -> str:
             _package("torchvision", "Most image processors need it."),
             _package("uv", "ENGINE@VERSION needs it."),
         ],
-        "Engines": [_transformers(), _vllm()],
+        "Engines": [_transformers(), vllm],
         "Extras": [_extra(name) for name in EXTRAS],
-        "Devices": _devices(),
+        "Devices": [_cpu(), *gpus],
         "Built environments": [*built] or [("none", "hf@VERSION and vllm@VERSION build one on first use.")],
         "Caches": _caches(sum(found.size for found in environments)),
     }
@@ -109,19 +116,23 @@ def _vllm() -> _Row:
     return ("vllm", *lines)
 
 
-def _devices() -> list[_Row]:
+def _cpu() -> _Row:
     memory = psutil.virtual_memory()
     cores = f"{platform.machine()}, {psutil.cpu_count()} logical cores"
-    rows: list[_Row] = [("CPU", f"{cores}, {decimal(memory.available)} free of {decimal(memory.total)}")]
-    gpus = visible_gpus()
-    rows += [(f"GPU {g.number}", f"{g.name}, {decimal(g.free)} free of {decimal(g.total)}") for g in gpus]
-    if gpus:
-        return rows
+    return ("CPU", f"{cores}, {decimal(memory.available)} free of {decimal(memory.total)}")
+
+
+def _gpus() -> list[_Row]:
+    if gpus := visible_gpus():
+        return [
+            (f"GPU {gpu.number}", f"{gpu.name}, {decimal(free)} free of {decimal(total)}")
+            for gpu, (free, total) in zip(gpus, gpu_memory(), strict=True)
+        ]
     if has_nvidia_gpu():
-        return [*rows, ("GPU", "a MIG slice")]
-    if shutil.which("nvidia-smi"):
-        return [*rows, ("GPU", "none visible", "Check CUDA_VISIBLE_DEVICES, and what `nvidia-smi` says.")]
-    return [*rows, ("GPU", "none: nvidia-smi is not on PATH")]
+        return [("GPU", "a MIG slice")]
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [("GPU", f"none visible, with CUDA_VISIBLE_DEVICES={chosen!r}")]
+    return [("GPU", "none: no NVIDIA driver or device was found")]
 
 
 def _caches(environments_size: int) -> list[_Row]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -102,10 +101,21 @@ def install(locks: list[Path], other_build: str) -> None:
     run(PYTHON, "-m", "compileall", "-q", ROOT / "harness")
 
 
+def has_gpu() -> bool:
+    sys.path.insert(0, str(ROOT))
+    from harness.core.errors import EngineError
+    from harness.runtime.devices import has_nvidia_gpu
+
+    try:
+        return has_nvidia_gpu()
+    except EngineError as error:
+        sys.exit(str(error))
+
+
 def main() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("Python 3.11 or newer is needed. Name one: make PYTHON=python3.11 ...")
-    gpu = runpy.run_path(str(ROOT / "harness" / "runtime" / "devices.py"))["has_nvidia_gpu"]()
+    gpu = has_gpu()
     locks = GPU_LOCKS if gpu else CPU_LOCKS
     inputs = b"".join(path.read_bytes() for path in (UV_LOCK, *locks, ROOT / "pyproject.toml"))
     stamp = hashlib.sha256(bytes(ROOT) + inputs).hexdigest()

@@ -92,9 +92,11 @@ def mentions(config: pytest.Config, fixtures: Collection[str]) -> bool:
 def take_share(config: pytest.Config) -> None:
     """Keep this worker, and the engines that it starts, to its own GPUs and its share of the cores."""
     if place := config.stash.get(PLACE, None):
+        from harness.core.errors import EngineError
         from harness.runtime import share
 
-        share.take_share(*map(int, place.split("/")))
+        with suppress(EngineError):  # If the GPUs cannot be probed, each test that needs to know says so.
+            share.take_share(*map(int, place.split("/")))
         del config.stash[PLACE]
 
 

@@ -112,7 +112,7 @@ class Pool:
 
     def memory(self) -> list[Memory]:
         """Of each GPU, or else of the RAM."""
-        if has_nvidia_gpu() and (gpus := gpu_memory()):
+        if gpus := gpu_memory():
             return [Memory(*gpu) for gpu in gpus]
         ram = psutil.virtual_memory()
         return [Memory(ram.available, ram.total)]

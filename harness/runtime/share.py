@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from harness.runtime.devices import gpu_memory
+from harness.runtime.devices import visible_gpus
 
 
 def usable_cores() -> int:
@@ -15,7 +15,7 @@ def take_share(place: int, count: int) -> None:
     """Keep this process, and the engines that it starts, to its own GPUs and its share of the cores."""
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = visible.split(",") if visible else [str(index) for index in range(len(gpu_memory()))]
+    gpus = visible.split(",") if visible else [gpu.number for gpu in visible_gpus()]
     if gpus and count > 1:
         if not visible:
             os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # As nvidia-smi numbers them.

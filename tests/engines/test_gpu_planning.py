@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from made_up_gpus import without_nvml
 
 from harness.checking.plan import float32_fits
 from harness.checking.sides import default_dtype
@@ -37,6 +38,7 @@ def gpus(tmp_path, monkeypatch):
         rows = [f"{at}, GPU-{at}, {free << 10}, {total << 10}, A" for at, (free, total) in enumerate(sizes)]
         (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
         (tmp_path / "nvidia-smi").chmod(0o755)
+        without_nvml(monkeypatch)
         return Pool()
 
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)

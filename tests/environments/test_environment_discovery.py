@@ -8,6 +8,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from made_up_gpus import without_nvml
 
 from harness import doctor
 from harness.core.errors import EngineError, InputError
@@ -25,9 +26,12 @@ def programs(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_PARITY_CACHE", str(tmp_path / "a cache"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
+    without_nvml(monkeypatch)
+
     def add(name, script):
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
+        without_nvml(monkeypatch)
         return tmp_path / name
 
     return add
@@ -139,7 +143,7 @@ def test_gpus_follow_cuda_visible_devices(programs, monkeypatch, visible, expect
     assert has_nvidia_gpu() == bool(expected)
 
 
-def test_a_missing_or_failing_driver_means_no_gpu(programs):
+def test_a_driver_that_is_missing_or_not_loaded_means_no_gpu(programs):
     assert not has_nvidia_gpu()
     programs("nvidia-smi", "echo 'NVIDIA-SMI has failed'; exit 9")
     assert not has_nvidia_gpu()

@@ -5,12 +5,10 @@ from __future__ import annotations
 import json
 import os
 import platform
-import shutil
-import subprocess
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +24,7 @@ from harness.engines.hf.manifests import Manifest
 from harness.engines.local.capacity import Capacity
 from harness.engines.local.engine import LocalSession
 from harness.engines.local.inputs import Inputs
+from harness.runtime.devices import all_gpus
 from harness.runtime.pool import SET_BY_IMPORTS, Footprint
 from harness.runtime.process import launcher_variables
 from harness.runtime.warm import is_handed_on
@@ -144,14 +143,8 @@ class CachedSession(Session):
         arguments = {**engine.load_arguments(self.side, Capacity()), "folder": checkpoint.identity}
         arguments["adapters"] = [adapter.identity for adapter in checkpoint.adapters]
         imports = [os.path.abspath(path) for path in self._variables["PYTHONPATH"].split(os.pathsep)[1:]]
-        on_gpu = self._variables.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
-        place = [
-            str(engine.environment.python),
-            __file__,
-            imports,
-            platform.machine(),
-            on_gpu and _gpu_names(),
-        ]
+        gpus = [gpu.name for gpu in all_gpus()]
+        place = [str(engine.environment.python), __file__, imports, platform.machine(), gpus]
         key = digest(json.dumps([arguments, place], sort_keys=True).encode())
         private_folder(self._folder)
         found = Manifest.find(self._folder, key, checkpoint.folder, self._variables)
@@ -205,12 +198,6 @@ def can_cache(side: Side) -> bool:
     checkpoint = side.checkpoint
     maps = [checkpoint.read(path.name).get("auto_map") for path in checkpoint.folder.glob("*config.json")]
     return not (side.trust_remote_code and "--" in json.dumps(maps))
-
-
-@cache
-def _gpu_names() -> str:
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    return subprocess.run(query, capture_output=True, text=True).stdout if shutil.which(query[0]) else ""
 
 
 def _size_limit() -> float:
