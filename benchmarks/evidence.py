@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import harness
-from harness.checking.judge import judge
 from harness.core.evidence import Evidence
 from harness.core.options import Options
 from harness.core.result import Result
+from harness.report.worded import result_of
 from harness.running.check import run_check
 
 
@@ -32,7 +32,7 @@ class Store:
                 sys.exit(
                     f"There is no {path}. Run with --save {self.folder} and the same other options first."
                 )
-            return judge(Evidence.load(path))
+            return result_of(Evidence.load(path))
 
         def run(model: str, **options: Any) -> Result:
             return run_check(Options(model, **options), keep=lambda evidence: evidence.save(path))

@@ -9,35 +9,18 @@ from typing import Any
 
 from harness.checking.observe import Observer
 from harness.checking.plan import CheckPlan
-from harness.checking.prompts import cases_to_probe, prompt_plan
 from harness.checking.rounding import NoiseMeter
-from harness.compare.guards import responds
 from harness.core.capture import Capture
-from harness.core.errors import EngineError, out_of_memory
-from harness.core.evidence import COARSEST_FIRST, Evidence, Noise
+from harness.core.errors import EngineError, changed_under_run, describe_failure
+from harness.core.evidence import COARSEST_FIRST, CutShort, Evidence, Noise
 from harness.core.job import Job, rounds
 from harness.core.progress import Progress
 from harness.core.result import Setup
-from harness.core.trace import Logprobs, Target, Trace
+from harness.core.trace import Target, Trace
 from harness.engines.base import Capability, Session, Side
-from harness.kinds.base import Sessions
-from harness.kinds.generate.videos import probe_video
-from harness.media import media_of
+from harness.kinds.base import Sessions, Traced
 from harness.runtime.pool import shared_pool
 from harness.runtime.scratch import spool
-
-CHANGED = (
-    "{} changed while the check ran, so its results may be of two versions, and none was kept. Run it again "
-    "once nothing is writing there."
-)
-
-
-class CutShort(KeyboardInterrupt):
-    """Ctrl-C, with what had been gathered."""
-
-    def __init__(self, evidence: Evidence) -> None:
-        super().__init__()
-        self.evidence = evidence
 
 
 class Executor:
@@ -87,7 +70,7 @@ class Executor:
     def changed_input(self) -> str | None:
         """Why nothing that the engines have given so far can be used, if a file changed under them."""
         changed = [session.changed_input() for _, session in self._sessions]
-        return next((CHANGED.format(path) for path in changed if path), None)
+        return next((changed_under_run(path) for path in changed if path), None)
 
     def generate(self, side: Side, jobs: Sequence[Job]) -> tuple[Setup, list[Trace]]:
         """One side alone, with its tensors kept."""
@@ -112,41 +95,11 @@ class Executor:
     def measure_noise(self, plan: CheckPlan, cases: Sequence[tuple[Job, Target]]) -> Noise:
         return NoiseMeter(plan, self.session, self.progress).measure(cases)
 
-    def probe_media(self, side: Side, traced: Sequence[tuple[Job, Trace]]) -> tuple[Trace, Trace] | None:
-        """Two traces of one prompt with different images or clips. None if no such case ran."""
-        traced = [(job, trace) for job, trace in traced if trace.ran and job.request.has_image_or_audio]
-        if not traced:
-            return None
-        # Two cases with the same tokens and other pixels will do, unless a batch could explain their gap.
-        first_with: dict[tuple[int, ...], Trace] = {}
-        without_video = [trace for job, trace in traced if not job.request.videos]
-        for trace in without_video if side.can(Capability.REPEATABLE) else ():
-            other = first_with.setdefault((*trace.prompt_ids, -1, *(trace.encoder_ids or ())), trace)
-            if responds(trace, other):
-                return trace, other
-        self.progress.show("Seeing that the images or audio matter")
-        job, _ = min(traced, key=lambda item: len(item[1].prompt_ids))
-        plain = replace(job.request.for_one_token(), allowed_ids=[], stop=[])
-        altered = {path: path for path in plain.videos}
-        for medium, files in media_of(replace(plain, videos=[])):
-            altered |= {path: str(medium.altered(path, self._spool)) for path in files}
-        probes = [
-            replace(job, request=r, schedule="alone") for r in (plain, plain.with_files(altered.__getitem__))
-        ]
-        one, other = (
-            trace for probe in probes for _, trace in list(self.session(side).generate([probe], None))
-        )
-        return one, other
-
-    def probe_video(self, side: Side, traced: Sequence[tuple[Job, Trace]]) -> list[Trace] | None:
-        return probe_video(self.session(side), traced, self._spool)
-
-    def probe_text(self, plan: CheckPlan, traced: Sequence[tuple[Job, Trace]]) -> tuple[Trace, Trace] | None:
-        """The reference's traces of the method's two contrasting inputs, if it has those."""
-        session = self.session(plan.reference)
-        probes = [probe for job, _ in traced[:1] for probe in plan.method.contrast(job)]
-        traces = [trace for probe in probes for _, trace in list(session.generate([probe], None))]
-        return (traces[0], traces[1]) if traces else None
+    def probe(self, plan: CheckPlan, side: Side, traced: Traced, evidence: Evidence) -> None:
+        ran = [(job, trace) for job, trace in traced if trace.ran]
+        if any(job.request.files for job, _ in ran):
+            self.progress.show("Seeing that the images or audio matter")
+        plan.method.probe(self.session(side), ran, self._spool, evidence)
 
     def session(self, side: Side) -> Session:
         """Opening one loads nothing yet."""
@@ -187,42 +140,24 @@ class Executor:
             meter = NoiseMeter(plan, self.session, self.progress)
             evidence.noise, evidence.unmeasured = meter.for_run(evidence)
         if evidence.terms.probes_media:
-            ran = [(seen.job, seen.pair.reference) for seen in evidence.observations if seen.pair.ran]
-            evidence.video_probe = self.probe_video(plan.reference, ran)
-            evidence.media_probe = self.probe_media(plan.reference, ran) or self.probe_text(plan, ran)
-        if evidence.terms.adapters and plan.method.runs_model:
-            evidence.adapter_probes = self._probe_adapters(plan, evidence)
-        if further := prompt_plan(plan, evidence):
-            evidence.prompts = Evidence(further.terms, list(further.jobs), tokens=evidence.tokens)
+            self.probe(
+                plan,
+                plan.reference,
+                [(s.job, s.pair.reference) for s in evidence.observations if s.pair.ran],
+                evidence,
+            )
+        sides = filter(None, (plan.reference, plan.candidate, plan.float32_reference))
+        able = [s for s in sides if s.can(Capability.SCORE) and s.checkpoint.adapters and not s.served_name]
+        if evidence.terms.adapters and plan.method.runs_model and able:
+            self.progress.show("Seeing that the adapters matter")
+            plan.method.probe_adapters(self.session(able[0]), evidence)
+        if not plan.follows and (jobs := plan.method.further_jobs(evidence, plan.reference, plan.candidate)):
+            further = replace(plan, jobs=tuple(jobs), notes=(), follows=True)
+            evidence.prompts = Evidence(further.terms, jobs, tokens=evidence.tokens)
             self._gather(further, evidence.prompts)
-
-    def _probe_adapters(self, plan: CheckPlan, evidence: Evidence) -> dict[int, tuple[Logprobs, Logprobs]]:
-        """One side scores a few cases of each adapter with it and without it."""
-        sides = (side for side in (plan.reference, plan.candidate, plan.float32_reference) if side)
-        able = (s for s in sides if s.can(Capability.SCORE) and s.checkpoint.adapters and not s.served_name)
-        side, chosen = next(able, None), cases_to_probe(plan, evidence)
-        if side is None or not chosen:
-            return {}
-        self.progress.show("Seeing that the adapters matter")
-        targets = [
-            Target(seen.pair.tokens, [*map(sorted, seen.pair.candidate_rows.rows())]) for seen in chosen
-        ]
-
-        def scored(**changes: Any) -> dict[int, Logprobs]:
-            jobs = [replace(s.job, request=replace(s.job.request, sampling={}, **changes)) for s in chosen]
-            return {job.index: trace.logprobs for job, trace in self.session(side).score(jobs, targets, None)}
-
-        adapted, without = scored(), scored(adapter=None)
-        return {at: (rows, without[at]) for at, rows in adapted.items() if len(rows) == len(without[at]) > 0}
 
 
 def _groups(jobs: Sequence[Job], sessions: set[Session]) -> Iterator[list[list[Job]]]:
     """Engines that fit in memory together take turns round by round. Others each run everything once."""
     together = shared_pool().fit_together([session.footprint for session in sessions])
     return ([one] for one in rounds(jobs)) if together else iter([rounds(jobs)])
-
-
-def describe_failure(error: Exception) -> str:
-    if isinstance(error, OSError):
-        return f"{error}. Free some disk space, or set TMPDIR to a folder that has some."
-    return str(out_of_memory("The run") if isinstance(error, MemoryError) else error)

@@ -24,11 +24,12 @@ from harness.core.files import digest
 from harness.core.job import Job
 from harness.core.result import Finding, Remark
 from harness.core.trace import Trace, load_array
+from harness.families import Family
 from harness.families.base import Prepared
-from harness.kinds.generate.videos import one_spelling, parted_frames
 from harness.media import media_of
 from harness.media.image import open_image
-from harness.report.pictures import pixel_views, unpatched
+from harness.media.picks import parted_frames
+from harness.media.pictures import pixel_views, unpatched
 
 VIEWS = 20
 """So many cases get pictures of their differing pixels."""
@@ -78,7 +79,7 @@ class Observer:
         self._evidence.other_weights = bool(one and other) and not alike
 
     def _aligned(self, trace: Trace) -> Trace:
-        trace = one_spelling(trace, self._family)
+        trace = _one_spelling(trace, self._family)
         return replace(
             trace, encoder_ids=trace.encoder_ids and self._family.align_encoder_ids(trace.encoder_ids)
         )
@@ -147,3 +148,15 @@ class Observer:
         key = digest(picture.encode())[:12]
         self._evidence.pictures[key] = picture
         return key
+
+
+def _one_spelling(trace: Trace, family: Family) -> Trace:
+    """InternVL has no placeholder for video. Transformers uses the image's, and vLLM the video's own tag.
+
+    The model sees neither, as the frames' embeddings take their place.
+    """
+    checkpoint, image = family.checkpoint, family.placeholder_id()
+    if not trace.frames or checkpoint.video_token_id or image is None or not checkpoint.tokenizer:
+        return trace
+    tag = checkpoint.tokenizer.token_to_id(family.video_placeholder())
+    return replace(trace, prompt_ids=[image if token == tag else token for token in trace.prompt_ids])

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from harness.compare.noise import is_suspect
-from harness.compare.values import Errors
 from harness.core.evidence import Evidence, Observation
 from harness.core.result import IN_PROMPT, Allowance, Remark, Result
 from harness.core.rope import drift_left_out
@@ -26,7 +25,7 @@ WIDEST_WITH_EXPERTS = 2.0
 """A worst error, in nats. Only a changed route in the noise's own run widens it further."""
 BEYOND_ROUTING = 4
 """A changed route moves some positions. It does not put most of them at this many times the noise."""
-ROUTED_CODES = ("logprobs", IN_PROMPT, "not_others_best", "vector", "score", "label_score")
+ROUTED_CODES = ("logprobs", IN_PROMPT, "not_others_best", "vector", "score", "label_score", "rollouts_mean")
 RESPONSE = 1e-3
 """Another image must move some logprob by this many nats."""
 
@@ -56,9 +55,12 @@ def too_few_positions(evidence: Evidence, measured: Sequence[Observation], *_: o
         stopped = {seen.job.index for seen in measured if seen.pair.candidate.stop == "stop string"}
         prompts = [seen.pair for seen in evidence.prompts.observations if seen.job.index in stopped]
         positions += sum(len(pair.tokens) for pair in prompts)
-    if positions >= FEWEST_POSITIONS[dtype]:
-        return None
-    return Remark("too_few_positions", {"count": positions, "dtype": dtype, "least": FEWEST_POSITIONS[dtype]})
+    return too_few(positions, evidence, "too_few_positions")
+
+
+def too_few(count: int, evidence: Evidence, code: str) -> Remark | None:
+    least = FEWEST_POSITIONS[dtype := evidence.terms.noisy_dtype]
+    return None if count >= least else Remark(code, {"count": count, "dtype": dtype, "least": least})
 
 
 def too_noisy(evidence: Evidence, _: object, allowance: Allowance | None) -> Remark | None:
@@ -86,19 +88,17 @@ def routed_noise(evidence: Evidence, _: object, allowance: Allowance | None) -> 
     return None
 
 
-def routing_doubt(evidence: Evidence, errors: Mapping[int, Errors], result: Result) -> Remark | None:
+def routing_doubt(evidence: Evidence, typical: float, result: Result) -> Remark | None:
     """Unlike a guard, this takes back differences: those that a changed route could explain."""
     routed = [finding for finding in result.findings if finding.code in ROUTED_CODES]
     if not (_routes_coarsely(evidence) and routed and result.allowance):
         return None
     if any(f.stage in ("prompt", "pixels") or not math.isfinite(f.size or 0) for f in result.findings):
         return None
-    typical = np.median(np.concatenate([found.means for found in errors.values()]))
     if typical > BEYOND_ROUTING * (result.allowance.noise or result.allowance.mean):
         return None
     worst = max(finding.size or 0 for finding in routed)
-    code = "pooled_routing" if evidence.terms.method == "pooling" else "routing"
-    return Remark(code, {"dtype": evidence.terms.noisy_dtype, "worst": worst})
+    return Remark("routing", {"dtype": evidence.terms.noisy_dtype, "worst": worst})
 
 
 def _routes_coarsely(evidence: Evidence) -> bool:

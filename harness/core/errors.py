@@ -47,3 +47,16 @@ def loaded(point: Any) -> Iterator[Any]:
             f"The entry point {point.name} = {point.value} in {point.group} cannot be loaded "
             f"({type(error).__name__}: {error}). Repair or uninstall its package."
         ) from error
+
+
+def describe_failure(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return f"{error}. Free some disk space, or set TMPDIR to a folder that has some."
+    return str(out_of_memory("The run") if isinstance(error, MemoryError) else error)
+
+
+def changed_under_run(path: str) -> str:
+    return (
+        f"{path} changed while the check ran, so its results may be of two versions, and none was kept. Run "
+        "it again once nothing is writing there."
+    )

@@ -183,3 +183,11 @@ class Evidence:
     @classmethod
     def load(cls, path: Path) -> Evidence:
         return TypeAdapter(cls).validate_python(json.loads(gzip.decompress(path.read_bytes())))
+
+
+class CutShort(KeyboardInterrupt):
+    """Ctrl-C, with what had been gathered."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__()
+        self.evidence = evidence

@@ -82,7 +82,7 @@ def _shows_it(retrier: Retrier, options: Options) -> bool:
             plan = executor.with_dtypes(
                 _on_running_engines(make_plan(retyped(options), folder), retrier.plan)
             )
-            result = judge(executor.execute(with_histories(executor, plan)))
+            result = judge(executor.execute(with_histories(executor, plan))).result
     except (InputError, EngineError):
         return False
     return (result.verdict, result.stage) == ("different", retrier.result.stage)

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
-from harness.checking.execute import CutShort, Executor, describe_failure
+from harness.checking.execute import Executor
 from harness.checking.history import with_histories
 from harness.checking.judge import judge
 from harness.checking.plan import CheckPlan, make_plan
-from harness.checking.rollouts import RolloutsCutShort, check_rollouts
-from harness.core.errors import EngineError, InputError
-from harness.core.evidence import Evidence
+from harness.checkpoints.stamps import first_change
+from harness.core.errors import EngineError, InputError, changed_under_run, describe_failure
+from harness.core.evidence import CutShort, Evidence
 from harness.core.options import BLANK_PROMPT, Options
 from harness.core.result import STAGES, Finding, Remark, Result, Stage
 from harness.diagnose.explain import explain
@@ -22,10 +22,13 @@ from harness.diagnose.retry import Retrier
 from harness.engines.base import Capability
 from harness.kinds.generate.gates import quantised_run
 from harness.kinds.generate.videos import has_uneven_batch
+from harness.kinds.rollouts.execute import gather
+from harness.kinds.rollouts.plan import plan_rollouts
 from harness.known.entries import Scene, read_known
 from harness.report.secrets import hide_in_result
 from harness.report.subject import new_findings
 from harness.report.terminal import ReadableResult
+from harness.report.worded import result_of
 from harness.report.wording import sentence
 from harness.running.accept import read_listing, settle
 from harness.running.causes import name_causes
@@ -52,7 +55,7 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
         with ExitStack() as stack:
             stack.enter_context(shared_pool().keeping_warm(options.keep_warm))
             if options.rollouts:
-                result = check_rollouts(options, stack)
+                result = result_of(_rollouts(options, stack))
                 return result
             listing = read_listing(options.known)
             # What is known has no part in what runs, or in a command that shows the difference again.
@@ -60,13 +63,9 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
             _refuse_blank_prompts(plan)
             executor = Executor(stack)
             plan = with_histories(executor, executor.with_dtypes(plan))
-            try:
-                evidence = _at_one_time(executor, plan)
-            except CutShort as cut:
-                result = judge(cut.evidence)
-                raise
+            evidence = _at_one_time(executor, plan)
             keep(evidence)
-            result = judge(evidence)
+            result = result_of(evidence)
             scene, causes = _scene(plan, evidence), [*name_causes(result, evidence)]
             if result.verdict == "different":
                 listing.mark(result, scene)
@@ -87,7 +86,7 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
         result.verdict = "error"
         result.errors.append(describe_failure(error))
     except KeyboardInterrupt as interrupt:
-        result = interrupt.result if isinstance(interrupt, RolloutsCutShort) else result
+        result = result_of(interrupt.evidence) if isinstance(interrupt, CutShort) else result
         result.verdict = "error"
         kept = any(case.outcome != "not compared" for case in result.cases)
         what = "Its finished cases are kept." if kept else "No case had finished."
@@ -97,6 +96,15 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
         result.seconds = time.monotonic() - began
         hide_in_result(result, options)
     return result
+
+
+def _rollouts(options: Options, stack: ExitStack) -> Evidence:
+    """A file of them may not fit in memory, so its plan holds no jobs and it is scored as it is read."""
+    plan, executor = plan_rollouts(options, stack.enter_context(spool())), Executor(stack)
+    evidence = gather(plan, executor.session, executor.progress)
+    if change := changed_under_run(file) if (file := first_change(plan.file)) else executor.changed_input():
+        raise EngineError(change)
+    return evidence
 
 
 def _has_own_quantised_checkpoint(plan: CheckPlan) -> bool:
@@ -125,7 +133,7 @@ def _scene(plan: CheckPlan, evidence: Evidence) -> Scene:
 def _at_one_time(executor: Executor, plan: CheckPlan) -> Evidence:
     """A chat template may print the date. If that changed between the two sides' turns, both run again."""
     before, evidence = plan.family.checkpoint.clock(), executor.execute(plan)
-    if plan.family.checkpoint.clock() != before and judge(evidence).stage == "prompt":
+    if plan.family.checkpoint.clock() != before and judge(evidence).result.stage == "prompt":
         evidence = executor.execute(plan)
     return evidence
 
@@ -143,6 +151,8 @@ def _investigate(retrier: Retrier, must_locate: bool) -> None:
             explain(retrier)
     except (EngineError, OSError, MemoryError) as error:
         retrier.result.notes.append(f"The difference could not be looked into further: {error}")
+    except CutShort:
+        raise KeyboardInterrupt from None  # The result is the check's own, and not that of a trial.
     finally:
         result.findings = findings
 

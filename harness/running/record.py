@@ -9,17 +9,15 @@ from pathlib import Path
 from harness.checking.execute import Executor
 from harness.checking.history import with_histories
 from harness.checking.plan import CheckPlan, make_plan
-from harness.compare.guards import blindness, video_blindness
 from harness.compare.peers import SHORT
 from harness.core.errors import EngineError
-from harness.core.evidence import Noise
+from harness.core.evidence import Evidence, Noise
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.core.trace import Target, Trace
 from harness.engines.context_limit import beyond_limit
 from harness.engines.recording.engine import Recording
 from harness.engines.recording.secrets import refuse_printed
-from harness.kinds.pooling.compare import unresponsive
 from harness.report.wording import sentence
 from harness.runtime.pool import shared_pool
 from harness.runtime.scratch import spool
@@ -66,11 +64,8 @@ def _unfit(executor: Executor, plan: CheckPlan, traced: list[tuple[Job, Trace]])
             return f"The engine gave NaN or infinity on {job.name}. Try another --dtype."
     if not any(trace.output_ids or trace.pooled for _, trace in traced):
         return f"The engine refuses every case: {traced[0][1].refusal}"
-    probe = executor.probe_media(plan.candidate, traced)
-    blind = probe and blindness(*probe, has_images=any(job.request.images for job in plan.jobs))
-    blind = blind or video_blindness(executor.probe_video(plan.candidate, traced) or [])
-    if texts := executor.probe_text(plan, ran := [(job, trace) for job, trace in traced if trace.ran]):
-        blind = unresponsive([(ran[0][0].request, trace) for trace in texts])
+    executor.probe(plan, plan.candidate, traced, evidence := Evidence(plan.terms, list(plan.jobs)))
+    blind = plan.method.blindness(evidence, [(job, trace) for job, trace in traced if trace.ran])
     return "\n".join(executor.incidents(plan)) or (sentence(blind) if blind else None)
 
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from harness.checking.sides import default_dtype, find_families, make_side, require_live
 from harness.core.errors import EngineError, InputError
 from harness.core.job import Job, rounds
 from harness.core.options import Options, overridden
@@ -17,6 +16,7 @@ from harness.core.trace import Request, Trace
 from harness.engines.base import Engine, Session, Side
 from harness.engines.lent import LentEngine
 from harness.engines.registry import find_engine
+from harness.engines.sides import default_dtype, find_families, make_side, require_live
 from harness.families import Family
 from harness.runtime.scratch import scratch_folder, spool
 from harness.vllm_compat.prompts import Input, as_inputs, as_request

@@ -12,12 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.checking.sides import default_candidate
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.trace import Request, Trace
 from harness.engines.base import Capability, Side
 from harness.engines.local.engine import LocalEngine, LocalSession
+from harness.engines.sides import default_candidate
 from harness.media import MEDIA
 from harness.runtime.process import WorkerError
 from harness.runtime.worker import pickles, remote

@@ -7,7 +7,6 @@ import pytest
 from made_up import evidence, pair, trace
 
 import harness
-from harness.checking.judge import judge
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.compare.pairing import scored_pair
 from harness.core.result import Location
@@ -15,6 +14,7 @@ from harness.core.trace import Request
 from harness.known.entries import Scene
 from harness.report.html import render_html
 from harness.report.saving import save_json
+from harness.report.worded import result_of
 from harness.running.accept import read_listing, settle
 from harness.running.causes import name_causes
 
@@ -32,7 +32,7 @@ def accepted(found, known, folder, location=None, lengths=None, **config):
         ),
     )
     (folder / "config.json").write_text(json.dumps(config))
-    result = judge(found)
+    result = result_of(found)
     result.location = location
     list(name_causes(result, found))
     read_listing(known).mark(result, Scene(Checkpoint("model", folder), dict(enumerate(lengths or [40] * 9))))
@@ -41,7 +41,7 @@ def accepted(found, known, folder, location=None, lengths=None, **config):
 
 
 def saved(found, folder):
-    save_json(judge(found), folder / "earlier.json")
+    save_json(result_of(found), folder / "earlier.json")
     return folder / "earlier.json"
 
 
@@ -52,7 +52,7 @@ def test_the_same_difference_passes_and_every_view_says_so(tmp_path):
     assert str(result).startswith("NOTHING NEW beside a known difference at stage model: model")
     assert "known: case 0, token" in str(result)
     assert "Nothing new</span> <span>beside a known difference at stage model" in render_html([result])
-    assert "1 with only known differences" in render_html([result, judge(evidence([pair()]))])
+    assert "1 with only known differences" in render_html([result, result_of(evidence([pair()]))])
     assert (result.to_json()["nothing_new"], result.to_json()["findings"][0]["known"]) == (True, True)
 
 
@@ -94,7 +94,7 @@ def test_another_models_file_lists_nothing(tmp_path):
 
 def test_a_pytest_runs_file_is_read(tmp_path):
     found = evidence([pair(0.1)])
-    (tmp_path / "run.json").write_text(json.dumps({"format": 1, "results": [judge(found).to_json()]}))
+    (tmp_path / "run.json").write_text(json.dumps({"format": 1, "results": [result_of(found).to_json()]}))
     assert accepted(found, tmp_path / "run.json", tmp_path)
 
 

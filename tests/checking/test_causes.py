@@ -5,17 +5,17 @@ from dataclasses import replace
 import pytest
 from made_up import evidence, pair, trace
 
-from harness.checking.judge import judge
 from harness.compare.pairing import scored_pair
 from harness.core.result import Finding, Remark
 from harness.core.trace import Request
+from harness.report.worded import result_of
 
 SAME = {"processor resample": "bicubic", "processor image_mean": [0.5], "processor backend": "pil"}
 
 
 def test_an_early_stop_names_its_token_and_brings_no_text_finding():
     stopped = scored_pair(trace(stop="unfinished", text="a."), trace(stop="end token", text="a"))
-    result = judge(replace(evidence([stopped]), tokens={1: "."}))
+    result = result_of(replace(evidence([stopped]), tokens={1: "."}))
     assert [finding.message for finding in result.findings] == [
         "vllm stops after 32 tokens, at the end token '.', id 1, and transformers would go on"
     ]
@@ -23,7 +23,7 @@ def test_an_early_stop_names_its_token_and_brings_no_text_finding():
 
 
 def test_text_that_differs_with_the_same_stop_is_still_found():
-    assert judge(evidence([pair(text="b")])).stage == "text"
+    assert result_of(evidence([pair(text="b")])).stage == "text"
 
 
 def causes(theirs, asked=None, pillow="12"):
@@ -35,7 +35,7 @@ def causes(theirs, asked=None, pillow="12"):
     found.observations = [replace(found.observations[0], pixels_compared=True, pixel_difference=small)]
     found.reference.settings, found.candidate.settings = SAME, theirs
     found.reference.packages, found.candidate.packages = {"pillow": "12"}, {"pillow": pillow}
-    return " ".join(judge(found).findings[0].causes)
+    return " ".join(result_of(found).findings[0].causes)
 
 
 @pytest.mark.parametrize("back_end", ["pil", "torchvision"])
@@ -64,5 +64,5 @@ def test_a_setting_that_the_request_overrides_is_no_cause():
 def test_an_error_in_a_runner_up_says_which_token_the_output_has():
     off = trace()
     off.logprobs.values[3, 2] -= 0.5
-    result = judge(replace(evidence([scored_pair(trace(), off)]), tokens={1: " a", 3: " its"}))
+    result = result_of(replace(evidence([scored_pair(trace(), off)]), tokens={1: " a", 3: " its"}))
     assert result.findings[0].message == "token 3 ' its' (in place of ' a'): transformers -2.50, vllm -3.00"

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from made_up import evidence, pair, trace
 
-from harness.checking.judge import judge
 from harness.compare.pairing import scored_pair
 from harness.core.errors import InputError
 from harness.core.options import Options
@@ -16,12 +15,13 @@ from harness.core.trace import Logprobs, Request
 from harness.kinds.generate.closeness import _mean, _positive, _share
 from harness.report.html import render_html
 from harness.report.stored import load_results
+from harness.report.worded import result_of
 
 ANSWERS = [Request(prompt=f"question {number}", answer="a") for number in range(4)]
 
 
 def gated(pairs, requests=None, **gates):
-    return judge(evidence(pairs, requests=requests, gates=gates))
+    return result_of(evidence(pairs, requests=requests, gates=gates))
 
 
 @pytest.mark.parametrize(("limit", "verdict"), [(1.2, "equivalent"), (1.1, "different")])
@@ -61,7 +61,7 @@ def test_added_passages_do_not_dilute_a_users_own_cases():
         [pair(0.5), *[pair()] * 4], requests=[Request(prompt="own"), *ANSWERS], gates={"max_kl": 0.1}
     )
     made.observations[1:] = [replace(s, job=replace(s.job, is_extra=True)) for s in made.observations[1:]]
-    result = judge(made)
+    result = result_of(made)
     assert (result.verdict, result.closeness.positions, result.closeness.perplexity_tokens) == (
         "different",
         32,

@@ -3,12 +3,12 @@
 import pytest
 from made_up import evidence, pair, trace
 
-from harness.checking.judge import judge
 from harness.compare.pairing import generated_pair, scored_pair
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.core.trace import Logprobs, Request
 from harness.kinds.generate.gates import passage_jobs
+from harness.report.worded import result_of
 
 HEALTHY = trace().logprobs.rows()[0]
 RUINED = {2: -0.1, 1: -4.0, 3: -5.0, 4: -6.0, 5: -7.0}
@@ -23,7 +23,7 @@ def ruined_in_decoding():
 def gated(generated, answered, gates):
     requests = [Request(prompt=f"own {at}") for at in range(len(generated))]
     requests += [Request(prompt=f"question {at}", answer="a") for at in range(len(answered))]
-    return judge(evidence([*generated, *answered], requests=requests, gates=gates))
+    return result_of(evidence([*generated, *answered], requests=requests, gates=gates))
 
 
 @pytest.mark.parametrize("gates", GATES)

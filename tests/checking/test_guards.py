@@ -8,17 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_up import REFUSAL, evidence, pair, refused, seeded, trace
 
-from harness.checking.judge import judge
 from harness.compare.guards import FEWEST_POSITIONS, responds
 from harness.compare.pairing import scored_pair
 from harness.core.evidence import CaseNoise, Noise
 from harness.core.trace import Request
+from harness.report.worded import result_of
 
 WITH_IMAGE = Request(prompt="<image>", images=["a.png"])
 
 
 def objection(made):
-    result = judge(made)
+    result = result_of(made)
     assert result.verdict == ("error" if result.errors else "equivalent")
     return "".join(result.errors)
 
@@ -79,7 +79,7 @@ def test_a_trace_never_responds_to_itself(best):
 
 
 def test_a_difference_stands_however_little_was_compared():
-    assert judge(evidence([pair(0.5, length=1)])).verdict == "different"
+    assert result_of(evidence([pair(0.5, length=1)])).verdict == "different"
 
 
 def test_most_cases_must_be_compared():

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 from made_up import NOISE, REFUSAL, evidence, pair, trace
 
-from harness.checking.judge import judge
 from harness.compare.pairing import scored_pair
 from harness.core.evidence import CaseNoise, Evidence, Pair
 from harness.core.trace import Logprobs, Request, Trace
+from harness.report.worded import result_of
 
 LEVEL = NOISE["bfloat16"]
 
@@ -26,7 +26,7 @@ def spike(error):
 
 @pytest.mark.parametrize("count", [0, 23, 199])
 def test_a_case_at_three_times_its_noise_differs_among_any_number_of_healthy_ones(count):
-    result = judge(evidence([*[pair(LEVEL)] * count, pair(3 * LEVEL)], "bfloat16"))
+    result = result_of(evidence([*[pair(LEVEL)] * count, pair(3 * LEVEL)], "bfloat16"))
     assert (result.stage, [finding.case for finding in result.findings]) == ("model", [count])
     assert result.cases[count].noise == LEVEL
 
@@ -35,30 +35,30 @@ def test_a_case_at_three_times_its_noise_differs_among_any_number_of_healthy_one
 def test_a_noisy_healthy_case_widens_no_other_case_s_limit(faulty):
     made = evidence([pair(20 * LEVEL), faulty], "bfloat16")
     made.noise.cases[0] = CaseNoise(20 * LEVEL, 80 * LEVEL, 32)
-    assert [case.stage for case in judge(made).cases] == [None, "model"]
+    assert [case.stage for case in result_of(made).cases] == [None, "model"]
 
 
 def test_a_short_case_may_stray_further_by_chance():
     made = evidence([*[pair(LEVEL)] * 5, pair(LEVEL, length=2)], "bfloat16")
     made.noise.cases[5] = CaseNoise(LEVEL / 10, LEVEL / 5, 2)
-    assert judge(made)
+    assert result_of(made)
 
 
 def test_a_default_allowance_is_not_diluted_either():
-    result = judge(replace(evidence([*[pair()] * 23, pair(0.4)], "bfloat16"), noise=None))
+    result = result_of(replace(evidence([*[pair()] * 23, pair(0.4)], "bfloat16"), noise=None))
     assert (result.allowance.source, result.stage) == ("default", "model")
 
 
 @pytest.mark.parametrize("requantised", [False, True])
 def test_a_quantised_candidate_is_held_to_the_noise_that_was_measured(requantised):
-    result = judge(evidence([pair(0.034)], quantised=True, requantised=requantised))
+    result = result_of(evidence([pair(0.034)], quantised=True, requantised=requantised))
     assert (result.stage, result.allowance.source) == ("model", "measured")
     assert ("--max-kl" in str(result)) == requantised
 
 
 def test_a_difference_in_a_prompt_belongs_to_its_case_and_has_its_place_in_the_prompt(tmp_path):
     with_prompts(pair(), spike(0.5)).save(tmp_path / "evidence")
-    result = judge(Evidence.load(tmp_path / "evidence"))
+    result = result_of(Evidence.load(tmp_path / "evidence"))
     [finding] = result.findings
     assert (finding.code, finding.case, finding.position) == ("prompt_logprobs", 1, 41)
     assert [case.verdict for case in result.cases] == ["equivalent", "different"]
@@ -68,13 +68,13 @@ def test_a_difference_in_a_prompt_belongs_to_its_case_and_has_its_place_in_the_p
 
 @pytest.mark.parametrize("broken", [Trace(failure="SIGSEGV"), trace(logprobs=Logprobs())])
 def test_prompt_logprobs_that_break_are_no_pass(broken):
-    assert judge(with_prompts(scored_pair(trace(), broken))).verdict == "error"
+    assert result_of(with_prompts(scored_pair(trace(), broken))).verdict == "error"
 
 
 def test_prompts_that_were_not_compared_are_named():
-    assert not judge(with_prompts(pair())).notes
+    assert not result_of(with_prompts(pair())).notes
     for made in (evidence([pair()]), with_prompts(Pair(trace(), REFUSAL))):
-        assert "own tokens were not compared" in judge(made).notes[0]
+        assert "own tokens were not compared" in result_of(made).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,11 @@ def test_prompts_that_were_not_compared_are_named():
 )
 def test_sides_that_agree_against_tokenizer_json_differ_unless_the_checkpoint_asks_for_that(dispute, stage):
     pairs = [scored_pair(trace(**dispute), trace())]
-    assert (judge(evidence(pairs)).stage, "tokenizer.json" in str(judge(evidence(pairs)))) == (stage, True)
-    asked = judge(evidence(pairs, overrides_tokenizer=True))
+    assert (result_of(evidence(pairs)).stage, "tokenizer.json" in str(result_of(evidence(pairs)))) == (
+        stage,
+        True,
+    )
+    asked = result_of(evidence(pairs, overrides_tokenizer=True))
     assert (asked.verdict, "tokenizer.json" in asked.notes[0]) == ("equivalent", True)
 
 
@@ -100,16 +103,18 @@ def test_sides_that_agree_against_tokenizer_json_differ_unless_the_checkpoint_as
     ],
 )
 def test_what_a_changed_route_could_explain_has_no_verdict(other, dtype, verdict):
-    result = judge(evidence([other] * 3, dtype, has_experts=True))
+    result = result_of(evidence([other] * 3, dtype, has_experts=True))
     assert (result.verdict, "mixture of experts" in str(result)) == (verdict, verdict == "error")
 
 
 def test_an_allowance_that_changed_routes_widened_earns_no_pass():
     made = evidence([pair(LEVEL)] * 3, "bfloat16", has_experts=True)
     made.noise.cases[0] = CaseNoise(2 * LEVEL, 3.0, 32)
-    assert "other experts" in judge(made).errors[0]
+    assert "other experts" in result_of(made).errors[0]
 
 
 def test_a_changed_route_does_not_take_the_blame_for_a_later_stage():
-    result = judge(evidence([pair(LEVEL), spike(3.0), pair(LEVEL, text="b")], "bfloat16", has_experts=True))
+    result = result_of(
+        evidence([pair(LEVEL), spike(3.0), pair(LEVEL, text="b")], "bfloat16", has_experts=True)
+    )
     assert (result.verdict, result.stage) == ("different", "text")

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 from made_up import NOISE, evidence, trace
 
-from harness.checking.judge import judge
 from harness.compare.pairing import scored_pair
 from harness.core.evidence import CaseNoise, Noise
 from harness.core.trace import Logprobs, Request
+from harness.report.worded import result_of
 
 
 def case(error, tokens=2, spike=0.0):
@@ -38,20 +38,22 @@ def beside_a_noisy_case(short, dtype, tokens, times):
 )
 def test_a_noisy_case_hides_no_fault_in_the_others(dtype, times, mean, spike, tokens):
     short = [case(mean * NOISE[dtype])] * 7 + [case(mean * NOISE[dtype], spike=spike * NOISE[dtype])]
-    assert judge(evidence(short, dtype)).verdict == "different"
-    result = judge(beside_a_noisy_case(short, dtype, tokens, times))
+    assert result_of(evidence(short, dtype)).verdict == "different"
+    result = result_of(beside_a_noisy_case(short, dtype, tokens, times))
     assert (result.verdict, result.cases[-1].verdict) == ("different", "equivalent")
 
 
 def test_a_long_case_that_is_only_a_little_noisier_hides_nothing_either():
     short = [case(15 * NOISE["float32"])] * 4
-    assert judge(beside_a_noisy_case(short, "float32", 1700, 2.4)).verdict == "different"
+    assert result_of(beside_a_noisy_case(short, "float32", 1700, 2.4)).verdict == "different"
 
 
 @pytest.mark.parametrize("tokens", [2, 1700])
 @pytest.mark.parametrize(("dtype", "times"), [("float32", 40), ("bfloat16", 8)])
 def test_a_noisy_case_is_held_to_its_own_noise(dtype, times, tokens):
-    assert judge(beside_a_noisy_case([case(NOISE[dtype])] * 8, dtype, tokens, times)).verdict == "equivalent"
+    assert (
+        result_of(beside_a_noisy_case([case(NOISE[dtype])] * 8, dtype, tokens, times)).verdict == "equivalent"
+    )
 
 
 def test_a_long_prompt_hides_no_fault_in_the_logprobs_of_short_ones():
@@ -59,7 +61,7 @@ def test_a_long_prompt_hides_no_fault_in_the_logprobs_of_short_ones():
     requests = [Request(prompt_ids=[at], prompt_positions=list(range(32))) for at in range(3)]
     prompts = evidence([case(1.5e-4), case(1.5e-4), case(1e-4, 512)], requests=requests)
     made.prompts = with_noise(prompts, "float32", case0=1, case2=10)
-    assert {finding.code for finding in judge(made).findings} == {"prompt_logprobs"}
+    assert {finding.code for finding in result_of(made).findings} == {"prompt_logprobs"}
 
 
 @pytest.mark.parametrize(
@@ -74,6 +76,6 @@ def test_a_long_prompt_hides_no_fault_in_the_logprobs_of_short_ones():
 )
 def test_noise_beyond_the_dtypes_counts_only_if_it_was_found_again(repeats, error, verdict):
     made = with_noise(evidence([case(error)] * 2), "float32", case0=500, case1=500)
-    result = judge(replace(made, noise=replace(made.noise, repeats=repeats)))
+    result = result_of(replace(made, noise=replace(made.noise, repeats=repeats)))
     assert result.verdict == verdict
     assert all("float32 rounding" in said for said in result.errors)

@@ -13,13 +13,13 @@ import pytest
 import soundfile
 
 import harness
-from harness.checking import sides
 from harness.checking.plan import make_plan
 from harness.checkpoints import checkpoint
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.job import Job
 from harness.core.options import FLAGS, Options, given_options
 from harness.core.trace import MEDIA_FIELDS, Request
+from harness.engines import sides
 from harness.kinds.generate.jobs import as_recorded
 from harness.media import MEDIA
 from harness.media.audio import prepare_audio

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness.checking.judge import judge
 from harness.checking.plan import make_plan
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.checkpoints.hub_files import wanted_files
@@ -19,6 +18,7 @@ from harness.core.result import Setup
 from harness.core.trace import Pooled, Request, Trace
 from harness.engines.local.capacity import Capacity
 from harness.report.stored import read_result
+from harness.report.worded import result_of
 
 MODULES = [
     {"path": "", "type": "sentence_transformers.models.Transformer"},
@@ -157,7 +157,7 @@ def evidence_of(reference, candidate, noise=1e-6, dtype="float32", documents=Fal
 
 def test_rounding_passes_and_its_figures_are_stored(tmp_path):
     evidence_of(VECTORS, VECTORS * (1 + 2e-6)).save(tmp_path / "evidence")
-    result = judge(Evidence.load(tmp_path / "evidence"))
+    result = result_of(Evidence.load(tmp_path / "evidence"))
     assert result.verdict == "equivalent"
     assert "nats" not in str(result)
     stored = read_result(json.loads(json.dumps(result.to_json())))
@@ -166,7 +166,7 @@ def test_rounding_passes_and_its_figures_are_stored(tmp_path):
 
 
 def test_a_scale_that_no_cosine_shows_is_a_difference():
-    result = judge(evidence_of(VECTORS, VECTORS * 1.001))
+    result = result_of(evidence_of(VECTORS, VECTORS * 1.001))
     assert (result.stage, result.pooling.least_cosine) == ("model", pytest.approx(1))
     assert "differ in scale" in result.findings[0].causes[0]
 
@@ -180,19 +180,19 @@ def test_a_scale_that_no_cosine_shows_is_a_difference():
     ],
 )
 def test_one_broken_output_is_found(wrong, code):
-    result = judge(evidence_of(VECTORS, [*VECTORS[:3], wrong, *VECTORS[4:]]))
+    result = result_of(evidence_of(VECTORS, [*VECTORS[:3], wrong, *VECTORS[4:]]))
     assert [(finding.case, finding.code) for finding in result.findings] == [(3, code)]
     assert "case 3" in str(result)
 
 
 def test_a_fault_does_not_hide_behind_a_sure_label():
     ours, theirs = [[1, 1e-9], [1e-9, 1]], [[1, 2e-9], [1e-9, 1]]
-    result = judge(evidence_of(ours, theirs, task="classify", probabilities="softmax"))
+    result = result_of(evidence_of(ours, theirs, task="classify", probabilities="softmax"))
     assert (result.stage, result.pooling.labels, result.pooling.labels_changed) == ("model", 2, 0)
 
 
 def test_a_changed_order_of_documents_is_counted():
-    result = judge(evidence_of([3.0, 2.0, 1.0], [3.0, 1.0, 2.0], documents=True))
+    result = result_of(evidence_of([3.0, 2.0, 1.0], [3.0, 1.0, 2.0], documents=True))
     assert (result.pooling.rankings, result.pooling.rankings_changed) == (1, 1)
 
 
@@ -208,6 +208,6 @@ def test_a_changed_order_of_documents_is_counted():
     ],
 )
 def test_agreement_that_proves_nothing_is_no_pass(evidence, words):
-    result = judge(evidence)
+    result = result_of(evidence)
     assert result.verdict == "error"
     assert words in result.errors[0]

@@ -7,10 +7,10 @@ import pytest
 from made_up import evidence, pair
 from transformers import AutoConfig
 
-from harness.checking.judge import judge
 from harness.engines.worker.configs import config_report
 from harness.engines.worker.settings import config_settings
 from harness.report.html import render_html
+from harness.report.worded import result_of
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 1024}
@@ -31,7 +31,7 @@ def settings(tmp_path_factory):
 def judged(reference, candidate, other_weights=False, **terms):
     made = replace(evidence([pair()] * 8, **terms), other_weights=other_weights)
     made.reference.settings, made.candidate.settings = reference, candidate
-    return judge(made)
+    return result_of(made)
 
 
 def test_a_setting_is_a_finding_though_the_logprobs_agree(settings):

@@ -8,14 +8,13 @@ from pathlib import Path
 import pytest
 from made_up_gpus import without_nvml
 
-from harness.checking.plan import float32_fits
-from harness.checking.sides import default_dtype
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.options import Options
 from harness.core.trace import Request
 from harness.engines.base import Side
 from harness.engines.hf.engine import HfEngine
 from harness.engines.local.capacity import GIB, Capacity
+from harness.engines.sides import default_dtype, float32_fits
 from harness.engines.vllm.engine import VllmEngine
 from harness.families import family_for
 from harness.runtime.environments import Environment

@@ -8,10 +8,10 @@ import pytest
 
 import harness
 from benchmarks import edits
-from harness.checking.prompts import LONGEST_TEXT
 from harness.core.options import Options
 from harness.core.trace import MOST_LOGITS
 from harness.engines.bundle import read_bundle
+from harness.kinds.generate.prompts import LONGEST_TEXT
 from harness.running.record import record
 from harness.tiny.shared.text import write_text_model
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from harness.checking.judge import judge
 from harness.core.evidence import CaseNoise, Evidence, Noise, Observation, Pair, Terms
 from harness.core.job import Job
 from harness.core.result import Setup
 from harness.core.trace import Pooled, Request, Trace
+from harness.report.worded import result_of
 
 
 def test_a_taggers_page_shows_both_sides_labels(show):
@@ -16,7 +16,9 @@ def test_a_taggers_page_shows_both_sides_labels(show):
     job, noise = Job(0, "a name", request, prompt="Ann"), Noise("float32", {0: CaseNoise(1e-6, 1e-6, 2)})
     terms = Terms("tagger", "pooling", labels=("O", "<b>PER</b>"))
     page = show(
-        judge(Evidence(terms, [job], Setup("transformers"), Setup("vllm"), [Observation(job, pair)], noise))
+        result_of(
+            Evidence(terms, [job], Setup("transformers"), Setup("vllm"), [Observation(job, pair)], noise)
+        )
     )
     page.get_by_text("vllm gives").wait_for()
     text = page.inner_text("body")

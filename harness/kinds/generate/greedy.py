@@ -2,41 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from harness.checkpoints.checkpoint import Checkpoint
 from harness.compare import guards
-from harness.compare.adapters import idle_adapter
+from harness.compare.adapters import idle_adapter, only_base_differs
+from harness.compare.judgement import Judgement
 from harness.compare.noise import Limit
 from harness.compare.outputs import model_finding, sampling_finding, text_finding
 from harness.compare.pairing import generated_pair, parting, scored_pair
 from harness.compare.values import Errors, measure
-from harness.core.evidence import Observation, Pair
+from harness.core.evidence import Evidence, Observation, Pair
 from harness.core.job import Job
-from harness.core.options import Options
-from harness.core.result import Allowance, Finding, Remark, Stage
+from harness.core.result import Allowance, Finding, Remark, Result, Stage
 from harness.core.trace import Request, Target, Trace
 from harness.engines.base import Capability, Session, Side, Traces
-from harness.kinds.base import Method, Pairs, Rounds, Sessions
+from harness.kinds.base import Method, Pairs, Rounds, Sessions, Traced
+from harness.kinds.generate import probes
+from harness.kinds.generate.closeness import closeness, gate_findings, undecided_gate
+from harness.kinds.generate.decoding import decode_findings, undecided_decoding
+from harness.kinds.generate.prompts import prompt_jobs
 
-# Each key of generation_config.json with the value at which it does nothing.
-ONLY_TRANSFORMERS = {
-    "num_beams": 1,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "typical_p": 1.0,
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
-    "bad_words_ids": [],
-    "forced_eos_token_id": None,
-    "stop_strings": [],
-}
-CONFIG_ARGUMENTS = ("generation_config", "override_generation_config")
-SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
+KEPT_UNDER_GATE = 10
+"""A gate compares hundreds of tokens at each position. The result keeps so many of them."""
 
 Targeting = Callable[[Request, Trace], Target]
 
@@ -53,23 +42,6 @@ class Greedy(Method):
         idle_adapter,
     )
 
-    def is_chosen(self, options: Options, jobs: Sequence[Job]) -> bool:
-        return True
-
-    def notes(self, checkpoint: Checkpoint, candidate: Side) -> Iterator[str]:
-        yield from dict.fromkeys([*_generation_notes(checkpoint), *_generation_notes(candidate.checkpoint)])
-        if names := [name for name in CONFIG_ARGUMENTS if candidate.engine_args.get(name, "vllm") != "vllm"]:
-            yield (
-                f"The sampling defaults in {' and '.join(names)} were not checked. Each request here "
-                "sets its own sampling."
-            )
-        ours, theirs = checkpoint.generation_config, candidate.checkpoint.generation_config
-        if changed := sorted(k for k in ours | theirs if ours.get(k) != theirs.get(k) and "version" not in k):
-            yield (
-                f"The candidate's generation config differs in {', '.join(changed)}. Only its end tokens "
-                "apply here, so its users' outputs can differ where this check's do not."
-            )
-
     def answer(self, sessions: Sessions, rounds: Rounds, candidate: dict[int, Trace]) -> Pairs:
         can_score = sessions.reference.side.can(Capability.EXACT_SCORES)
         return (_by_scoring if can_score else _by_generating)(sessions, rounds, candidate, self.target)
@@ -77,6 +49,23 @@ class Greedy(Method):
     def target(self, request: Request, trace: Trace) -> Target:
         """What a side is given in order to score the other's output."""
         return Target.of(trace)
+
+    def probe(self, session: Session, traced: Traced, folder: Path, evidence: Evidence) -> None:
+        evidence.video_probe = probes.probe_video(session, traced, folder)
+        evidence.media_probe = probes.probe_media(session, traced, folder)
+
+    def blindness(self, evidence: Evidence, traced: Traced) -> Remark | None:
+        probe, has_images = evidence.media_probe, any(job.request.images for job, _ in traced)
+        blind = probe and guards.blindness(*probe, has_images=has_images)
+        return blind or guards.video_blindness(evidence.video_probe or [])
+
+    def probe_adapters(self, session: Session, evidence: Evidence) -> None:
+        evidence.adapter_probes = probes.probe_adapters(
+            session, [*filter(self.measure, evidence.observations)]
+        )
+
+    def further_jobs(self, evidence: Evidence, reference: Side, candidate: Side) -> list[Job]:
+        return prompt_jobs(evidence, reference, candidate)
 
     def failure(self, pair: Pair) -> Remark | None:
         if (broke := super().failure(pair)) or not pair.ran:
@@ -111,6 +100,35 @@ class Greedy(Method):
         if seen.texts:
             found["text"] = text_finding(*seen.texts)
         return found
+
+    def judge_whole(self, judgement: Judgement, evidence: Evidence, errors: Mapping[int, Errors]) -> None:
+        """With no gate, the figures are given where another checkpoint or a quantisation may be the cause."""
+        result, terms = judgement.result, evidence.terms
+        may_be_meant = (terms.requantised or terms.other_checkpoint) and result.stages["model"].differing
+        if errors and (terms.gates or may_be_meant):
+            result.closeness = closeness(evidence, errors)
+            for case in result.cases if terms.gates else ():
+                case.reference_top = case.reference_top.best(KEPT_UNDER_GATE, case.token_ids)
+                case.candidate_top = case.candidate_top.best(KEPT_UNDER_GATE, case.token_ids)
+            result.findings += [*gate_findings(result.closeness, terms.gates)] or decode_findings(
+                evidence, errors
+            )
+
+    def undecided(self, evidence: Evidence, errors: Mapping[int, Errors], result: Result) -> Remark | None:
+        return undecided_gate(result.closeness, result.gates) or undecided_decoding(evidence, errors)
+
+    def remarks(self, evidence: Evidence, result: Result) -> Iterator[Remark]:
+        observations = evidence.observations
+        as_ids = [
+            s for s in observations if s.job.request.prompt_ids and s.job.request.generates and s.pair.tokens
+        ]
+        if broken := sum(None in (seen.pair.reference.text, seen.pair.candidate.text) for seen in as_ids):
+            yield Remark("inside_character", {"count": broken})
+        if evidence.terms.gates and not any(job.request.generates for job in evidence.jobs):
+            yield Remark("no_decoding")
+        if result.figures and not (evidence.prompts or evidence.failure or evidence.terms.gates):
+            yield Remark("no_prompts")
+        yield from filter(None, [only_base_differs(evidence, result)])
 
 
 def _by_scoring(sessions: Sessions, rounds: Rounds, candidate: dict[int, Trace], target: Targeting) -> Pairs:
@@ -168,32 +186,3 @@ def _scores(
 def _is_whole(trace: Trace) -> bool:
     """Whether it has logprobs for each of its tokens."""
     return len(trace.logprobs) == len(trace.output_ids) and all(trace.logprobs.rows())
-
-
-def _generation_notes(checkpoint: Checkpoint) -> Iterator[str]:
-    config = checkpoint.generation_config
-    if only := _active(config, ONLY_TRANSFORMERS):
-        yield (
-            f"By default Transformers applies the checkpoint's {', '.join(only)} and vLLM does "
-            "not, so users' "
-            "outputs can differ. This check sets them aside on both sides."
-        )
-    if (sampling := _active(config, SAMPLING)) and not config.get("do_sample"):
-        yield (
-            f"The checkpoint sets {', '.join(sampling)} without do_sample, so by default vLLM samples and "
-            "Transformers is greedy. This check uses only each case's own settings."
-        )
-    if _active(config, {"repetition_penalty": 1.0}):
-        yield "The checkpoint's repetition_penalty was set aside on both sides."
-    tokenizer_config = checkpoint.read("tokenizer_config.json")
-    end = tokenizer_config.get("eos_token")
-    end_id = checkpoint.tokenizer.token_to_id(end) if checkpoint.tokenizer and isinstance(end, str) else None
-    if end_id is not None and checkpoint.end_tokens and end_id not in checkpoint.end_tokens:
-        yield (
-            f"vLLM also stops at the tokenizer's {end!r}, which the generation config does not list for "
-            "Transformers."
-        )
-
-
-def _active(config: dict[str, Any], neutral: dict[str, Any]) -> list[str]:
-    return [key for key, value in neutral.items() if config.get(key) not in (None, value)]

@@ -24,6 +24,7 @@ from harness.core.job import Job
 from harness.core.options import Options
 from harness.engines.recording.secrets import without_secrets
 from harness.families import Family
+from harness.kinds.base import select
 from harness.kinds.generate.adapters import with_adapters
 from harness.kinds.generate.aim import Aim
 from harness.kinds.generate.gates import passage_jobs
@@ -146,13 +147,6 @@ def _with_recorded_history(job: Job, recorded: Job | None) -> Job:
     )
     request = replace(job.request, messages=recorded.request.messages, prompt=recorded.request.prompt)
     return replace(recorded, request=request) if is_same else job
-
-
-def select(jobs: Sequence[Job], names: Sequence[str]) -> list[Job]:
-    known = [job.name for job in jobs]
-    if unknown := [name for name in names if name not in known]:
-        raise InputError(f"No case is named {unknown[0]!r}. Give --only one such as {known[0]!r}.")
-    return [job for job in jobs if not names or job.name in names]
 
 
 def _picture(image: Any, number: int) -> Picture:

@@ -12,10 +12,8 @@ from harness.compare.noise import Limit
 from harness.compare.outputs import stop_finding
 from harness.compare.pairing import among_allowed
 from harness.compare.values import Errors
-from harness.core.evidence import Observation
-from harness.core.job import Job
-from harness.core.options import Options
-from harness.core.result import Allowance, Finding, Remark, Stage
+from harness.core.evidence import Evidence, Observation
+from harness.core.result import Allowance, Finding, Remark, Result, Stage
 from harness.core.trace import Request, Target, Trace
 from harness.kinds.base import Pairs, Rounds, Sessions
 from harness.kinds.generate import draws
@@ -24,9 +22,6 @@ from harness.kinds.generate.greedy import Greedy
 
 class Sampled(Greedy):
     name = "sampled"
-
-    def is_chosen(self, options: Options, jobs: Sequence[Job]) -> bool:
-        return any(job.request.has_rule for job in jobs)
 
     def target(self, request: Request, trace: Trace) -> Target:
         target = super().target(request, trace)
@@ -67,5 +62,6 @@ class Sampled(Greedy):
     def over_run(self, observations: Sequence[Observation]) -> Finding | None:
         return draws.fit_finding(observations)
 
-    def remarks(self, observations: Sequence[Observation]) -> Iterator[Remark]:
-        return draws.unchecked(observations)
+    def remarks(self, evidence: Evidence, result: Result) -> Iterator[Remark]:
+        yield from draws.unchecked(evidence.observations)
+        yield from super().remarks(evidence, result)

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from harness.compare.frames import first_difference
 from harness.core.case import Case
 from harness.core.errors import InputError
-from harness.core.evidence import Pair
 from harness.core.job import Job, rounds
-from harness.core.trace import Picked, Trace
-from harness.engines.base import Session
 from harness.families import Family
 from harness.media.decoding import Facts
 from harness.media.frames import count_frames, describe, is_frames, store_frames
 from harness.media.video import (
-    PROBE_FRAMES,
     VLLM_FPS,
     VLLM_FRAMES,
     VLLM_MOST_FRAMES,
     some_frames,
-    store_altered,
 )
 
 SAMPLING_KEYS = ("num_frames", "fps", "min_frames", "max_frames")
@@ -101,62 +95,3 @@ def as_served(jobs: list[Job], folder: Path, notes: list[str]) -> list[Job]:
             "A server times the frames of a request one second apart, so both sides had those times."
         )
     return changed
-
-
-def probe_video(session: Session, traced: Sequence[tuple[Job, Trace]], folder: Path) -> list[Trace] | None:
-    """One prompt with a few of its frames, then with the earlier and with the later half of them changed.
-
-    If no case has more than one frame, there is only one changed video. None if no case with video ran.
-    """
-    traced = [(job, trace) for job, trace in traced if trace.ran and job.request.videos]
-    if not traced:
-        return None
-    job, trace = min(traced, key=lambda item: (_fewest_frames(*item) < 2, len(item[1].prompt_ids)))
-    videos = [some_frames(path, PROBE_FRAMES, pick.get("indices")) for path, pick in _picks(job, trace)]
-    half = min(map(len, videos)) // 2
-    request = replace(job.request.for_one_token(), allowed_ids=[], stop=[])
-    if "do_sample_frames" in {**session.side.processor_args, **request.processor_args}:
-        request = replace(request, processor_args={**request.processor_args, "do_sample_frames": False})
-    traces = []
-    for changed in (slice(0), *([slice(half)] if half else []), slice(half, None)):
-        probe = replace(request, videos=[str(store_altered(frames, changed, folder)) for frames in videos])
-        traces += [one for _, one in session.generate([replace(job, request=probe, schedule="alone")], None)]
-    return traces
-
-
-def one_spelling(trace: Trace, family: Family) -> Trace:
-    """InternVL has no placeholder for video. Transformers uses the image's, and vLLM the video's own tag.
-
-    The model sees neither, as the frames' embeddings take their place.
-    """
-    checkpoint, image = family.checkpoint, family.placeholder_id()
-    if not trace.frames or checkpoint.video_token_id or image is None or not checkpoint.tokenizer:
-        return trace
-    tag = checkpoint.tokenizer.token_to_id(family.video_placeholder())
-    return replace(trace, prompt_ids=[image if token == tag else token for token in trace.prompt_ids])
-
-
-def parted_frames(job: Job, pair: Pair) -> list[list[np.ndarray]]:
-    """For each side, the first frame that is not the other's. Nothing, if they picked the same."""
-    for (path, ours), (_, theirs) in zip(
-        _picks(job, pair.reference), _picks(job, pair.candidate), strict=True
-    ):
-        if numbers := first_difference(ours, theirs):
-            frames = [some_frames(path, 1, [number]) for number in numbers]
-            return (
-                [[np.moveaxis(np.asarray(one[0], np.float32), -1, 0)] for one in frames]
-                if all(frames)
-                else []
-            )
-    return []
-
-
-def _picks(job: Job, trace: Trace) -> Iterator[tuple[str, Picked]]:
-    return zip(job.request.videos, trace.frames or [Picked()] * len(job.request.videos), strict=True)
-
-
-def _fewest_frames(job: Job, trace: Trace) -> int:
-    return min(
-        count_frames(path) if is_frames(path) else len(set(pick.get("indices") or range(2)))
-        for path, pick in _picks(job, trace)
-    )

@@ -4,27 +4,20 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from harness.checkpoints.checkpoint import Checkpoint
-from harness.checkpoints.hub import find_checkpoint
 from harness.checkpoints.tasks import PoolingModel, engine_task
 from harness.core.errors import InputError
 from harness.core.job import Job
-from harness.core.options import FLAGS, Options
+from harness.core.options import Options, refuse_inapplicable
 from harness.core.trace import Request
-from harness.engines.base import Preset
+from harness.kinds.base import Brief, Kind, Method, select
 from harness.kinds.pooling.files import read_pooling_cases
+from harness.kinds.pooling.method import Pooling
 from harness.kinds.pooling.suites import LONGEST, PoolingCase, pooling_suite
 
-APPLIED = {
-    *("reference", "candidate", "candidate_model", "revision", "dtype", "task", "suite", "prompts", "cases"),
-    *("only", "raw_prompts", "engine_args", "tolerance", "trust_remote_code", "explain", "no_cache"),
-    *("timeout", "known", "keep_warm", "watch"),
-}
-"""Any other option is about generating or about media, and is refused."""
 SERVED_BY = {
     "generate": ("generate", "embed", "token-embed"),
     "embed": ("embed", "token-embed"),
@@ -34,25 +27,19 @@ SERVED_BY = {
 """The tasks that a checkpoint has the weights for, by its own."""
 
 
-def as_told(options: Options, presets: Sequence[Preset]) -> Options:
-    """For telling the task: the options, with what a recording or a running engine has already settled."""
-    recorded = {job.request.pooling.get("task", "generate") for preset in presets for job in preset.jobs}
-    if recorded and not options.names_cases:
-        if options.task not in ("auto", *recorded):
-            raise InputError(
-                f"The recording is of the task {min(recorded)}. Leave out --task, or record again."
-            )
-        options = replace(options, task=min(recorded - {"score"}, default="score"))
-    running = {key: value for preset in presets for key, value in preset.engine_args.items()}
-    return replace(options, engine_args={**options.engine_args, **running})
+class PoolingKind(Kind):
+    def __init__(self, options: Options, task: str) -> None:
+        self._options, self.task = options, task
 
+    def jobs(self, brief: Brief) -> list[Job]:
+        jobs = pooling_jobs(self._options, brief.family.checkpoint, self.task, brief.notes)
+        return select(jobs, self._options.only)
 
-def may_pool(options: Options) -> bool:
-    """Before the weights are fetched. Any error here comes again, in its proper turn."""
-    with suppress(InputError):
-        checkpoint = find_checkpoint(options.model, options.revision, weights=False)
-        return engine_task(checkpoint, options.task, options.engine_args) != "generate"
-    return options.task not in ("auto", "generate")
+    def method(self, options: Options, jobs: Sequence[Job]) -> Method:
+        return Pooling()
+
+    def carried(self, jobs: Sequence[Job]) -> list[str]:
+        return ["max_model_len"]
 
 
 def settle_task(options: Options, checkpoint: Checkpoint) -> str:
@@ -70,15 +57,10 @@ def settle_task(options: Options, checkpoint: Checkpoint) -> str:
             f"{name} is a {model.architecture}, which has no weights for the task {task}. Use --task "
             f"{model.task}, or a checkpoint that was saved with that task's head."
         )
-    defaults = Options("")
-    for field, flag in FLAGS.items():
-        if field not in APPLIED and getattr(options, field) != getattr(defaults, field):
-            raise InputError(
-                f"--{flag.name} does not apply to {name}, which is checked as a pooling model ({task}): it "
-                "takes text and generates nothing. Leave it out."
-            )
-    if options.sanitizer:
-        raise InputError(f"{name} is a pooling model, and gives no text for a sanitizer. Leave it out.")
+    why = f"{name} is checked as a pooling model ({task}): it takes text and generates nothing"
+    refuse_inapplicable(options, "pooling", why)
+    if checkpoint.adapters:
+        raise InputError("Adapters are for models that generate. Leave them out.")
     if checkpoint.takes_images:
         raise InputError(
             f"{name} is a pooling model that takes images, and those cannot be checked. If it generates, "

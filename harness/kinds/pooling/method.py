@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
 from harness.checkpoints.checkpoint import Checkpoint
+from harness.checkpoints.tasks import PoolingModel
 from harness.compare import guards
 from harness.compare.noise import Limit
 from harness.compare.values import Errors
 from harness.core.errors import InputError
 from harness.core.evidence import Evidence, Observation, Pair
-from harness.core.job import Job
-from harness.core.options import Options
 from harness.core.result import Allowance, Finding, Remark, Result, Stage
 from harness.core.trace import Request, Trace
-from harness.engines.base import Capability, Side
-from harness.kinds.base import Method, Pairs, Rounds, Sessions
+from harness.engines.base import Capability, Session, Side
+from harness.kinds.base import Method, Pairs, Rounds, Sessions, Traced, run_alone
 from harness.kinds.pooling import compare as pooled
 from harness.kinds.pooling.rankings import Outputs, pooled_figures
 from harness.kinds.pooling.suites import CONTRAST
@@ -35,24 +34,35 @@ class Pooling(Method):
     has_logprobs = False
     float32_noise_cases = 32
 
-    def is_chosen(self, options: Options, jobs: Sequence[Job]) -> bool:
-        return any(job.request.pooling for job in jobs)
-
     def accept(self, side: Side) -> None:
         if side.can(Capability.GENERATE) and not side.can(Capability.POOL):
             raise InputError("One of the engines cannot run a pooling model. Use vllm, hf or a vLLM server.")
 
-    def notes(self, checkpoint: Checkpoint, candidate: Side) -> Iterator[str]:
-        return iter(())
+    def labels(self, checkpoint: Checkpoint) -> tuple[str, ...]:
+        return tuple(PoolingModel(checkpoint).labels)
 
     def answer(self, sessions: Sessions, rounds: Rounds, candidate: dict[int, Trace]) -> Pairs:
-        reference = sessions.generate("reference", rounds, {})
-        for job in chain(*rounds):
-            if job.index in reference:
-                ours, theirs = reference[job.index], candidate[job.index]
-                if ours.pooled and theirs.pooled and (ours.pooled.tokens or theirs.pooled.tokens):
-                    ours, theirs = _counted(job.request, ours, theirs), _counted(job.request, theirs, ours)
-                yield job, Pair(ours, theirs)
+        for job, pair in super().answer(sessions, rounds, candidate):
+            one, other = pair.reference, pair.candidate
+            if one.pooled and other.pooled and (one.pooled.tokens or other.pooled.tokens):
+                pair = Pair(_counted(job.request, one, other), _counted(job.request, other, one))
+            yield job, pair
+
+    def probe(self, session: Session, traced: Traced, folder: Path, evidence: Evidence) -> None:
+        for job, _ in traced[:1]:
+            asked = replace(job.request, prompt_ids=None)
+            requests = [
+                replace(asked, prompt=text, document=asked.document and other) for text, other in CONTRAST
+            ]
+            first, second = run_alone(session, job, requests)
+            evidence.media_probe = first, second
+
+    def blindness(self, evidence: Evidence, traced: Traced) -> Remark | None:
+        return pooled.unresponsive([(traced[0][0].request, trace) for trace in evidence.media_probe or ()])
+
+    def doubt(self, evidence: Evidence, errors: Mapping[int, Errors], result: Result) -> Remark | None:
+        found = super().doubt(evidence, errors, result)
+        return found and replace(found, code="pooled_routing")
 
     def failure(self, pair: Pair) -> Remark | None:
         if (broke := super().failure(pair)) or not pair.ran:
@@ -115,15 +125,10 @@ class Pooling(Method):
         elif given.get("default_prompt") and seen.pair.ran:
             yield Remark("default_prompt", {"prompt": given["default_prompt"]})
 
-    def contrast(self, job: Job) -> list[Job]:
-        requests = (
-            replace(job.request, prompt=text, prompt_ids=None, document=job.request.document and document)
-            for text, document in CONTRAST
-        )
-        return [replace(job, request=request, schedule="alone") for request in requests]
-
-    def remarks(self, observations: Sequence[Observation]) -> Iterator[Remark]:
-        if any(seen.pair.candidate.pooled and seen.pair.candidate.pooled.tokens for seen in observations):
+    def remarks(self, evidence: Evidence, result: Result) -> Iterator[Remark]:
+        if any(
+            seen.pair.candidate.pooled and seen.pair.candidate.pooled.tokens for seen in evidence.observations
+        ):
             yield Remark("counted_tokens")
 
     def summarise(self, result: Result, evidence: Evidence) -> None:

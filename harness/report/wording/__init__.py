@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from harness.compare.pairing import common_length
-from harness.core.result import Finding, Location, Remark, Result, StageSummary
+from harness.core.result import IN_PROMPT, Finding, Location, Remark, Result, StageSummary
 from harness.report.wording import pooling
 from harness.report.wording.known import KNOWN_SENTENCES
 from harness.report.wording.video import VIDEO_SENTENCES, spell_frames
@@ -144,6 +144,10 @@ SENTENCES = {
     "only_warm": "It shows only on a warm cache: on cold caches, this case agrees.",
     "only_split": "It shows only when the prompt is split across steps: in one step, this case agrees.",
     # Why a case has no verdict.
+    "in_case": "{name}: {why:said}",
+    "not_reached": "the run ended before it",
+    "asked_for_prompt": "asked for its prompt's logprobs, {why:said}",
+    "may_be_routing": "its difference may come from routing",
     "broke": "the {side} broke on it: {words}",
     "logprobs_missing": "the {side} did not give logprobs for all of its tokens",
     "skipped": "it was not compared, since {words}. Shorten it, or leave it out",
@@ -231,6 +235,7 @@ SENTENCES = {
     "same_engine": "Both sides are the same engine with the same settings, so this shows only that it "
     "repeats itself.",
     **pooling.SENTENCES,
+    "quoted": "{words}",
     "change": "{name}: {old:setting} -> {new:setting}",
 }
 
@@ -243,7 +248,8 @@ def in_words(finding: Finding, tokens: Mapping[int, str], names: tuple[str, str]
     """The finding with its sentences. `tokens` has the text of each id, and `names` are `side_names`."""
     named = {"ours": names[0], "theirs": names[1]}
     facts = {"own": None, **finding.facts, "position": finding.position, "size": finding.size, **named}
-    lines, excerpts = [sentence(Remark(finding.code, facts), tokens, finding.size)], {}
+    said = sentence(Remark(facts.get("as_in_output", finding.code), facts), tokens, finding.size)
+    lines, excerpts = ["prompt " * (finding.code == IN_PROMPT) + said], {}
     if finding.code in EXCERPTS:
         sides = [facts[role] for role in ROLES]
         quoted = _text_excerpts(*sides) if isinstance(sides[0], str) else [_excerpt(s, tokens) for s in sides]
@@ -307,6 +313,9 @@ class _Speller(string.Formatter):
     def token(self, token: int) -> str:
         text = self._tokens.get(token, "\ufffd")
         return repr(text if text.strip("\ufffd") else f"<{token}>")  # Parts of characters all look alike.
+
+    def said(self, remark: Remark) -> str:
+        return sentence(remark, self._tokens)
 
     def instead(self, own: int | None) -> str:
         return "" if own is None else f" (in place of {self.token(own)})"

@@ -6,40 +6,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness.checking.plan import float32_fits
-from harness.checking.sides import find_families, make_side
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.checkpoints.hub import hub_notes
+from harness.checkpoints.stamps import Stamps, argument_stamps
 from harness.core.errors import InputError
 from harness.core.evidence import Terms
-from harness.core.options import FLAGS, Options
+from harness.core.options import Options, refuse_inapplicable
 from harness.core.progress import Progress
 from harness.engines.base import Capability, Side
 from harness.engines.registry import find_engine
+from harness.engines.sides import find_families, float32_fits, make_side
 from harness.kinds.pooling.jobs import settle_task
 from harness.kinds.rollouts.files import Rollout, read_rollouts
 from harness.media.image import open_picture
 
-APPLY = {
-    "rollouts",
-    "reference",
-    "revision",
-    "adapters",
-    "dtype",
-    "only",
-    "temperature",
-    "top_p",
-    "top_k",
-    "raw_images",
-    "engine_args",
-    "processor_args",
-    "tolerance",
-    "trust_remote_code",
-    "explain",
-    "no_cache",
-    "timeout",
-}
-"""Any other option is about making an output, and is refused."""
+WHY = "with --rollouts the file is the candidate"
 
 
 @dataclass(frozen=True)
@@ -50,10 +31,15 @@ class RolloutPlan:
     count: int
     folder: Path
     notes: tuple[str, ...]
+    file: Stamps
+    """From before it was first read, since it is read again."""
 
 
 def plan_rollouts(options: Options, folder: Path) -> RolloutPlan:
-    _refuse_other_options(options)
+    refuse_inapplicable(options, "rollouts", WHY)
+    if lost := [key for key in options.engine_args if key != "logprobs_mode"]:
+        raise InputError(f"--engine-arg {lost[0]} has no part, since {WHY}. Leave it out.")
+    file = argument_stamps(str(Path(options.rollouts or "").expanduser()))
     if not options.model:
         raise InputError("No model was given. Name the one whose weights drew the rollouts.")
     engine = find_engine(options.reference, folder)
@@ -93,27 +79,13 @@ def plan_rollouts(options: Options, folder: Path) -> RolloutPlan:
         terms, has_experts=checkpoint.has_experts, layers=checkpoint.layers, command=options.command()
     )
     terms = replace(terms, vocabulary=checkpoint.text_config.get("vocab_size"))
-    return RolloutPlan(options, reference, terms, count, folder, tuple(notes))
+    return RolloutPlan(options, reference, terms, count, folder, tuple(notes), file)
 
 
 def rollouts_of(options: Options, tell: Callable[[str], None] = lambda _: None) -> Iterator[Rollout]:
     mode = {key: value for key, value in options.engine_args.items() if key == "logprobs_mode"}
     everything = read_rollouts(Path(options.rollouts or "").expanduser(), {**options.sampling, **mode}, tell)
     return (rollout for rollout in everything if not options.only or rollout.name in options.only)
-
-
-def _refuse_other_options(options: Options) -> None:
-    defaults = Options("")
-    given = [
-        f"--{flag.name}"
-        for name, flag in FLAGS.items()
-        if name not in APPLY and getattr(options, name) != getattr(defaults, name)
-    ]
-    given += [f"--engine-arg {key}" for key in options.engine_args if key != "logprobs_mode"]
-    if given:
-        raise InputError(
-            f"With --rollouts the file is the candidate, so {given[0]} has no part. Leave it out."
-        )
 
 
 def _check_fit(rollout: Rollout, checkpoint: Checkpoint) -> None:

@@ -1,6 +1,6 @@
-"""Samples of a run's cases, for what is checked after them: the adapters, and the prompts' own tokens.
+"""A sample of a run's prompts, whose own tokens are checked after the cases.
 
-Prompts come last, because vLLM does not read its prefix cache for a request that asks for their logprobs.
+They come last, because vLLM does not read its prefix cache for a request that asks for their logprobs.
 """
 
 from __future__ import annotations
@@ -11,11 +11,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from harness.checking.plan import CheckPlan
 from harness.core.evidence import Evidence, Observation
 from harness.core.job import Job
 from harness.core.trace import Request
-from harness.engines.base import Capability
+from harness.engines.base import Capability, Side
 
 TEXT_CASES = 3
 POSITIONS = 64
@@ -26,44 +25,33 @@ LONGEST_WITH_MEDIA = 2048
 T = TypeVar("T")
 
 
-def prompt_plan(plan: CheckPlan, evidence: Evidence) -> CheckPlan | None:
+def prompt_jobs(evidence: Evidence, reference: Side, candidate: Side) -> list[Job]:
     """Text prompts from the longest to the shortest, one that is split across steps, and one with images."""
-    can = all(side.can(Capability.PROMPT_LOGPROBS) for side in (plan.reference, plan.candidate))
-    config, placeholder = plan.family.checkpoint.config, evidence.terms.placeholder_id
-    if plan.follows or plan.options.gates or not can or config.get("is_encoder_decoder"):
-        return None
-    usable = [seen for seen in evidence.observations if _is_usable(plan, seen)]
+    can = all(side.can(Capability.PROMPT_LOGPROBS) for side in (reference, candidate))
+    config, placeholder = reference.checkpoint.config, evidence.terms.placeholder_id
+    if evidence.terms.gates or not can or config.get("is_encoder_decoder"):
+        return []
+    usable = [seen for seen in evidence.observations if _is_usable(seen)]
     usable.sort(key=lambda seen: -len(seen.pair.reference.prompt_ids))
     texts = [seen for seen in usable if not seen.job.request.files]
     distinct = list(
         {(s.job.request.adapter, *s.pair.reference.prompt_ids[:LONGEST_TEXT]): s for s in texts}.values()
     )
-    chosen = [*_spread(distinct, TEXT_CASES), *[seen for seen in texts if seen.job.schedule == "split"][:1]]
+    chosen = [*spread(distinct, TEXT_CASES), *[seen for seen in texts if seen.job.schedule == "split"][:1]]
     # vLLM looks up a logprob for each placeholder too, which must therefore be in the vocabulary.
-    placeholders = {placeholder, plan.family.checkpoint.video_token_id}
+    placeholders = {placeholder, reference.checkpoint.video_token_id}
     if placeholder is not None and placeholder < (evidence.terms.vocabulary or 0):
         short = [seen for seen in usable if len(seen.pair.reference.prompt_ids) <= LONGEST_WITH_MEDIA]
         chosen += [seen for seen in short if seen.job.request.files and not seen.job.request.videos][-1:]
         if all((token or 0) < (evidence.terms.vocabulary or 0) for token in placeholders):
             chosen += [seen for seen in short if seen.job.request.videos][-1:]
     jobs = {seen.job.index: _job(seen, placeholders) for seen in chosen}
-    kept = tuple(job for job in jobs.values() if job.request.prompt_positions)
-    return replace(plan, jobs=kept, notes=(), follows=True) if kept else None
+    return [job for job in jobs.values() if job.request.prompt_positions]
 
 
-def cases_to_probe(plan: CheckPlan, evidence: Evidence) -> list[Observation]:
-    """For each adapter, a few cases with an image or a clip and a few without."""
-    groups: dict[tuple[int, bool], dict[str, Observation]] = {}
-    for seen in evidence.observations:
-        if (request := seen.job.request).adapter is not None and plan.method.measure(seen):
-            groups.setdefault((request.adapter, bool(request.files)), {})[request.key()] = seen
-    return [seen for group in groups.values() for seen in _spread(list(group.values()), TEXT_CASES)]
-
-
-def _is_usable(plan: CheckPlan, seen: Observation) -> bool:
+def _is_usable(seen: Observation) -> bool:
     ours, theirs = seen.pair.reference, seen.pair.candidate
-    has_values = plan.method.runs_model and plan.method.has_logprobs
-    has_values = has_values and seen.pair.ran and not seen.job.request.allowed_ids
+    has_values = seen.pair.ran and not seen.job.request.allowed_ids
     return has_values and ours.prompt_ids == theirs.prompt_ids and not ours.encoder_ids
 
 
@@ -74,9 +62,9 @@ def _job(seen: Observation, placeholders: set[int | None]) -> Job:
         request = Request(prompt_ids=ids, num_logprobs=request.num_logprobs, adapter=request.adapter)
     # What a model predicts inside an image means nothing, and no user reads it.
     places = [at for at in range(1, len(ids)) if placeholders.isdisjoint(ids[at - 1 : at + 1])]
-    request = replace(request.for_one_token(), prompt_positions=_spread(places, POSITIONS))
+    request = replace(request.for_one_token(), prompt_positions=spread(places, POSITIONS))
     return replace(seen.job, request=request, schedule="split" if seen.job.schedule == "split" else "batch")
 
 
-def _spread(items: Sequence[T], count: int) -> list[T]:
+def spread(items: Sequence[T], count: int) -> list[T]:
     return [items[round(at)] for at in np.linspace(0, len(items) - 1, min(count, len(items)))]

@@ -14,13 +14,14 @@ from harness.core.errors import InputError, needs_trust
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.engines.base import Capability, Engine, Side
+from harness.engines.hf.engine import HfEngine
+from harness.engines.local.capacity import Capacity
 from harness.engines.local.engine import LocalEngine
 from harness.engines.local.foreseen import refuse_foreseen
 from harness.engines.vllm.engine import VllmEngine
 from harness.engines.worker.settings import package_versions
 from harness.families import Family, family_for
-from harness.kinds import method_for
-from harness.runtime.devices import has_nvidia_gpu
+from harness.runtime.devices import has_nvidia_gpu, total_memory
 
 
 def find_families(
@@ -31,7 +32,7 @@ def find_families(
     def find(
         model: str, revision: str | None, weights: bool, adapters: Sequence[Any] = options.adapters
     ) -> Family:
-        wanted = weights and method_for(options).runs_model
+        wanted = weights and not options.inputs_only
         family = family_for(
             find_model(model, revision, wanted, [*map(str, adapters)])
             if takes_adapters
@@ -106,17 +107,21 @@ def make_side(
         engine_args if Capability.ENGINE_ARGS in can else {},
         dict(options.processor_args),
         options.trust_remote_code,
-        weights=method_for(options).runs_model,
+        weights=not options.inputs_only,
         cached=cached and not options.no_cache,
         timeout=options.timeout,
         task=task,
     )
-    method_for(options, jobs).accept(side)
     if side.weights and family.checkpoint.adapters and Capability.ADAPTERS not in can:
         raise InputError("One of the engines cannot take an adapter. Merge it, or use vLLM and Transformers.")
     if isinstance(engine, LocalEngine):
         refuse_foreseen(engine, side, jobs)
     return engine.accept(side, jobs)
+
+
+def float32_fits(family: Family) -> bool:
+    engine = HfEngine()
+    return engine.memory(Side(engine, family, "float32"), Capacity()) < 0.9 * total_memory()
 
 
 def require_live(engine: Engine) -> Engine:
