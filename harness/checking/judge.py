@@ -82,7 +82,7 @@ def judge(evidence: Evidence) -> Judgement:
     if not judgement.errors and (shortfall := shortfall_of(result, evidence, observed, errors)):
         judgement.errors.append(shortfall)
     result.verdict = "error" if judgement.errors else "different" if result.stage else "equivalent"
-    judgement.notes[:0] = [*map(quoted, evidence.notes), *method.remarks(evidence, result), *_notes(evidence)]
+    judgement.notes[:0] = [*map(quoted, evidence.notes), *_notes(evidence), *method.remarks(evidence, result)]
     return judgement
 
 

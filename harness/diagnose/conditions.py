@@ -9,6 +9,7 @@ from harness.checking.plan import CheckPlan
 from harness.core.errors import EngineError
 from harness.core.job import Job
 from harness.diagnose.retry import Retrier
+from harness.diagnose.trial import Answer
 from harness.engines.base import Capability, Side
 from harness.report.wording.explaining import said
 
@@ -47,11 +48,11 @@ def find_conditions(retrier: Retrier, number: int, jobs: list[Job]) -> Condition
     # Fewer cases would get a shorter context, and some kinds of rope depend on it.
     plan = plan.retry(plan.jobs, **retrier.executor.session(plan.candidate).grown_arguments())
     if alone is False:
-        differs = retrier.differs(plan.retry(jobs, **CACHES_OFF), number)
+        differs = not retrier.is_gone(plan.retry(jobs, **CACHES_OFF), number)
         found.evidence.append(said("caches_off", outcome=_outcome(differs)))
     if not is_eager:
         eager = plan.retry(jobs, enforce_eager=True)
-        found.candidate, found.needs_compiling = eager.candidate, not retrier.differs(eager, number)
+        found.candidate, found.needs_compiling = eager.candidate, retrier.is_gone(eager, number)
         found.evidence.append(said("compiled" if found.needs_compiling else "in_eager"))
         if found.needs_compiling:
             found.causes.append(found.evidence[-1])
@@ -82,13 +83,13 @@ def _try_settings(
     tries += [("plugin", name, replace(side, without_plugin=name)) for name in settings.get("plugins", ())]
     for kind, name, changed in tries:
         try:
-            differs = retrier.outcome(replace(retry, candidate=changed), number)
+            answer = retrier.trial(replace(retry, candidate=changed), retrier.finding_of(number))
         except EngineError:
-            differs = None
-        if differs is False:
+            answer = Answer.UNKNOWN
+        if answer is Answer.GONE:
             found.causes.append(said(kind, name=name))
             found.evidence.append(found.causes[-1])
-        elif differs:
+        elif answer is Answer.SAME:
             cleared[kind].append(name)
         elif kind == "argument":
             found.evidence.append(said("argument_needed", name=name))

@@ -33,12 +33,12 @@ def explain(retrier: Retrier) -> None:
         summary = f"The sides part at the {result.stage} stage, over all cases, so no module is named."
         if found := [f.message for f in result.findings if f.stage == result.stage and f.code == SETTING]:
             summary = f"No single case differs, so no module is named. But {'; and '.join(found)}."
-        command, reproduced = reproduction(retrier, None)
+        command, reproduced = reproduction(retrier, retrier.finding_of(None))
         result.explanation = Explanation(summary, reproduce=command, reproduced=reproduced)
         result.explanation.bug_report = bug_report(result, result.explanation)
         return
     number = retrier.worst_cases()[0]
-    finding = next(f for f in result.findings if f.case == number and f.stage == result.stage)
+    finding = retrier.finding_of(number)
     retrier.executor.progress.show("Explaining the worst case")
     inquiry = Inquiry(retrier, number)
     if retrier.only_in_prompts:

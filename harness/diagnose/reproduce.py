@@ -7,30 +7,30 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.checking.history import with_histories
-from harness.checking.judge import judge
 from harness.checking.plan import CheckPlan, make_plan
 from harness.compare.guards import FEWEST_POSITIONS
 from harness.core.errors import EngineError, InputError
 from harness.core.options import Options, retyped
 from harness.core.result import IN_PROMPT, Finding
 from harness.diagnose.retry import Retrier
+from harness.diagnose.trial import Answer
 from harness.engines.base import Side
 from harness.runtime.scratch import spool
 
 
-def reproduction(retrier: Retrier, finding: Finding | None) -> tuple[str, bool]:
+def reproduction(retrier: Retrier, finding: Finding) -> tuple[str, bool]:
     """The command, and whether it was seen to show the difference."""
     plan, whole = retrier.plan, _whole(retrier)
     if any(side.engine.preset.patched for side in (plan.reference, plan.candidate)):
         return whole.command(), False
     retrier.executor.progress.show("Trying the command that reproduces it")
     for options in _smaller(retrier, whole, finding):
-        if _shows_it(retrier, options):
+        if _shows_it(retrier, options, finding):
             return options.command(), True
     # If a command line can say all that this check was given, then that command has just been run.
     typed = retyped(plan.options)
     lost = (name for name, value in vars(plan.options).items() if _as_typed(value) != getattr(typed, name))
-    return whole.command(), set(lost) <= {"explain"} or _shows_it(retrier, whole)
+    return whole.command(), set(lost) <= {"explain"} or _shows_it(retrier, whole, finding)
 
 
 def _as_typed(value: object) -> object:
@@ -58,9 +58,9 @@ def _whole(retrier: Retrier) -> Options:
     return replace(options, engine_args={**grown, **options.engine_args})
 
 
-def _smaller(retrier: Retrier, whole: Options, finding: Finding | None) -> Iterator[Options]:
+def _smaller(retrier: Retrier, whole: Options, finding: Finding) -> Iterator[Options]:
     """The smallest first."""
-    if finding is None or finding.case is None:
+    if finding.case is None:
         return
     plan, job = retrier.plan, retrier.plan.jobs[finding.case]
     if retrier.alone.get(finding.case) is not False:
@@ -74,7 +74,7 @@ def _smaller(retrier: Retrier, whole: Options, finding: Finding | None) -> Itera
             yield alone
 
 
-def _shows_it(retrier: Retrier, options: Options) -> bool:
+def _shows_it(retrier: Retrier, options: Options, finding: Finding) -> bool:
     """A whole check, from the command's own words, with an allowance and a verdict of its own."""
     executor = retrier.executor
     try:
@@ -82,10 +82,9 @@ def _shows_it(retrier: Retrier, options: Options) -> bool:
             plan = executor.with_dtypes(
                 _on_running_engines(make_plan(retyped(options), folder), retrier.plan)
             )
-            result = judge(executor.execute(with_histories(executor, plan))).result
+            return retrier.trial(with_histories(executor, plan), finding) is Answer.SAME
     except (InputError, EngineError):
         return False
-    return (result.verdict, result.stage) == ("different", retrier.result.stage)
 
 
 def _on_running_engines(plan: CheckPlan, first: CheckPlan) -> CheckPlan:

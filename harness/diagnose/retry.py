@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from harness.checking.execute import Executor
-from harness.checking.judge import compare_case
 from harness.checking.plan import CheckPlan
 from harness.compare.settings.resolved import SETTING
-from harness.core.errors import EngineError
 from harness.core.job import Job, rounds
-from harness.core.result import IN_PROMPT, Remark, Result
+from harness.core.result import IN_PROMPT, Finding, Remark, Result
+from harness.diagnose.trial import Answer, Trials
 from harness.engines.base import Capability
 from harness.report.wording import sentence
 
@@ -24,6 +24,10 @@ class Retrier:
     result: Result
     alone: dict[int, bool] = field(default_factory=dict)
     """By case number, whether it still differs alone and on cold caches."""
+
+    @cached_property
+    def trial(self) -> Trials:
+        return Trials(self.executor, self.result)
 
     def worst_cases(self) -> list[int]:
         """The numbers of the cases that differ at the result's stage, worst first."""
@@ -51,7 +55,7 @@ class Retrier:
             job = self.plan.jobs[number]
             was_alone = job.schedule != "split" and len(self.round_of(job)) == 1
             self.executor.progress.show("Running a differing case alone")
-            self.alone[number] = was_alone or self.differs(
+            self.alone[number] = was_alone or not self.is_gone(
                 self.plan.retry([replace(job, schedule="alone")]), number
             )
             if self.alone[number]:
@@ -61,22 +65,9 @@ class Retrier:
                     finding.remarks.append(Remark(f"only_{job.schedule}"))
                     finding.causes.append(sentence(finding.remarks[-1]))
 
-    def differs(self, retry: CheckPlan, number: int) -> bool:
-        """Whether the case of this number still differs at the result's stage. In doubt, it does."""
-        return self.outcome(retry, number) is not False
+    def finding_of(self, number: int | None) -> Finding:
+        """The first at the result's stage in the case of this number."""
+        return next(f for f in self.result.findings if (f.case, f.stage) == (number, self.result.stage))
 
-    def outcome(self, retry: CheckPlan, number: int) -> bool | None:
-        """The same, but None if the case did not get as far as that stage."""
-        evidence, index = self.executor.execute(retry), self.plan.jobs[number].index
-        seen = next((seen for seen in evidence.observations if seen.job.index == index), None)
-        if seen is None:
-            raise EngineError(evidence.failure or "The case did not run again.")
-        errors, stage = retry.method.measure(seen), self.result.stage
-        found = compare_case(seen, evidence.terms, errors, self.result.allowance)
-        if stage and found.get(stage):
-            return True
-        if retry.method.failure(seen.pair) or stage not in found:
-            return None
-        # One case's mean is noisy, so dipping under the allowance is not yet going away.
-        before = self.result.cases[number].mean_error or 0.0
-        return stage == "model" and errors is not None and errors.mean > 0.6 * before
+    def is_gone(self, retry: CheckPlan, number: int) -> bool:
+        return self.trial(retry, self.finding_of(number)) is Answer.GONE

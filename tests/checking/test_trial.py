@@ -1,0 +1,58 @@
+"""One question for every search: is the same fault still there?"""
+
+from types import SimpleNamespace
+
+import pytest
+from made_up import evidence, trace
+
+from harness.compare.pairing import scored_pair
+from harness.core.trace import Trace
+from harness.diagnose import trial
+from harness.diagnose.trial import Answer, Trials
+from harness.kinds.registry import METHODS
+from harness.report.worded import result_of
+
+RUNS = {
+    "healthy": trace(),
+    "longer": trace(prompt_ids=[9, 9, 9, 9]),
+    "refused": Trace(refusal="no"),
+    "broken": Trace(failure="it crashed"),
+}
+
+
+def run(name):
+    return evidence([scored_pair(trace(), RUNS[name])])
+
+
+def plan(name, is_retry=True):
+    return SimpleNamespace(name=name, is_retry=is_retry, method=METHODS["greedy"], jobs=run(name).jobs)
+
+
+@pytest.fixture
+def ask():
+    def answer(*arguments):
+        return trials(plan(*arguments), result.findings[0])
+
+    result, answer.executed = result_of(run("longer")), []
+    trials = Trials(SimpleNamespace(execute=lambda p: answer.executed.append(p.name) or run(p.name)), result)
+    return answer
+
+
+@pytest.mark.parametrize("is_retry", [True, False])
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("longer", Answer.SAME),
+        ("healthy", Answer.GONE),
+        ("refused", Answer.UNKNOWN),
+        ("broken", Answer.UNKNOWN),
+    ],
+)
+def test_another_fault_at_the_same_stage_is_not_the_same(ask, name, answer, is_retry):
+    assert ask(name, is_retry) is answer
+
+
+def test_a_plan_runs_once_and_none_runs_past_the_budget(ask, monkeypatch):
+    monkeypatch.setattr(trial, "BUDGET", 1)
+    assert [ask("longer"), ask("longer"), ask("healthy")] == [Answer.SAME, Answer.SAME, Answer.UNKNOWN]
+    assert ask.executed == ["longer"]
