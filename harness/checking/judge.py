@@ -13,7 +13,7 @@ from harness.compare.adapters import left_out, refused_adapter
 from harness.compare.frames import frame_notes, frames_taken, with_frames
 from harness.compare.guards import ROUTED_CODES, unexplained_noise
 from harness.compare.inputs import case_prompt_finding, tokenizer_findings
-from harness.compare.judgement import Judgement, quoted
+from harness.compare.judgement import Judgement, leading_stage, quoted
 from harness.compare.noise import Limit, choose_allowance, own_noise
 from harness.compare.outputs import stop_finding
 from harness.compare.peers import narrowest_limits
@@ -240,7 +240,7 @@ def _summarise_stages(result: Result, evidence: Evidence) -> None:
                 summary.status, summary.detail = "differs", f"over all {summary.checked} cases"
             elif summary.status != "differs":
                 summary.status, summary.detail = "differs", "in a setting, though no case showed it"
-    result.stage = next((stage for stage in STAGES if result.stages[stage].status == "differs"), None)
+    result.stage = leading_stage(result.findings)
 
 
 def _notes(evidence: Evidence) -> Iterator[Remark]:

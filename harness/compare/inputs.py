@@ -67,7 +67,8 @@ def refusal_finding(reference: Trace, candidate: Trace) -> Finding | None:
     if (reference.refusal is None) == (candidate.refusal is None):
         return None
     side, other = ("candidate", "reference") if reference.refusal is None else ("reference", "candidate")
-    facts = {"side": side, "other": other, "words": reference.refusal or candidate.refusal}
+    facts: dict[str, Any] = {"side": side, "other": other, "words": reference.refusal or candidate.refusal}
+    facts["too_long"] = reference.is_too_long or candidate.is_too_long
     return Finding("prompt", code="refusal", facts=facts)
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from harness.core.result import Remark, Result
+from harness.compare.settings.resolved import SETTING
+from harness.core.result import STAGES, Finding, Remark, Result, Stage
 
 
 @dataclass
@@ -21,6 +23,16 @@ class Judgement:
     def fail_case(self, number: int, why: Remark) -> None:
         self.result.cases[number].verdict, self.case_errors[number] = "error", why
         self.errors.append(Remark("in_case", {"name": self.result.cases[number].name, "why": why}))
+
+
+def leading_stage(findings: Sequence[Finding]) -> Stage | None:
+    """The earliest, since later ones inherit its difference.
+
+    They inherit nothing from a prompt that is too long for one side, or from a setting that no case showed.
+    So those lead only if nothing else differs.
+    """
+    shown = [finding for finding in findings if finding.code != SETTING and not finding.facts.get("too_long")]
+    return next((stage for stage in STAGES if any(f.stage == stage for f in shown or findings)), None)
 
 
 def quoted(words: str) -> Remark:

@@ -12,10 +12,11 @@ from harness.checking.history import with_histories
 from harness.checking.judge import judge
 from harness.checking.plan import CheckPlan, make_plan
 from harness.checkpoints.stamps import first_change
+from harness.compare.judgement import leading_stage
 from harness.core.errors import EngineError, InputError, changed_under_run, describe_failure
 from harness.core.evidence import CutShort, Evidence
 from harness.core.options import BLANK_PROMPT, Options
-from harness.core.result import STAGES, Finding, Remark, Result, Stage
+from harness.core.result import Remark, Result
 from harness.diagnose.explain import explain
 from harness.diagnose.own_output import add_own_output
 from harness.diagnose.retry import Retrier
@@ -141,7 +142,7 @@ def _at_one_time(executor: Executor, plan: CheckPlan) -> Evidence:
 def _investigate(retrier: Retrier, must_locate: bool) -> None:
     """Look into the findings that nothing accounts for, if there are any. The verdict stands regardless."""
     result, findings = retrier.result, retrier.result.findings
-    result.stage = _earliest(new_findings(result)) or result.stage
+    result.stage = leading_stage(new_findings(result)) or result.stage
     if unexplained := [f for f in findings if f.stage == result.stage and not (f.known or f.known_cause)]:
         result.findings = [*unexplained, *(f for f in findings if f.stage != result.stage)]
     try:
@@ -155,7 +156,3 @@ def _investigate(retrier: Retrier, must_locate: bool) -> None:
         raise KeyboardInterrupt from None  # The result is the check's own, and not that of a trial.
     finally:
         result.findings = findings
-
-
-def _earliest(findings: list[Finding]) -> Stage | None:
-    return next((stage for stage in STAGES if any(finding.stage == stage for finding in findings)), None)

@@ -184,3 +184,11 @@ def test_no_text_of_a_users_or_an_engines_can_pose_as_a_verdict(line_break):
 
 def test_pixels_from_the_front_end_are_said_to_be():
     assert "those that its processor made" in result_of(evidence([pair(from_front_end=True)])).notes[0]
+
+
+def test_a_prompt_that_is_too_long_for_one_side_leads_only_if_nothing_else_differs():
+    too_long = scored_pair(trace(), Trace(refusal="This model's maximum context length is 256 tokens"))
+    other_text = scored_pair(trace(text="a"), trace(text="b"))
+    assert result_of(evidence([scored_pair(trace(), trace()), too_long])).stage == "prompt"
+    result = result_of(evidence([other_text, too_long]))
+    assert (result.stage, result.stages["prompt"].status) == ("text", "differs")
