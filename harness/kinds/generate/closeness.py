@@ -1,4 +1,4 @@
-"""How close a candidate is that is meant to differ, and the gates on that. See docs/quantisation.md."""
+"""How close a candidate is that is meant to differ, and the gates on that. See docs/verdict.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Under a gate, decode steps are judged by themselves too. See docs/quantisation.md.
+"""Under a gate, decode steps are judged by themselves too. See docs/verdict.md.
 
 A given answer and an output's first token come from prefill. They would dilute a fault that shows only in
 decode steps, and a perplexity rests on nothing else.

@@ -1,4 +1,4 @@
-"""The `sampling` stage for outputs that were not plainly greedy. See docs/sampling.md."""
+"""The `sampling` stage for outputs that were not plainly greedy. See docs/verdict.md."""
 
 from __future__ import annotations
 
