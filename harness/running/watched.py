@@ -20,6 +20,7 @@ from harness.core.errors import EngineError, InputError
 from harness.core.options import Options
 from harness.engines.local.engine import LocalEngine
 from harness.engines.registry import engine_named
+from harness.kinds.rollouts.files import read_rollouts
 from harness.runtime.process import worker_command, worker_variables
 
 QUIET_SECONDS = 1.0
@@ -75,6 +76,7 @@ class Watched:
             raise InputError(f"{pipe} is a pipe, which --watch could read only once. Save it as a file.")
         with suppress(InputError):  # The check shows what is wrong with it.
             self._files += media_files(options.cases) if options.cases else []
+            self._files += _rollout_images(Path(options.rollouts).expanduser()) if options.rollouts else []
         self._sources = _sources(options)
 
     def _walk(self) -> Iterator[str]:
@@ -96,6 +98,11 @@ class Watched:
 def _paths(given: Sequence[object]) -> list[Path]:
     """A name on the Hub is among them, as a folder that is not there."""
     return [Path(one).expanduser().absolute() for one in given if one and isinstance(one, str | Path)]
+
+
+def _rollout_images(path: Path) -> set[Path]:
+    sources = (image.source for one in read_rollouts(path, {}, lambda _: None) for image in one.images)
+    return {source for source in sources if isinstance(source, Path)}
 
 
 def _sources(options: Options) -> list[Path]:

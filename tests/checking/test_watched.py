@@ -55,6 +55,15 @@ def test_an_image_that_the_case_file_names(model, tmp_path):
     ]
 
 
+def test_rollouts_and_an_image_that_they_name(model, tmp_path):
+    image, rollouts = tmp_path / "one.png", tmp_path / "rollouts.jsonl"
+    row = {"prompt_token_ids": [2], "completion_token_ids": [3], "logprobs": [-1.0], "image": "one.png"}
+    Image.new("RGB", (8, 8)).save(image)
+    options = Options(model, rollouts=rollouts)
+    assert changed_by(lambda: rollouts.write_text(json.dumps(row)), options) == [str(rollouts)]
+    assert changed_by(lambda: Image.new("RGB", (9, 9)).save(image), options) == [str(image)]
+
+
 def test_an_edit_made_while_the_check_ran(model):
     files = watched.Watched(Options(model), [])
     before = files.look()
