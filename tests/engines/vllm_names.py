@@ -1,6 +1,6 @@
 """Run under a vLLM's own interpreter: prints each name or argument that the worker uses and it lacks.
 
-Names that the worker uses only with older releases, and looks for before it does, are left out.
+Names that only the worker's module `old` uses are left out.
 """
 
 import inspect
@@ -34,12 +34,14 @@ USED = {
     "vllm.engine.arg_utils:EngineArgs": "create_model_config",
     "vllm.platforms.interface:Platform": "is_cpu is_cuda_alike get_device_name",
     "vllm.config:VllmConfig": "model_config cache_config scheduler_config device_config lora_config",
-    "vllm.config:ModelConfig": "dtype hf_config max_model_len max_logprobs enforce_eager quantization",
+    "vllm.config:ModelConfig": "dtype hf_config max_model_len max_logprobs enforce_eager quantization "
+    "logprobs_mode hf_config_path hf_overrides try_get_generation_config get_multimodal_config",
     "vllm.config:CacheConfig": "block_size enable_prefix_caching cache_dtype",
     "vllm.config:SchedulerConfig": "enable_chunked_prefill",
     "vllm.config:DeviceConfig": "device",
     "vllm.renderers:registry": "renderer_from_config",
-    "vllm.renderers.base:BaseRenderer": "tokenizer",
+    "vllm.renderers.base:BaseRenderer": "tokenizer mm_processor get_mm_processor",
+    "vllm.multimodal.media:MediaConnector": "fetch_video",
     "vllm.v1.engine.llm_engine:LLMEngine": "add_request(lora_request) add_lora remove_lora step "
     "has_unfinished_requests reset_prefix_cache "
     "reset_mm_cache reset_encoder_cache vllm_config engine_core",
@@ -62,6 +64,7 @@ USED = {
     "vllm.outputs:RequestOutput": "request_id finished outputs prompt_token_ids prompt_logprobs",
     "vllm.outputs:CompletionOutput": "token_ids text logprobs finish_reason stop_reason",
     "vllm.logprobs:Logprob": "logprob",
+    "vllm:version": "__version_tuple__",
     "vllm:envs": "VLLM_NO_USAGE_STATS VLLM_HOST_IP VLLM_ENABLE_V1_MULTIPROCESSING VLLM_CPU_OMP_THREADS_BIND",
     "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": "return_token_ids cache_salt "
     "return_tokens_as_token_ids allowed_token_ids skip_special_tokens mm_processor_kwargs top_logprobs",

@@ -1,39 +1,29 @@
-"""Starting vLLM and giving it requests. With the other `vllm_` modules, this is all
-that depends on its version.
-
-There are two generations. Releases with a renderer turn a prompt into the engine's input in one call.
-Before them, as in 0.8.5, the engine's own preprocessor does it while a request is added.
-"""
+"""Starting vLLM and giving it requests. What 0.8.5 does in another way is in `old`."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
 import json
-import math
 import os
-import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
+from contextlib import suppress
 from typing import Any
-from unittest import mock
 
 import vllm
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 from harness.core.reported import CONFIG
-from harness.engines.vllm.worker import config as vllm_config
+from harness.engines.vllm.worker import model, old
 from harness.engines.vllm.worker.rope import rope_rounding
-from harness.engines.worker.configs import config_report
+from harness.engines.worker.configs import config_report, flat
 from harness.engines.worker.settings import processor_settings
 from harness.engines.worker.tensors import media_tensors
 from harness.media import MEDIA
 
-HAS_RENDERER = hasattr(vllm.LLM, "_preprocess_chat")
-IS_VERSION_0_8 = vllm.__version__.startswith("0.8.")
+_ENCODER, _DECODER = old.PROMPT_KEYS if old.IN_USE else ("encoder_prompt", "decoder_prompt")
 
 
 def known_arguments() -> set[str]:
@@ -42,19 +32,14 @@ def known_arguments() -> set[str]:
 
 
 def default_arguments(kv_bytes: int, memory_share: float, given: dict[str, Any]) -> dict[str, Any]:
-    """What lets an engine start with no flags. Those that this vLLM does not know are left out."""
+    """What lets an engine start with no flags."""
     wanted: dict[str, Any] = {"generation_config": "vllm", "skip_mm_profiling": True}
     if on_cpu():
         wanted["enforce_eager"] = True
-    if "kv_cache_memory_bytes" not in known_arguments():
-        os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", str(math.ceil(kv_bytes / 2**30)))
-        wanted.update(swap_space=0, gpu_memory_utilization=max(memory_share, 0.3))
-        if os.environ.get("VLLM_CPU_OMP_THREADS_BIND") == "nobind":
-            os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "all"
-    elif on_cpu() or "gpu_memory_utilization" not in given:
+    if on_cpu() or "gpu_memory_utilization" not in given:
         # With the cache's size given, the share is only what vLLM wants to see free before it starts.
         wanted.update(kv_cache_memory_bytes=kv_bytes, gpu_memory_utilization=memory_share)
-    return {name: value for name, value in wanted.items() if name in known_arguments()}
+    return old.default_arguments(wanted, known_arguments(), kv_bytes, memory_share) if old.IN_USE else wanted
 
 
 def on_cpu() -> bool:
@@ -72,8 +57,8 @@ def device_name() -> str:
 
 
 def start(arguments: dict[str, Any]) -> Any:
-    if IS_VERSION_0_8:
-        _prepare_for_florence2(arguments["model"])
+    if old.IS_0_8:
+        old.prepare_for_florence2(arguments["model"])
     # vLLM leaves a file for its process group in the temporary folder, so it is given one that we remove.
     # Its sockets stay where they were, since their paths must be short.
     os.environ.setdefault("VLLM_RPC_BASE_PATH", tempfile.gettempdir())
@@ -81,28 +66,9 @@ def start(arguments: dict[str, Any]) -> Any:
     return vllm.LLM(**arguments)
 
 
-def _prepare_for_florence2(folder: str) -> None:
-    from harness.families.florence2.family import has_microsoft_layout
-    from harness.families.shared.loading import read_json
-
-    config = read_json(folder, "config.json")
-    if config.get("model_type") != "florence2" or config.get("auto_map"):
-        return
-    if not has_microsoft_layout(config):
-        raise ValueError(
-            f"vLLM {vllm.__version__} reads Florence-2 only in Microsoft's layout, and this checkpoint has "
-            "that of Transformers. Check the one that it was converted from"
-        )
-    from vllm.transformers_utils.config import _CONFIG_REGISTRY
-
-    from harness.families.florence2 import stand_ins
-
-    stand_ins.install(_CONFIG_REGISTRY)
-
-
 def start_front_end(arguments: dict[str, Any]) -> Any:
     """An `LLM` that can only render prompts: it has no engine, reads no weights and needs no device."""
-    if not HAS_RENDERER:
+    if old.IN_USE:
         raise ValueError(
             f"vLLM {vllm.__version__} cannot prepare inputs without its engine: drop --inputs-only"
         )
@@ -118,23 +84,15 @@ def start_front_end(arguments: dict[str, Any]) -> Any:
 
 
 def model_config(llm: Any) -> Any:
-    return getattr(llm, "model_config", None) or llm.llm_engine.model_config
+    return old.model_config(llm) if old.IN_USE else llm.model_config
 
 
 def tokenizer(llm: Any) -> Any:
-    return llm.renderer.tokenizer if HAS_RENDERER else llm.get_tokenizer()
+    return old.tokenizer(llm) if old.IN_USE else llm.renderer.tokenizer
 
 
 def image_part(image: Any) -> dict[str, Any]:
-    if not IS_VERSION_0_8:
-        return {"type": "image_pil", "image_pil": image}
-    import base64
-    import io
-
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG", compress_level=1, exif=image.getexif())
-    url = "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
-    return {"type": "image_url", "image_url": {"url": url}}
+    return old.image_part(image) if old.IS_0_8 else {"type": "image_pil", "image_pil": image}
 
 
 @dataclasses.dataclass
@@ -146,11 +104,11 @@ class Rendered:
 
     @property
     def decoder(self) -> dict[str, Any]:
-        return self.inputs.get("decoder_prompt") or self.inputs.get("decoder") or self.inputs
+        return self.inputs.get(_DECODER) or self.inputs
 
     @property
     def encoder_ids(self) -> list[int] | None:
-        encoder = self.inputs.get("encoder_prompt") or self.inputs.get("encoder")
+        encoder = self.inputs.get(_ENCODER)
         return list(encoder["prompt_token_ids"]) if encoder else None
 
     def media(self, model_type: str) -> list[tuple[str | None, list[Any] | None]]:
@@ -162,7 +120,7 @@ class Rendered:
         if not kwargs:
             return []
         hashes = self.decoder.get("mm_hashes") or {}
-        if not any(modality in kwargs for modality in MEDIA):
+        if not any(modality in kwargs for modality in MEDIA):  # They are not listed by medium and item.
             return [(None, media_tensors(kwargs))]
         places = [(modality, at) for modality, items in kwargs.items() for at in range(len(items))]
         if model_type in ("internvl", "interns1"):
@@ -177,44 +135,11 @@ def render(
     llm: Any, prompt: Any = None, messages: list[dict[str, Any]] | None = None, **options: Any
 ) -> Rendered:
     """`options` are those of `LLM.chat`, or of `LLM.generate` for a prompt."""
-    if HAS_RENDERER:
-        prepare, given = (
-            (llm._preprocess_cmpl, prompt) if messages is None else (llm._preprocess_chat, messages)
-        )
-        [inputs] = prepare([given], **options)
-        return Rendered(inputs, inputs)
-    tokenizing = options.pop("tokenization_kwargs", None)
-    if messages is not None:
-        with (
-            mock.patch.object(llm, "generate", lambda prompts, *_, **__: prompts),
-            _template_arguments(options),
-        ):
-            [prompt] = llm.chat(messages, **options)
-    elif options:
-        prompt = {**prompt, **options}
-    if tokenizing and "prompt" in prompt:
-        prompt["prompt_token_ids"] = llm.get_tokenizer().encode(prompt.pop("prompt"), **tokenizing)
-    elif tokenizing and tokenizing["add_special_tokens"] and messages is not None:
-        raise ValueError(f"vLLM {vllm.__version__} cannot add special tokens to a chat")
-    # 0.8.5's newer engine, which it uses on GPUs, asks for each image's hash.
-    wants_hashes = getattr(getattr(llm.llm_engine, "processor", None), "use_hash", False)
-    options = {"return_mm_hashes": True} if wants_hashes else {}
-    return Rendered(prompt, _preprocessor(llm).preprocess(prompt, **options))
-
-
-def _template_arguments(options: dict[str, Any]) -> AbstractContextManager[Any]:
-    """0.8.5's server hands these to the template, and its `LLM.chat` does not take them."""
-    if not (IS_VERSION_0_8 and "chat_template_kwargs" in options):
-        return nullcontext()
-    module = sys.modules["vllm.entrypoints.llm"]
-    with_them = partial(module.apply_hf_chat_template, **options.pop("chat_template_kwargs"))
-    return mock.patch.object(module, "apply_hf_chat_template", with_them)
-
-
-def _preprocessor(llm: Any) -> Any:
-    engine = llm.llm_engine
-    owner: Any = getattr(engine, "input_processor", None) or getattr(engine, "processor", None)
-    return getattr(engine, "input_preprocessor", None) or owner.input_preprocessor
+    if old.IN_USE:
+        return Rendered(*old.render(llm, prompt, messages, options))
+    prepare, given = (llm._preprocess_cmpl, prompt) if messages is None else (llm._preprocess_chat, messages)
+    [inputs] = prepare([given], **options)
+    return Rendered(inputs, inputs)
 
 
 def add_request(llm: Any, name: str, rendered: Rendered, lora: Any = None, **sampling: Any) -> None:
@@ -223,8 +148,8 @@ def add_request(llm: Any, name: str, rendered: Rendered, lora: Any = None, **sam
     if given := sampling.pop("response_format", None):
         sampling["structured_outputs"] = {**sampling.get("structured_outputs", {}), **_as_grammar(given)}
     if "structured_outputs" in sampling:
-        if not hasattr(vllm.sampling_params, "StructuredOutputsParams"):
-            raise ValueError(f"vLLM {vllm.__version__} has no structured_outputs")
+        if old.IN_USE:
+            old.require_structured_outputs()
         sampling["structured_outputs"] = vllm.sampling_params.StructuredOutputsParams(
             **sampling["structured_outputs"]
         )
@@ -238,11 +163,10 @@ def add_request(llm: Any, name: str, rendered: Rendered, lora: Any = None, **sam
         **{"temperature": 0.0, "output_kind": RequestOutputKind.FINAL_ONLY, **sampling}
     )
     adapter = {"lora_request": lora} if lora else {}
-    if HAS_RENDERER:
+    if old.IN_USE:
+        old.add_request(llm, name, rendered, parameters, adapter)
+    else:
         llm.llm_engine.add_request(name, rendered.inputs, parameters, **adapter)
-        return
-    with mock.patch.object(_preprocessor(llm), "preprocess", return_value=rendered.inputs):
-        llm.llm_engine.add_request(name, rendered.prompt, parameters, **adapter)
 
 
 def _as_grammar(response_format: dict[str, Any]) -> dict[str, Any]:
@@ -257,26 +181,25 @@ def reset_caches(llm: Any) -> None:
     engine = llm.llm_engine
     if engine.vllm_config.cache_config.enable_prefix_caching and engine.reset_prefix_cache() is False:
         raise RuntimeError("vLLM could not reset its prefix cache")
-    for name in ("reset_mm_cache", "reset_encoder_cache"):
-        if hasattr(engine, name):
-            getattr(engine, name)()
-    if IS_VERSION_0_8 and not hasattr(engine, "engine_core"):
-        from vllm.multimodal import MULTIMODAL_REGISTRY
-
-        # It has no call for this cache, which takes two images of the same bytes for one.
-        MULTIMODAL_REGISTRY._processing_cache._cache.clear()
+    if old.IN_USE:
+        old.reset_media_caches(engine)
+    else:
+        engine.reset_mm_cache()
+        engine.reset_encoder_cache()
 
 
 def shut_down(llm: Any) -> None:
-    if core := getattr(llm.llm_engine, "engine_core", None):
-        core.shutdown()
+    if old.IN_USE:
+        old.shut_down(llm)
+    else:
+        llm.llm_engine.engine_core.shutdown()
 
 
 def engine_settings(llm: Any) -> dict[str, Any]:
     config = llm.llm_engine.vllm_config
-    mode = getattr(config.model_config, "logprobs_mode", "raw_logprobs")
+    mode = old.logprobs_mode(config.model_config) if old.IN_USE else config.model_config.logprobs_mode
     return {
-        "logprobs mode": str(getattr(mode, "value", mode)),
+        "logprobs mode": mode,
         "block size": config.cache_config.block_size,
         "prefix caching": bool(config.cache_config.enable_prefix_caching),
         "kv cache dtype": config.cache_config.cache_dtype,
@@ -291,8 +214,8 @@ def input_settings(llm: Any) -> dict[str, Any]:
     """Its end tokens, and the settings of its config and its processors. What it hides is left out."""
     config, code = model_config(llm), []
     with suppress(Exception):  # A front end has no workers.
-        code = on_workers(llm, vllm_config.model_files)[0]
-    folder, overrides = vllm_config.config_folder(config), vllm_config.overrides(config)
+        code = on_workers(llm, model.model_files)[0]
+    folder, overrides = _config_folder(config), _overrides(config)
     found: dict[str, Any] = {CONFIG: config_report(config.hf_config, folder, overrides, code)}
     with suppress(Exception):
         listed = config.try_get_generation_config().get("eos_token_id")
@@ -306,9 +229,28 @@ def input_settings(llm: Any) -> dict[str, Any]:
     return found
 
 
+def _config_folder(model_config: Any) -> str:
+    return str(model_config.hf_config_path or model_config.model)
+
+
+def _overrides(model_config: Any) -> dict[str, Any]:
+    """Its `hf_overrides`. A function is tried on a fresh config, to see what it changes."""
+    given = model_config.hf_overrides
+    if not callable(given):
+        return dict(given or {})
+    from vllm.transformers_utils.config import get_config
+
+    try:
+        fresh = get_config(_config_folder(model_config), model_config.trust_remote_code)
+    except (ValueError, OSError):  # It is the function that makes this config readable.
+        return {}
+    before, after = flat(fresh), flat(given(fresh))
+    return {path: after.get(path) for path in before | after if before.get(path) != after.get(path)}
+
+
 def scheduler(llm: Any) -> Any:
-    core = getattr(getattr(llm.llm_engine, "engine_core", None), "engine_core", None)
-    return getattr(core, "scheduler", None)
+    """None for an engine that keeps its own out of reach."""
+    return old.scheduler(llm) if old.IN_USE else llm.llm_engine.engine_core.engine_core.scheduler
 
 
 def on_workers(llm: Any, function: Callable[..., Any], *arguments: Any) -> list[Any]:

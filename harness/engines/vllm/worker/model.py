@@ -1,13 +1,16 @@
-"""The model inside one of vLLM's ranks. Like `vllm_api`, this depends on vLLM's version."""
+"""The model inside one of vLLM's ranks."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 from vllm.compilation.counter import compilation_counter
+
+from harness.engines.vllm.worker import old
 
 TRANSFORMERS_BACK_END = "vllm.model_executor.models.transformers"
 
@@ -41,7 +44,8 @@ def _is_compiled(module: Any) -> bool:
 
 
 def _has_graphs() -> bool:
-    return bool(getattr(compilation_counter, "num_cudagraph_captured", 0))
+    counter = compilation_counter
+    return bool(old.captured_graphs(counter) if old.IN_USE else counter.num_cudagraph_captured)
 
 
 def frozen_modules(model: Any) -> dict[str, Any]:
@@ -62,7 +66,14 @@ def own_normalisation(model: Any) -> dict[str, Any] | None:
 
 
 def model_of(worker: Any) -> Any:
-    return worker.get_model() if hasattr(worker, "get_model") else worker.model_runner.model
+    return worker.get_model()
+
+
+def model_files(worker: Any) -> list[str]:
+    """Those that define the loaded model's modules."""
+    homes = {kind.__module__ for module in model_of(worker).modules() for kind in type(module).__mro__}
+    files = (getattr(sys.modules.get(home), "__file__", None) for home in homes if home[:6] != "torch.")
+    return [file for file in files if file]
 
 
 def encoder_queue(worker: Any) -> tuple[Any, str] | None:
@@ -78,7 +89,7 @@ def encoder_queue(worker: Any) -> tuple[Any, str] | None:
 def watch_rows(worker: Any, name: str, tell: Callable[[slice], None]) -> Iterator[None]:
     """After each step, `tell` which of the step's rows belonged to the request `name`."""
     runner = worker.model_runner
-    if not hasattr(runner, "execute_model_state"):
+    if old.IN_USE and not old.shows_rows(runner):
         yield
         return
     execute = runner.execute_model

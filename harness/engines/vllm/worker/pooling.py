@@ -1,4 +1,4 @@
-"""vLLM running a pooling model, through `LLM.encode` and `LLM.score`. This depends on vLLM's version."""
+"""vLLM running a pooling model, through `LLM.encode` and `LLM.score`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import vllm
 from vllm.config import PoolerConfig
 
 from harness.core.trace import Pooled, Request, Trace
-from harness.engines.vllm.worker import api, backend
+from harness.engines.vllm.worker import api, backend, old
 from harness.engines.vllm.worker import model as vllm_model
 from harness.engines.worker.focus import Focus
 from harness.engines.worker.pooling_activations import PoolingRecorder, structure_of
@@ -46,7 +46,7 @@ class Backend(backend.Backend):
         if not all(request.pooling for request in requests):
             yield from super().generate(requests, spool, schedule, cold)
             return
-        if not api.HAS_RENDERER:
+        if old.IN_USE:
             raise ValueError(f"vLLM {vllm.__version__} is too old for a check of a pooling model")
         if cold:
             self._reset(requests)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from contextlib import suppress
 
-from harness.engines.vllm.worker import api, registry
+from harness.engines.vllm.worker import api, old, registry
 
 MODULES = (
     "vllm.entrypoints.launchers.cli_args",
@@ -24,7 +24,7 @@ MODULES = (
 
 def preload() -> None:
     """Not on a GPU, where they ask the device about itself, nor before a plugin, which may patch them."""
-    if not (api.on_cpu() and api.HAS_RENDERER) or registry.has_outside_plugins():
+    if old.IN_USE or not api.on_cpu() or registry.has_outside_plugins():
         return
     for name in MODULES:
         with suppress(ImportError):  # Not every version has each.

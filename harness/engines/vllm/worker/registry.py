@@ -1,4 +1,4 @@
-"""vLLM's table of architectures. Like `vllm_api`, this depends on vLLM's version."""
+"""vLLM's table of architectures."""
 
 from __future__ import annotations
 

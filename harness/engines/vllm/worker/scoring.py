@@ -10,7 +10,7 @@ from collections.abc import Generator
 from typing import Any
 
 from harness.core.trace import MOST_LOGITS, Request
-from harness.engines.vllm.worker import api, steps
+from harness.engines.vllm.worker import api, old, steps
 
 
 def most_rows(llm: Any) -> int:
@@ -24,7 +24,7 @@ def can_split(llm: Any) -> bool:
 def can_go_by_token(llm: Any, request: Request) -> bool:
     """With no prefix cache, each token would cost the whole prompt again."""
     settings = api.engine_settings(llm)
-    is_plain = not request.files and request.decoder_prompt is None and api.HAS_RENDERER
+    is_plain = not request.files and request.decoder_prompt is None and not old.IN_USE
     return is_plain and settings["prefix caching"] and settings["logprobs mode"] == "raw_logprobs"
 
 

@@ -1,4 +1,4 @@
-"""Stepping vLLM's engine. Like `vllm_api`, this depends on vLLM's version."""
+"""Stepping vLLM's engine."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Stepper:
 
     def steps(self) -> Iterator[list[Any]]:
         """For each step with progress, the requests that it finished. Others do not put off a timeout."""
-        usual, idle = getattr(self._scheduler, "max_num_scheduled_tokens", 0), 0
+        usual, idle = self._scheduler.max_num_scheduled_tokens if self.budget else 0, 0
         try:
             while self._engine.has_unfinished_requests():
                 if self.budget:

@@ -1,4 +1,4 @@
-"""Gives videos to vLLM's own loader, and sees which frames it picks. This depends on vLLM's version."""
+"""Gives videos to vLLM's own loader, and sees which frames it picks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from unittest import mock
 import vllm
 
 from harness.core.trace import Picked
-from harness.engines.vllm.worker import api
+from harness.engines.vllm.worker import api, old
 from harness.media.frames import is_frames, load_frames
 from harness.media.video import data_url
 
@@ -82,15 +82,14 @@ def _url(path: str) -> str:
 
 
 def _connector() -> Any:
-    try:
-        return pkgutil.resolve_name("vllm.multimodal.media:MediaConnector")
-    except (ImportError, AttributeError):
-        return pkgutil.resolve_name("vllm.multimodal.utils:MediaConnector")
+    return (
+        old.media_connector() if old.IN_USE else pkgutil.resolve_name("vllm.multimodal.media:MediaConnector")
+    )
 
 
 def _require_video(llm: Any) -> None:
     """vLLM's own words are that at most 0 videos may be provided."""
-    info = getattr(getattr(getattr(llm, "renderer", None), "mm_processor", None), "info", None)
-    if info and "video" not in info.get_supported_mm_limits():
+    processor = None if old.IN_USE else llm.renderer.mm_processor
+    if processor is not None and "video" not in processor.info.get_supported_mm_limits():
         architecture = api.model_config(llm).architectures[0]
         raise ValueError(f"vLLM {vllm.__version__} takes no video for {architecture}")
