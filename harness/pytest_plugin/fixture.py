@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +11,11 @@ from typing import Any
 import pytest
 
 from harness.core.errors import EngineError, InputError
-from harness.core.files import digest
 from harness.core.options import Options, overridden
 from harness.core.result import Remark, Result
 from harness.core.secrets import hide
-from harness.engines.registry import engine_named, find_engine
-from harness.pytest_plugin.display import numbered_ids
+from harness.engines.registry import find_engine
+from harness.pytest_plugin.baselines import baseline_path, find_baseline, is_baseline_folder
 from harness.pytest_plugin.placement import plain_id
 from harness.report.saving import check_writable
 from harness.report.subject import outcome
@@ -62,28 +60,14 @@ class Parity:
         _refuse_watch(options)
         if options.rollouts:
             return options  # They are a record already.
-        test = plain_id(self._item.nodeid)
-        filename = self._baseline_name(test)
         if folder := self._item.config.getoption("parity_record"):
             # The fresh recording is then checked against, so the test still compares something.
-            record(options, Path(folder, filename))
-            return replace(options, reference=Path(folder, filename))
+            path = baseline_path(folder, self._item, self._checks)
+            record(options, path)
+            return replace(options, reference=path)
         if not is_baseline_folder(options.reference):
             return options
-        paths = [
-            Path(options.reference, self._baseline_name(name))
-            for name in (test, *numbered_ids(self._item, test))
-        ]
-        path = next(filter(Path.is_file, paths), paths[0])
-        if not path.is_file():
-            raise InputError(
-                f"There is no baseline {path}. Record it with --parity-record={options.reference}"
-            )
-        return replace(options, reference=path)
-
-    def _baseline_name(self, test: str) -> str:
-        readable = re.sub(r"[^\w.-]+", "_", test.rpartition("/")[2], flags=re.ASCII)[:120]
-        return f"{readable}-{digest(f'{test} {self._checks}'.encode())[:8]}.parity"
+        return replace(options, reference=find_baseline(options.reference, self._item, self._checks))
 
     def _add(self, result: Result) -> None:
         """For a check that was run in another way, as the survey's are."""
@@ -124,13 +108,6 @@ def _baseline_note(result: Result) -> str | None:
         return None
     other = "vLLM" if result.candidate.engine == "transformers" else "Transformers"
     return sentence(Remark("new_baseline", {"recorded": result.candidate.label, "other": other}))
-
-
-def is_baseline_folder(reference: Any) -> bool:
-    """What is neither an engine nor a file may be a folder that nothing has been recorded into yet."""
-    if not isinstance(reference, str | Path) or Path(reference).is_file():
-        return False
-    return isinstance(reference, Path) or engine_named(reference) is None
 
 
 def _refuse_watch(options: Options) -> None:
