@@ -72,7 +72,7 @@ class Link:
             return self.send(copy.copy, [Proxy(self, path)], {}, harmless=True)
         for length in range(len(path), 0, -1):
             if kept := self._copies.get(path[:length]):
-                return reduce(lambda value, s: s[0](value, s[1]), path[length:], pickles.loads(kept))
+                return reduce(lambda value, s: s[0](value, s[1]), path[length:], pickles.loads_answer(kept))
         raise InputError("This runner is closed. Use its `llm` inside its `with` block.")
 
     def close(self) -> None:
@@ -99,7 +99,7 @@ class Link:
         if "error" in answer:
             raise engine_error(f"vLLM raised {answer['error']}", answer["kinds"])
         if "value" in answer:
-            return pickles.loads(answer["value"])
+            return pickles.loads_answer(answer["value"])
         proxy = Proxy(self, path, answer["kind"], parent_kind)
         if answer["kind"].endswith("Config"):
             self._configs[id(proxy)] = proxy

@@ -17,7 +17,6 @@ def worker_id(runner):
     return runner._session.worker.log
 
 
-@pytest.mark.extended
 def test_llm_reads_the_engine_and_only_a_change_keeps_it_from_the_next_test(vllm_runner, llama):
     with vllm_runner(model_name=llama) as model:
         config, first = model.llm.llm_engine.model_config, worker_id(model)
@@ -27,6 +26,7 @@ def test_llm_reads_the_engine_and_only_a_change_keeps_it_from_the_next_test(vllm
         assert not hasattr(config, "no_such_setting")
         [(beams, _)] = model.generate_beam_search(["The tide"], 2, 3)
         assert len(set(map(tuple, beams))) == 2
+    assert config.hf_config.get_text_config().num_hidden_layers == 4
     with vllm_runner(llama) as model:
         assert worker_id(model) == first
         overrides = model.llm.model_config.override_generation_config
@@ -41,8 +41,6 @@ def test_llm_reads_the_engine_and_only_a_change_keeps_it_from_the_next_test(vllm
     with vllm_runner(llama) as model:
         assert worker_id(model) != first
         assert not model.llm.model_config.override_generation_config
-    # Last, since reading the copy imports vLLM here, which sets variables that call for another engine.
-    assert config.hf_config.get_text_config().num_hidden_layers == 4
 
 
 @pytest.mark.extended

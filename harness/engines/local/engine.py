@@ -259,7 +259,8 @@ class LocalSession(Session):
     def apply_model(self, function: Callable[[Any], Any]) -> list[Any]:
         pickled, search_path = pickles.dumps(function, [function]), self.engine.search_path
         self.hand_over()
-        return pickles.loads(_value(self._stream("apply_model", function=pickled, search_path=search_path)))
+        answer = _value(self._stream("apply_model", function=pickled, search_path=search_path))
+        return pickles.loads_answer(answer)
 
     def hand_over(self) -> None:
         """A test is about to change it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import os
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -31,6 +32,21 @@ def loads(text: str, search_path: Iterable[str] = ()) -> Any:
 
     sys.path += [folder for folder in search_path if folder not in sys.path]
     return cloudpickle.loads(base64.b64decode(text))
+
+
+def loads_answer(text: str) -> Any:
+    """In the test's process, whose environment variables stay as they were.
+
+    Reading one of vLLM's objects imports vLLM, which sets several. Later engines would inherit them, and
+    one that is idle would no longer match.
+    """
+    before = dict(os.environ)
+    try:
+        return loads(text)
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before.items() - os.environ.items())
 
 
 def packed(arguments: Mapping[str, Any], search_path: list[str]) -> dict[str, Any]:
