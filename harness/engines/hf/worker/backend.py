@@ -18,13 +18,14 @@ import transformers
 from harness.core.trace import Logprobs, Request, Target, Trace, save_array
 from harness.engines.hf.worker import adapters, video
 from harness.engines.hf.worker import inputs as hf_inputs
+from harness.engines.hf.worker.described import described
 from harness.engines.hf.worker.draws import DrawScorer
 from harness.engines.hf.worker.rollouts import score_rollout
 from harness.engines.hf.worker.tokenizer_file import TokenizerFile
 from harness.engines.hf.worker.trial import run_trial
 from harness.engines.worker.focus import recorder_for
 from harness.engines.worker.precision import full_float32, perturbing
-from harness.engines.worker.settings import config_settings, package_versions, processor_settings
+from harness.engines.worker.settings import config_settings, processor_settings
 from harness.engines.worker.tensors import media_tensors, to_array, watch_codes
 from harness.engines.worker.text import answer_ids, find_end
 from harness.families.shared import loading
@@ -73,21 +74,13 @@ class Backend:
         self.has_encoder = bool(getattr(self.config, "is_encoder_decoder", False))
 
     def describe(self) -> dict[str, Any]:
-        device = loading.device()
-        tf32 = {"TF32": "off"} if device == "cuda" else {}
-        return {
-            "engine": "transformers",
-            "version": transformers.__version__,
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "device": torch.cuda.get_device_name() if device == "cuda" else device,
-            "packages": {name: found for name, found in package_versions().items() if "vllm" not in name},
-            "settings": {
-                **config_settings(self.config),
-                **processor_settings(self.processor, self.processor_args),
-                "end tokens": sorted(self.end_tokens),
-                **tf32,
-            },
+        settings = {
+            **config_settings(self.config),
+            **processor_settings(self.processor, self.processor_args),
+            "end tokens": sorted(self.end_tokens),
+            **({"TF32": "off"} if loading.device() == "cuda" else {}),
         }
+        return described(self.dtype, settings)
 
     @property
     def end_tokens(self) -> list[int]:

@@ -15,11 +15,12 @@ import transformers
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.checkpoints.tasks import PoolingModel
 from harness.core.trace import Pooled, Request, Trace
+from harness.engines.hf.worker.described import described
 from harness.engines.hf.worker.trial import run_trial
 from harness.engines.worker.focus import Focus
 from harness.engines.worker.pooling_activations import PoolingRecorder, structure_of
 from harness.engines.worker.precision import dithering, full_float32, perturbing
-from harness.engines.worker.settings import config_settings, package_versions
+from harness.engines.worker.settings import config_settings
 from harness.families.shared import loading
 from harness.runtime.worker.serve import not_run
 
@@ -72,18 +73,11 @@ class Backend:
         self.whole = self.model if self.library is None else self.library
 
     def describe(self) -> dict[str, Any]:
-        device, settings = loading.device(), config_settings(self.model.config)
+        settings = config_settings(self.model.config)
         settings["run by"] = self.facts.library_class or type(self.model).__name__
         if self.library is not None and self.task.endswith("embed"):
             settings["longest input"] = self.library.max_seq_length
-        return {
-            "engine": "transformers",
-            "version": transformers.__version__,
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "device": torch.cuda.get_device_name() if device == "cuda" else device,
-            "packages": {name: found for name, found in package_versions().items() if "vllm" not in name},
-            "settings": settings,
-        }
+        return described(self.dtype, settings)
 
     def generate(self, requests: list[Request], **_: Any) -> Iterator[Any]:
         """One case at a time, so that no padding is involved."""
