@@ -20,10 +20,10 @@ def check_outputs_equal(
     """Each pair of `(token_ids, text)` must be equal."""
     __tracebackhide__ = True
     for number, one, other in _paired(outputs_0_lst, outputs_1_lst, name_0, name_1):
-        for what, ours, theirs in (("texts", one[1], other[1]), ("tokens", list(one[0]), list(other[0]))):
-            if ours != theirs:
+        for what, first, second in (("texts", one[1], other[1]), ("tokens", list(one[0]), list(other[0]))):
+            if first != second:
                 raise AssertionError(
-                    f"Output {number}: the {what} differ\n  {name_0}: {ours!r}\n  {name_1}: {theirs!r}"
+                    f"Output {number}: the {what} differ\n  {name_0}: {first!r}\n  {name_1}: {second!r}"
                 )
 
 
@@ -66,12 +66,12 @@ def check_logprobs_close(
             raise AssertionError(f"Output {number}: {problem}{texts}")
         steps = zip(_steps(one)[num_outputs_0_skip_tokens:], _steps(other), strict=False)
         parted = None
-        for position, (ours, theirs) in enumerate(steps):
+        for position, (first, second) in enumerate(steps):
             compared += 1
-            parted = position if ours[0] != theirs[0] else None
-            problem = _value_problem(ours[1], theirs[1], atol)
+            parted = position if first[0] != second[0] else None
+            problem = _value_problem(first[1], second[1], atol)
             if not problem and (parted is not None or always_check_logprobs):
-                problem = _rank_problem(ours, theirs, (name_0, name_1), near_tie_tol)
+                problem = _rank_problem(first, second, (name_0, name_1), near_tie_tol)
             if problem:
                 raise AssertionError(f"Output {number}, token {position}: {problem}{texts}")
             if parted is not None:
@@ -116,14 +116,14 @@ def check_embeddings_close(
 
 
 def _paired(
-    ours: Sequence[Any], theirs: Sequence[Any], name_0: str, name_1: str
+    first: Sequence[Any], second: Sequence[Any], name_0: str, name_1: str
 ) -> Iterator[tuple[int, Any, Any]]:
     __tracebackhide__ = True
-    if len(ours) != len(theirs):
-        raise AssertionError(f"{name_0} gave {len(ours)} outputs and {name_1} gave {len(theirs)}")
-    if not len(ours):
+    if len(first) != len(second):
+        raise AssertionError(f"{name_0} gave {len(first)} outputs and {name_1} gave {len(second)}")
+    if not len(first):
         warnings.warn("There are no outputs, so nothing was compared.", stacklevel=3)
-    for number, (one, other) in enumerate(zip(ours, theirs, strict=True)):
+    for number, (one, other) in enumerate(zip(first, second, strict=True)):
         yield number, one, other
 
 
@@ -140,11 +140,11 @@ def _value(entry: Any) -> float:
 
 
 def _rank_problem(
-    ours: tuple[int, Row | None], theirs: tuple[int, Row | None], names: tuple[str, str], near_tie_tol: float
+    first: tuple[int, Row | None], second: tuple[int, Row | None], names: tuple[str, str], near_tie_tol: float
 ) -> str | None:
     for (token, own_row), (other_token, row), (name, other_name) in (
-        (ours, theirs, names),
-        (theirs, ours, names[::-1]),
+        (first, second, names),
+        (second, first, names[::-1]),
     ):
         if own_row is None or row is None:
             return f"{name if own_row is None else other_name} has no logprobs here"
@@ -160,26 +160,26 @@ def _rank_problem(
     return None
 
 
-def _value_problem(ours: Row | None, theirs: Row | None, atol: float | None) -> str | None:
-    if any(math.isnan(_value(entry)) for row in (ours, theirs) for entry in (row or {}).values()):
+def _value_problem(first: Row | None, second: Row | None, atol: float | None) -> str | None:
+    if any(math.isnan(_value(entry)) for row in (first, second) for entry in (row or {}).values()):
         return "a logprob is NaN"
     if atol is None:
         return None
-    if not ours or not theirs or not ours.keys() & theirs.keys():
+    if not first or not second or not first.keys() & second.keys():
         return "the two sides have no logprobs in common, so atol cannot be checked"
-    for token in ours.keys() & theirs.keys():
-        one, other = _value(ours[token]), _value(theirs[token])
+    for token in first.keys() & second.keys():
+        one, other = _value(first[token]), _value(second[token])
         if not abs(one - other) <= atol:
             return f"the logprob of {token} is {one:.6g} against {other:.6g}, and atol is {atol:g}"
     return None
 
 
-def _prompt_problem(ours: Any, theirs: Any, atol: float | None) -> str | None:
-    if (ours is None) != (theirs is None):
+def _prompt_problem(first: Any, second: Any, atol: float | None) -> str | None:
+    if (first is None) != (second is None):
         return "only one side has prompt logprobs"
-    if atol is not None and len(ours or []) != len(theirs or []):
-        return f"the prompts have {len(ours)} and {len(theirs)} tokens"
-    for position, (one, other) in enumerate(zip(ours or [], theirs or [], strict=False)):
+    if atol is not None and len(first or []) != len(second or []):
+        return f"the prompts have {len(first)} and {len(second)} tokens"
+    for position, (one, other) in enumerate(zip(first or [], second or [], strict=False)):
         if (one is None) != (other is None) or (one and one.keys() != other.keys()):
             return f"at token {position} of the prompt, the best tokens differ: {one} against {other}"
         if one and (problem := _value_problem(one, other, atol)):

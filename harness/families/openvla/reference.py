@@ -46,11 +46,11 @@ def load(folder: str, dtype: torch.dtype, asked: loading.Asked) -> tuple[Any, An
     placeholders = [openvla.placeholder_id(stored)] * openvla.patches(stored)
     if asked.trust_remote_code and stored.get("auto_map"):
         _check_version()
-        config, theirs, model = loading.load(folder, dtype, asked)
+        config, authors, model = loading.load(folder, dtype, asked)
         if model is not None:
             model.register_forward_pre_hook(partial(_drop_placeholders, len(placeholders)), with_kwargs=True)
-        prepare = theirs.image_processor
-        processor = Processor(theirs.tokenizer, lambda i: prepare(i)["pixel_values"][0], placeholders)
+        prepare = authors.image_processor
+        processor = Processor(authors.tokenizer, lambda i: prepare(i)["pixel_values"][0], placeholders)
         return config, processor, model
 
     config = own_config(stored)

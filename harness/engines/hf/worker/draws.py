@@ -83,10 +83,10 @@ class DrawScorer:
     ) -> np.ndarray:
         """With the candidate's own values for its best tokens, lest rounding be taken for bad draws."""
         known = [(token, value) for token, value in reported if token < len(logits) and math.isfinite(value)]
-        tokens, theirs = [token for token, _ in known], np.array([value for _, value in known])
+        tokens, candidate = [token for token, _ in known], np.array([value for _, value in known])
         rule = self._rule if self._request.reports_processed else Rule()
-        ours = rule.logprobs(self._adjusted(rule, logits, output))[0][tokens]
-        gaps = np.nan_to_num(theirs - ours, posinf=0) * (rule.temperature or 1)
+        reference = rule.logprobs(self._adjusted(rule, logits, output))[0][tokens]
+        gaps = np.nan_to_num(candidate - reference, posinf=0) * (rule.temperature or 1)
         if self._request.reports_processed and known:
             gaps -= gaps[0]  # Another cut moves every processed logprob, and no logit.
         logits = logits.astype(np.float64)

@@ -143,10 +143,12 @@ class Backend:
             return self._classify(request, (prefix or "") + text)
         if request.document is None:
             return self._embed(request, text, prefix)
-        ours, query = self._embed(request, text, prefix)
-        theirs, document = self._embed(request, request.document, prefix and "")
+        query_ids, query = self._embed(request, text, prefix)
+        document_ids, document = self._embed(request, request.document, prefix and "")
         between = [] if self.tokenizer.pad_token_id is None else [self.tokenizer.pad_token_id]
-        return ours + between + theirs, torch.cosine_similarity(query.float(), document.float(), dim=-1)
+        return query_ids + between + document_ids, torch.cosine_similarity(
+            query.float(), document.float(), dim=-1
+        )
 
     def _embed(self, request: Request, text: str, prefix: str | None) -> tuple[list[int], Any]:
         """With no `prefix`, sentence-transformers uses the checkpoint's default prompt."""
