@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from harness.cases.files.fields import field_of, parse_rows
+from harness.cases.files.fields import FORM, parse_rows
 from harness.cases.files.settings import REFUSED
 from harness.cases.templates import template_options
 from harness.checking.plan import make_plan
@@ -165,7 +165,9 @@ def test_every_field_of_vllms_requests_is_applied_or_refused_or_only_shapes_the_
         [request] = [node for node in tree.body if getattr(node, "name", "") == name]
         names |= {node.target.id for node in request.body if isinstance(node, ast.AnnAssign)}
     others = {
-        name for name in names if not (field_of(name) or name in REFUSED or name.startswith(("_", "return_")))
+        name
+        for name in names
+        if not (FORM.field_of(name) or name in REFUSED or name.startswith(("_", "return_")))
     }
     assert others <= set(HARMLESS.split())
     assert parse_rows({"prompt": "Hi", **dict.fromkeys(others, 2)})[0].set_aside

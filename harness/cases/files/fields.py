@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from string import ascii_uppercase
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
+from harness.cases.files.form import Form, validated
 from harness.cases.files.messages import Message
 from harness.cases.files.settings import REFUSED, Settings, Texts
 from harness.cases.files.values import (
@@ -17,16 +17,12 @@ from harness.cases.files.values import (
     TokenIds,
     Whole,
     as_list,
-    describe,
     from_cell,
     is_blank,
-    names_media,
     plain_name,
 )
 from harness.core.errors import InputError
 from harness.core.secrets import without_credentials
-
-CONTENT_FIELDS = frozenset({"prompt", "images", "messages", "audio", "videos", "turns", "prompt_token_ids"})
 
 _COMMON = {
     "prompt": ("prompt", "prompts", "question", "text"),
@@ -47,19 +43,30 @@ _NAMES = {
     "options": ("options", "choices"),
     "prompt_token_ids": ("prompt_token_ids", "prompt_ids"),
 }
-_FIELDS = {plain_name(name): field for field, names in _NAMES.items() for name in names}
-# A short name such as `tools` or `seed` is close to too many words that datasets use for other things.
-_OFTEN_MISSPELT = {
-    plain_name(name): name
-    for field, names in _NAMES.items()
-    for name in names
-    if field in _COMMON or len(name) > 10
-}
-_REFUSED = {plain_name(name): reason for name, reason in REFUSED.items()}
-_NESTED = ("body", "extra_body", "sampling_params")
-_OF_THE_RESPONSE = {"returntokenids", "logprobtokenids", "prompttokens", "completiontokens", "outputtokens"}
-"""These are close to a field's name, and say only what a response shows or held."""
 _OF_ROLLOUTS = {"completion_token_ids", "completion_ids", "response_ids", "rollout_log_probs"}
+
+
+def _meaning(field: str, key: str, row: dict[str, Any]) -> str | None:
+    """Beside a whole conversation, or as a count, these only describe the row."""
+    describes = (field == "options" and _has_messages(row)) or (field == "turns" and str(row[key]).isdigit())
+    return None if describes else field
+
+
+FORM = Form(
+    names=_NAMES,
+    numbered={"image": "images"},
+    meaning=_meaning,
+    content=frozenset({"prompt", "images", "messages", "audio", "videos", "turns", "prompt_token_ids"}),
+    header="prompt,image",
+    envelopes=("body", "extra_body", "sampling_params"),
+    refused=REFUSED,
+    idle=dict.fromkeys(REFUSED, ("false",)) | dict.fromkeys(("num_beams", "best_of"), ("false", "1")),
+    media_remedy="Use 'image', 'audio' or 'video'.",
+    # A short name such as `tools` or `seed` is close to too many words that datasets use for other things.
+    often_misspelt=[n for field, names in _NAMES.items() for n in names if field in _COMMON or len(n) > 10],
+    # These say only what a response shows or held.
+    never_misspelt=r".*(id|logprobs)|(return|logprob)tokenids|(prompt|completion|output)tokens",
+)
 
 
 class Row(Settings):
@@ -100,14 +107,6 @@ class Row(Settings):
         raise InputError(f'Give a list of up to 26 choices, such as ["red", "blue"]. {TO_IGNORE}')
 
 
-def field_of(key: str) -> str | None:
-    """The field that a key or a column's heading stands for, whatever its case and spacing."""
-    if key.startswith("_"):
-        return None
-    plain = plain_name(key)
-    return "images" if re.fullmatch(r"image\d{1,3}", plain) else _FIELDS.get(plain)
-
-
 def parse_rows(data: Any, raw_prompts: bool = False) -> list[Row]:
     """One row, unless it is a completion request with a list of prompts."""
     if isinstance(data, str):
@@ -115,15 +114,18 @@ def parse_rows(data: Any, raw_prompts: bool = False) -> list[Row]:
     if not isinstance(data, dict):
         raise InputError('A row must be a prompt or an object, such as {"prompt": "...", "image": "a.png"}.')
     is_request = isinstance(data.get("body"), dict)
-    data = _flattened(data)
-    _refuse_rollouts(data)
+    data = FORM.unwrapped(data)
+    if found := sorted(_OF_ROLLOUTS & data.keys()):
+        raise InputError(
+            f"The row has {found[0]!r}, so it is a rollout and not a request. Give the file as --rollouts."
+        )
     route = str(data.pop("url", "")) if is_request or str(data.get("url")).startswith("/v1/") else ""
     if route and not route.rstrip("/").endswith("/completions"):
         raise InputError(
             f"The route {without_credentials(route)!r} is not compared. Keep only chat and completion "
             "requests."
         )
-    fields, keys = _gather(data)
+    fields, keys = _fields(data)
     is_completion = bool(route or is_request) and "/chat/" not in route and "messages" not in fields
     prompts: list[dict[str, Any]] = [{}]
     if isinstance(given := fields.get("prompt"), list) and (is_completion or _is_ids(given)):
@@ -133,60 +135,34 @@ def parse_rows(data: Any, raw_prompts: bool = False) -> list[Row]:
             for p in ([given] if _is_ids(given) else given)
         ]
         keys["prompt_token_ids"] = keys["prompt"]
-    try:
-        return [Row.model_validate({**fields, **one, "raw": is_completion or raw_prompts}) for one in prompts]
-    except ValidationError as error:
-        raise InputError(describe(error, keys)) from None
+    return [validated(Row, {**fields, **one, "raw": is_completion or raw_prompts}, keys) for one in prompts]
 
 
 def _is_ids(prompt: list[Any]) -> bool:
     return all(isinstance(token, int) for token in prompt)
 
 
-def _flattened(data: dict[str, Any]) -> dict[str, Any]:
-    """A batch file keeps its request under `body`, and clients keep vLLM's own fields under other names."""
-    data = dict(data)
-    for name in _NESTED:
-        if isinstance(data.get(name), dict):
-            data |= data.pop(name)
-    return data
+def _has_messages(data: dict[str, Any]) -> bool:
+    return any(FORM.field_of(key) == "messages" and not is_blank(data[key]) for key in data)
 
 
-def _refuse_rollouts(data: dict[str, Any]) -> None:
-    if found := sorted(_OF_ROLLOUTS & data.keys()):
-        raise InputError(
-            f"The row has {found[0]!r}, so it is a rollout and not a request. Give the file as --rollouts."
-        )
-
-
-def _gather(data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The row's values by field, and the key that the user gave each."""
-    fields: dict[str, Any] = {"set_aside": [], "image_numbers": []}
-    keys: dict[str, str] = {}
-    has_messages = any(field_of(key) == "messages" and not is_blank(data[key]) for key in data)
+def _fields(data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The row's values by field, and the key of each. Choices and images may have a column each."""
     lettered = {key: data[key] for key in ascii_uppercase if not is_blank(data.get(key))}
-    if list(lettered)[:2] == ["A", "B"] and not has_messages:
+    if list(lettered)[:2] == ["A", "B"] and not _has_messages(data):
         data = {key: value for key, value in data.items() if key not in lettered} | {"Options": lettered}
-    # Sorted by number, so that image_2 comes after image_1 and before image_10.
-    for key in sorted(data, key=lambda key: re.sub(r"\D", "", key).zfill(3)):
-        field, value = field_of(key), data[key]
-        # Beside a whole conversation, or as a count, these only describe the row.
-        if (field == "options" and has_messages) or (field == "turns" and str(value).isdigit()):
-            field = None
-        if is_blank(value):
-            keys.setdefault(field or "", key)
-        elif field is None:
-            if not key.startswith("_"):
-                _check_unknown(key, value)
-                fields["set_aside"].append(key)
-        elif field == "images" and (field not in fields or key[-1].isdigit()):
-            fields[field], keys[field] = [*fields.get(field, []), *as_list(value)], key
-            fields["image_numbers"] += map(int, re.findall(r"\d+$", key))
-        elif field in fields and field != "id":
-            raise InputError(f"{keys[field]!r} and {key!r} are the same field. Keep one.")
-        else:
-            fields[field], keys[field] = value, key
-    texts = [key for key in fields["set_aside"] if isinstance(data[key], str | list | dict)]
+    numbers = {
+        key: int(digits[0])
+        for key in data
+        if FORM.field_of(key) == "images" and (digits := re.search(r"\d+$", plain_name(key)))
+    }
+    fields, keys, set_aside = FORM.gather({key: data[key] for key in data if key not in numbers})
+    fields |= {"set_aside": set_aside, "images": as_list(fields.get("images", [])), "image_numbers": []}
+    for key in sorted(numbers, key=numbers.__getitem__):
+        if not is_blank(data[key]):
+            fields["images"], keys["images"] = [*fields["images"], *as_list(data[key])], key
+            fields["image_numbers"].append(numbers[key])
+    texts = [key for key in set_aside if isinstance(data[key], str | list | dict)]
     if texts and "prompt" not in keys and not {"messages", "turns", "prompt_token_ids"} & fields.keys():
         # The longest text is the likeliest prompt. A short one is more often a category or a label.
         likeliest = max(texts, key=lambda key: len(str(data[key])))
@@ -195,18 +171,3 @@ def _gather(data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
             f"rename it to 'prompt'. {TO_IGNORE}"
         )
     return fields, keys
-
-
-def _check_unknown(key: str, value: Any) -> None:
-    """Other fields are the user's own notes, unless they look like a part of the request."""
-    plain = plain_name(key)
-    is_idle = str(value).lower() in (("false", "1") if plain in ("numbeams", "bestof") else ("false",))
-    if plain in _REFUSED and not is_idle:
-        raise InputError(f"The field {key!r} is not supported. {_REFUSED[plain]} {TO_IGNORE}")
-    if names_media(value):
-        raise InputError(
-            f"The unknown field {key!r} names a media file. Use 'image', 'audio' or 'video'. {TO_IGNORE}"
-        )
-    is_known = plain.endswith(("id", "logprobs")) or plain in _REFUSED or plain in _OF_THE_RESPONSE
-    if not is_known and (close := difflib.get_close_matches(plain, _OFTEN_MISSPELT, 1, 0.8)):
-        raise InputError(f"Unknown field {key!r}. Did you mean {_OFTEN_MISSPELT[close[0]]!r}? {TO_IGNORE}")

@@ -8,10 +8,10 @@ import re
 import warnings
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field
 
 from harness.core.errors import InputError
-from harness.core.secrets import hide, without_credentials
+from harness.core.secrets import hide
 
 TO_IGNORE = "To have it ignored, start its name with _."
 
@@ -60,21 +60,6 @@ def names_media(value: Any) -> bool:
     return isinstance(value, str) and bool(_MEDIA.search(value.strip("[]'\" ")))
 
 
-def describe(error: ValidationError, keys: dict[str, str]) -> str:
-    """`keys` has the name that the user gave each field."""
-    first = error.errors()[0]
-    field, *inner = first["loc"] or ("the row",)
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in inner)
-    place = keys.get(str(field), str(field)) + "".join(steps)
-    if first["type"] == "value_error":
-        return f"{place}: " * bool(first["loc"]) + str(first["ctx"]["error"])
-    if first["type"] == "missing":
-        return f"{place} is missing. Add it."
-    expected = "Input should be an object" if first["type"] == "model_type" else first["msg"]
-    given = without_credentials(first["input"]) if isinstance(first["input"], str) else hide(first["input"])
-    return f"{place} is {repr(given)[:60]}. {expected}."
-
-
 def _as_number(value: Any) -> Any:
     # Through text, so that a spreadsheet's 1.6E+01 counts and true does not.
     try:
@@ -87,11 +72,19 @@ def _as_number(value: Any) -> Any:
     return int(number) if number.is_integer() else number
 
 
+def _as_whole(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.000", value):
+        raise InputError(
+            f"{value!r} may be {value[:-4]} or {value.replace('.', '')}. Write it with no point."
+        )
+    return _as_number(value)
+
+
 def _url(value: Any) -> Any:
     return value.get("url") or value.get("path") or value if isinstance(value, dict) else value
 
 
-Whole = Annotated[int, BeforeValidator(_as_number)]
+Whole = Annotated[int, BeforeValidator(_as_whole)]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_as_number)]
 TokenIds = Annotated[list[Annotated[Whole, Field(ge=0)]], BeforeValidator(from_cell)]
 Object = Annotated[dict[str, Any], BeforeValidator(from_cell)]

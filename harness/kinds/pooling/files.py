@@ -1,20 +1,19 @@
-"""Users' cases for a pooling model: texts, pairs, and vLLM's embedding, classify, score and rerank requests.
-
-Each field is applied, or refused with a reason, or named as set aside.
-"""
+"""Users' cases for a pooling model: texts, pairs, and embedding, classify, score and rerank requests."""
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
-from harness.cases.files.case_files import read_rows
-from harness.cases.files.values import TO_IGNORE, Whole, as_list, describe, is_blank, names_media, plain_name
+from harness.cases.files.form import Form, validated
+from harness.cases.files.reader import Entry, read_rows
+from harness.cases.files.values import Whole, as_list, plain_name
+from harness.cases.files.write import NoRow
 from harness.core.errors import InputError
+from harness.core.job import Job
 from harness.kinds.pooling.suites import PoolingCase
 
 _OF_REQUESTS = {
@@ -26,10 +25,8 @@ _OF_TABLES = {
     "document": ("document", "passage", "passages", "text_pair", "sentence2", "hypothesis"),
     "name": ("name",),
     "id": ("id", "custom_id"),
-    "prompt_name": ("input_type",),
+    "prompt_name": ("prompt_name", "input_type"),
 }
-_QUERIES = ("query", "question")
-"""Beside one of these, a `text` is the document."""
 _NO_CHAT = "Chat templates are not applied for a pooling model. Give the rendered text as 'input'."
 _REFUSED = {
     **dict.fromkeys(("messages", "conversations", "chat_template", "chat_template_kwargs"), _NO_CHAT),
@@ -65,98 +62,84 @@ class _Settings(BaseModel):
     task: Literal["embed", "classify", "score", "token_embed", "token_classify"] | None = None
 
 
-_FIELDS = {
-    **{plain_name(name): name for name in _Settings.model_fields},
-    **{
-        plain_name(n): field
-        for table in (_OF_TABLES, _OF_REQUESTS)
-        for field, ns in table.items()
-        for n in ns
+def _meaning(field: str, key: str, row: dict[str, Any]) -> str:
+    """Beside a query, a `text` is the document."""
+    is_text = plain_name(key) in ("text", "texts")
+    return "document" if is_text and {"query", "question"} & set(map(plain_name, row)) else field
+
+
+_FORM = Form(
+    names={
+        **{name: (name,) for name in _Settings.model_fields},
+        **{field: (*names, *_OF_REQUESTS.get(field, ())) for field, names in _OF_TABLES.items()},
     },
-}
+    meaning=_meaning,
+    may_be_empty=_OF_REQUESTS,
+    content=frozenset(_OF_REQUESTS),
+    header="query,document",
+    envelopes=("body", "extra_body"),
+    refused=_REFUSED,
+    idle={"max_tokens_per_query": ("0",), "max_tokens_per_doc": ("0",), "padding": ("do_not_pad",)},
+    media_remedy=_REFUSED["image"],
+    often_misspelt=list(_Settings.model_fields),
+    closeness=0.85,
+)
 _REQUEST_KEYS = {"model", "url", *(name for names in _OF_REQUESTS.values() for name in names)}
 
 
 def read_pooling_cases(path: str | Path, tell: Callable[[str], None]) -> list[PoolingCase]:
-    path, unused = Path(path).expanduser(), {}
-    cases: list[PoolingCase] = []
-    for place, line, row in read_rows(path, tell, _column):
-        try:
-            fields, keys, set_aside = _gather(row, is_table=path.suffix.lower() in (".csv", ".tsv"))
-            cases += _cases(fields, keys, f"{path.name}:{line}")
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
-        unused.update(dict.fromkeys(set_aside))
-    if unused:
-        tell(f"These fields of {path.name} were set aside, and reached neither side: {', '.join(unused)}.")
-    return cases
+    return list(read_rows(path, _FORM, _cases, tell))
 
 
-def _column(heading: str) -> str | None:
-    """As the reader of tables knows fields, by which it finds the header."""
-    field = None if heading.startswith("_") else _FIELDS.get(plain_name(heading))
-    return "prompt" if field in ("text", "document") else field
+def as_row(job: Job, prompts: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """The row that gives the job's request again, with the same model and options.
+
+    A request with a prefix has a row only if `prompts`, the checkpoint's, has a name for it.
+    """
+    request = job.request
+    row: dict[str, Any] = {"name": job.name}
+    if request.document is None:
+        row["input"] = request.prompt_ids or request.prompt
+    else:
+        row |= {"queries": request.prompt, "documents": request.document}
+    settings = {**request.pooling, "add_special_tokens": request.add_special_tokens}
+    settings["task"] = settings["task"].replace("-", "_")
+    if "prefix" in settings:
+        names = {text: name for name, text in (prompts or {}).items()}
+        if settings["prefix"] not in names:
+            raise NoRow(job, "its prefix is none of the checkpoint's named prompts")
+        settings["prompt_name"] = names[settings["prefix"]]
+    return row | {name: settings[name] for name in _Settings.model_fields if settings.get(name) is not None}
 
 
-def _gather(row: Any, is_table: bool) -> tuple[dict[str, Any], dict[str, str], list[str]]:
-    """The row's values by field, the key that the user gave each, and the keys that stand for none."""
+def _as_object(row: Any) -> dict[str, Any]:
     if isinstance(row, list) and len(row) == 2:
-        row = {"query": row[0], "document": row[1]}
-    row = {"text": row} if isinstance(row, str) else row
-    if not isinstance(row, dict):
+        return {"query": row[0], "document": row[1]}
+    if not isinstance(row, str | dict):
         raise InputError('A row must be a text, a pair of texts or an object, such as {"input": "..."}.')
-    row = dict(row)
-    for name in ("body", "extra_body"):
-        row |= row.pop(name) if isinstance(row.get(name), dict) else {}
-    fields: dict[str, Any] = {"is_request": bool(_REQUEST_KEYS & row.keys()) and not is_table}
-    keys: dict[str, str] = {}
-    set_aside = []
-    if str(row.get("url")).startswith("/"):
-        route = row.pop("url")
-        if (last := route.rstrip("/").rpartition("/")[2]) not in _ROUTES:
-            raise InputError(f"The route {route!r} is not a pooling model's. Keep only {', '.join(_ROUTES)}.")
-        row = {"task": _ROUTES[last], **row}
-        row.pop("method", None)
-    has_query = any(plain_name(key) in _QUERIES for key in row)
-    for key, value in row.items():
-        if key.startswith("_"):
-            continue
-        field = _FIELDS.get(plain := plain_name(key))
-        if has_query and plain in ("text", "texts"):
-            field = "document"
-        if field in _OF_REQUESTS and value == []:
-            raise InputError(f"{key} is empty. Give it a text, or remove the row.")
-        # In JSON an empty text is an input like any other. In a table it is a blank cell.
-        if is_blank(value) and not (field in _OF_REQUESTS and value == "" and not is_table):
-            continue
-        if field is None:
-            _check_unknown(key, value)
-            set_aside.append(key)
-        elif field in fields and field != "id":
-            raise InputError(f"{keys[field]!r} and {key!r} are the same field. Keep one.")
-        else:
-            is_listed = is_table and field in _OF_REQUESTS and plain.endswith("s")
-            fields[field], keys[field] = as_list(value) if is_listed else value, key
-    return fields, keys, set_aside
+    return {"text": row} if isinstance(row, str) else _FORM.unwrapped(row)
 
 
-def _check_unknown(key: str, value: Any) -> None:
-    plain = plain_name(key)
-    refused = next((reason for name, reason in _REFUSED.items() if plain_name(name) == plain), None)
-    is_idle = (plain.startswith("maxtokensper") and str(value) == "0") or value == "do_not_pad"
-    if (refused and not is_idle) or names_media(value):
-        raise InputError(f"The field {key!r} is not supported. {refused or _REFUSED['image']} {TO_IGNORE}")
-    if close := difflib.get_close_matches(key.lower(), list(_Settings.model_fields), 1, 0.85):
-        raise InputError(f"Unknown field {key!r}. Did you mean {close[0]!r}? {TO_IGNORE}")
+def _with_task(row: dict[str, Any]) -> dict[str, Any]:
+    """A request's route stands for its task."""
+    if not (route := str(row.get("url"))).startswith("/"):
+        return row
+    if (last := route.rstrip("/").rpartition("/")[2]) not in _ROUTES:
+        raise InputError(f"The route {route!r} is not a pooling model's. Keep only {', '.join(_ROUTES)}.")
+    return {"task": _ROUTES[last], **{key: row[key] for key in row if key not in ("url", "method")}}
 
 
-def _cases(fields: dict[str, Any], keys: dict[str, str], place: str) -> Iterator[PoolingCase]:
+def _cases(entry: Entry) -> Iterator[PoolingCase]:
+    row = _as_object(entry.data)
+    is_request = bool(_REQUEST_KEYS & row.keys()) and not entry.is_table
+    fields, keys, set_aside = _FORM.gather(_with_task(row), entry.is_table)
+    entry.set_aside.extend(set_aside)
     if "text" not in fields:
         raise InputError("The row has no text. Give it an 'input', or a 'query' and its 'documents'.")
-    try:
-        settings = _Settings.model_validate(fields).model_dump(exclude_none=True)
-    except ValidationError as error:
-        raise InputError(describe(error, keys)) from None
+    for field in _OF_REQUESTS:
+        if entry.is_table and field in fields and plain_name(keys[field]).endswith("s"):
+            fields[field] = as_list(fields[field])
+    settings = validated(_Settings, fields, keys).model_dump(exclude_none=True)
     if settings.get("truncate_prompt_tokens") == 0:
         raise InputError(
             "A truncate_prompt_tokens of 0 leaves nothing. Give more, or -1 for the model's limit."
@@ -169,13 +152,11 @@ def _cases(fields: dict[str, Any], keys: dict[str, str], place: str) -> Iterator
         raise InputError(
             f"There are {len(texts)} queries and {len(documents)} documents. Give one, or one each."
         )
-    name = str(fields.get("name") or fields.get("id") or place)
+    name = str(fields.get("name") or fields.get("id") or entry.name)
     for number, (text, document) in enumerate(zip(texts, documents, strict=True), 1):
         given: dict[str, Any] = {"text": text} if isinstance(text, str) else {"ids": tuple(text)}
         numbered = f"{name} [{number}]" if len(texts) > 1 else name
-        yield PoolingCase(
-            numbered, document=document, settings=settings, is_request=fields["is_request"], **given
-        )
+        yield PoolingCase(numbered, document=document, settings=settings, is_request=is_request, **given)
 
 
 def _inputs(value: Any, key: str, takes_ids: bool = False) -> list[Any]:
@@ -187,6 +168,8 @@ def _inputs(value: Any, key: str, takes_ids: bool = False) -> list[Any]:
             and all(type(t) is int and t >= 0 for t in item)
         )
 
+    if value == []:
+        raise InputError(f"{key} is empty. Give it a text, or remove the row.")
     items = value if isinstance(value, list) and not is_ids(value) else [value]
     if odd := [item for item in items if not isinstance(item, str) and not is_ids(item)]:
         wanted = "text or token ids" if takes_ids else "text"

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from harness.cases.files.records import BadLine, Record, read_records
+from harness.cases.files.form import Fields, Form, validated
+from harness.cases.files.reader import Entry, read_rows
 from harness.cases.files.rows import pictures_of
 from harness.cases.files.settings import DRAWING, Sampling, settled
-from harness.cases.files.values import (
-    Reference,
-    as_list,
-    describe,
-    from_cell,
-    is_blank,
-    names_media,
-    plain_name,
-)
+from harness.cases.files.values import Reference, as_list, from_cell, names_media
 from harness.core.case import Picture
 from harness.core.errors import InputError
 from harness.core.secrets import without_credentials
@@ -57,10 +50,31 @@ _NAMES = {
     "logprobs_mode": ("logprobs_mode",),
     **{name: (name,) for name in Sampling.model_fields},
 }
-_FIELDS = {plain_name(name): field for field, names in _NAMES.items() for name in names}
 _IDS = ("prompt_token_ids", "completion_token_ids")
 _SHAPE = (
     'A row needs "prompt_token_ids", "completion_token_ids" and "logprobs", one for each completion token.'
+)
+
+
+def _meaning(field: str, key: str, row: dict[str, Any]) -> str | None:
+    """Some trainers use the names of the ids for the text."""
+    is_text = field in _IDS and isinstance(row[key], str) and not row[key].startswith("[")
+    return None if is_text else field
+
+
+_FORM = Form(
+    names=_NAMES,
+    meaning=_meaning,
+    label="name",
+    content=frozenset(_IDS),
+    header="prompt_token_ids,completion_token_ids,logprobs",
+    envelopes=("response", "body", "sampling_params"),
+    envelope_wins=False,
+    # The text of a prompt or a completion may end in a file's name.
+    names_media=lambda value: isinstance(value, str) and " " not in value and names_media(value),
+    media_remedy="Use 'images'.",
+    holds="rollouts",
+    max_bytes=math.inf,
 )
 
 Ids = Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(from_cell)]
@@ -107,7 +121,7 @@ class _Row(Sampling):
                 f"It has {len(given)} logprobs for {len(tokens)} completion tokens. Store one for each "
                 "completion token, and none for the prompt."
             )
-        listed = data.get("logprob_token_ids") or [None] * len(given)
+        listed = from_cell(data.get("logprob_token_ids")) or [None] * len(given)
         return {**data, "logprobs": list(map(_own_logprob, given, tokens, listed))}
 
     @model_validator(mode="after")
@@ -127,56 +141,26 @@ class _Row(Sampling):
 
 def read_rollouts(path: Path, defaults: dict[str, Any], tell: Callable[[str], None]) -> Iterator[Rollout]:
     """`defaults` is the sampling of a row that does not state its own."""
-    unused: dict[str, None] = {}
-    try:
-        for line, data in _records(path, tell):
-            place = f"{path}, line {line}"
-            try:
-                if not isinstance(data, dict):
-                    raise InputError(f"The row is not an object. {_SHAPE}")
-                rows = list(_single(data, unused))
-                for number, (fields, keys) in enumerate(rows, 1):
-                    suffix = f" #{number}" * (len(rows) > 1)
-                    try:
-                        row = _Row.model_validate({**defaults, **fields})
-                    except ValidationError as error:
-                        raise InputError(describe(error, keys)) from None
-                    name = (row.name or f"{path.name}:{line}") + suffix
-                    yield _rollout(row, name, place, path.absolute().parent)
-            except InputError as error:
-                raise InputError(f"{place}: {error}") from None
-    except BadLine as error:
-        raise InputError(f"{path}, line {error.line}: {error}") from None
-    if unused:
-        tell(f"These fields of {path.name} were set aside: {', '.join(unused)}.")
-
-
-def _records(path: Path, tell: Callable[[str], None]) -> Iterator[Record]:
-    """A large file of JSON Lines is streamed. Any other is read whole, in any form that a case file has."""
     if not path.is_file():
         shown = without_credentials(path)
         raise InputError(f"{shown} is not a file. Rollouts are read twice, so a pipe will not do either.")
-    if path.suffix.lower() not in (".jsonl", ".ndjson") or path.stat().st_size < 2**20:
-        yield from read_records(path, tell)
-        return
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    with path.open(encoding=encoding, errors="replace") as lines:
-        for number, line in enumerate(lines, 1):
-            try:
-                if text := line.strip("\ufeff \t\n"):
-                    yield number, json.loads(text)
-            except (ValueError, RecursionError) as error:
-                raise BadLine(
-                    number, f"Invalid JSON ({error}). Put one whole rollout on each line."
-                ) from None
+    yield from read_rows(path, _FORM, partial(_rollouts, defaults), tell)
 
 
-def _single(data: dict[str, Any], unused: dict[str, None]) -> Iterator[tuple[dict[str, Any], dict[str, str]]]:
-    """Each rollout of a row, as values by field and the key of each. A response or a batch holds several."""
-    for wrapper in ("response", "body", "sampling_params"):
-        if isinstance(inner := data.get(wrapper), dict):
-            data = {**inner, **{key: value for key, value in data.items() if key != wrapper}}
+def _rollouts(defaults: dict[str, Any], entry: Entry) -> Iterator[Rollout]:
+    if not isinstance(entry.data, dict):
+        raise InputError(f"The row is not an object. {_SHAPE}")
+    rows = list(_single(entry.data))
+    for number, (fields, keys, set_aside) in enumerate(rows, 1):
+        entry.set_aside.extend(set_aside)
+        row = validated(_Row, {**defaults, **fields}, keys)
+        name = (row.name or entry.name) + f" #{number}" * (len(rows) > 1)
+        yield _rollout(row, name, entry.place, entry.folder)
+
+
+def _single(data: dict[str, Any]) -> Iterator[Fields]:
+    """The fields of each rollout of a row. A response or a batch holds several."""
+    data = _FORM.unwrapped(data)
     for name in ("choices", "outputs"):
         if (
             isinstance(outputs := data.get(name), list)
@@ -185,12 +169,16 @@ def _single(data: dict[str, Any], unused: dict[str, None]) -> Iterator[tuple[dic
         ):
             shared = {key: value for key, value in data.items() if key != name}
             for output in outputs:
-                yield from _single({**shared, **{k: v for k, v in output.items() if v is not None}}, unused)
+                yield from _single({**shared, **{k: v for k, v in output.items() if v is not None}})
             return
-    fields, keys = _gather(data, unused)
+    found = _FORM.gather(data)
+    fields = found.values
+    if missing := [name for name in (*_IDS, "logprobs") if name not in fields]:
+        remedy = "A vLLM server gives them for return_token_ids and logprobs. For requests, use --cases."
+        raise InputError(f"The row has no {missing[0]!r}. {_SHAPE} {remedy}")
     prompts, completions = (from_cell(fields[name]) for name in _IDS)
     if not (isinstance(completions, list) and all(isinstance(each, list) for each in completions)):
-        yield fields, keys
+        yield found
         return
     prompts = (
         prompts if isinstance(prompts, list) and all(isinstance(p, list) for p in prompts) else [prompts]
@@ -210,30 +198,9 @@ def _single(data: dict[str, Any], unused: dict[str, None]) -> Iterator[tuple[dic
         )
     for at in range(len(completions)):
         own = {name: fields[name][at] for name in columns}
-        yield {**fields, **own, _IDS[0]: prompts[at * len(prompts) // len(completions)]}, keys
-
-
-def _gather(data: dict[str, Any], unused: dict[str, None]) -> tuple[dict[str, Any], dict[str, str]]:
-    fields: dict[str, Any] = {}
-    keys: dict[str, str] = {}
-    for key, value in data.items():
-        if key.startswith("_") or is_blank(value):
-            continue
-        field = _FIELDS.get(plain_name(key))
-        if field in _IDS and isinstance(value, str) and not value.startswith("["):
-            field = None  # Some trainers use the same names for the text.
-        if field is None:
-            if isinstance(value, str) and names_media(value) and " " not in value:
-                raise InputError(f"The unknown field {key!r} names a media file. Use 'images'.")
-            unused[key] = None
-        elif field in fields and field != "name" and fields[field] != value:
-            raise InputError(f"{keys[field]!r} and {key!r} are the same field. Keep one.")
-        else:
-            fields[field], keys[field] = value, key
-    if missing := [name for name in (*_IDS, "logprobs") if name not in fields]:
-        remedy = "A vLLM server gives them for return_token_ids and logprobs. For requests, use --cases."
-        raise InputError(f"The row has no {missing[0]!r}. {_SHAPE} {remedy}")
-    return fields, keys
+        yield found._replace(
+            values={**fields, **own, _IDS[0]: prompts[at * len(prompts) // len(completions)]}
+        )
 
 
 def _own_logprob(entry: Any, token: Any, listed: Any) -> Any:
