@@ -12,9 +12,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoints.stamps import first_change
 from harness.core.capture import Capture
 from harness.core.errors import InputError
-from harness.core.files import cache_folder, digest, private_folder
+from harness.core.files import cache_folder, digest, private_folder, write_atomic
 from harness.core.job import Job
 from harness.core.result import Setup
 from harness.core.trace import Target
@@ -23,7 +24,7 @@ from harness.engines.bundle import Damaged, portable, read_bundle, restore, writ
 from harness.engines.hf.manifests import Manifest
 from harness.engines.local.capacity import Capacity
 from harness.engines.local.engine import LocalSession
-from harness.engines.local.inputs import Inputs
+from harness.engines.local.inputs import Inputs, side_stamps
 from harness.runtime.devices import all_gpus
 from harness.runtime.pool import SET_BY_IMPORTS, Footprint
 from harness.runtime.process import launcher_variables
@@ -37,22 +38,26 @@ ABOUT_PLACE = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "TMPDIR", "OMP_NUM_THREA
 class CachedSession(Session):
     """Asks `live` only for what is not on disk. A cache that cannot be read or written is passed over."""
 
-    def __init__(self, live: LocalSession) -> None:
+    def __init__(self, live: LocalSession, pending: Path) -> None:
+        """New entries wait in the folder `pending` until `commit`."""
         super().__init__(live.side)
         self._live, self.incidents = live, live.incidents
         self._folder = cache_folder() / "references"
         self._limit = _size_limit()
-        self._unchecked = self._limit
-        """Bytes written since the cache was last measured, which takes a look at each of its files."""
-        self._written: list[Path] = []
+        self._pending, self._pending_bytes = pending, 0
         self._used = Inputs(self.side)
         """What the entries that it reads rest on."""
 
     def changed_input(self) -> str | None:
-        if changed := self._live.changed_input() or self._used.changed(self.side):
-            while self._written:
-                self._written.pop().unlink(missing_ok=True)
-        return changed
+        return self._live.changed_input() or self._used.changed(self.side)
+
+    def commit(self) -> None:
+        """Keep the new entries, if nothing that they rest on has changed during the run."""
+        if (entries := list(self._pending.iterdir())) and self._may_store():
+            with suppress(OSError):
+                for entry in entries:
+                    write_atomic(self._folder / entry.name, entry.read_bytes())
+            self._trim()
 
     @property
     def footprint(self) -> Footprint:
@@ -67,10 +72,9 @@ class CachedSession(Session):
     def setup(self) -> Setup:
         path = self._path("setup", [adapter.name for adapter in self.side.checkpoint.adapters])
         with suppress(OSError, Damaged):
-            return replace(Setup(**read_bundle(path, None)), model=self.side.checkpoint.name)
+            return replace(Setup(**self._read(path, None)), model=self.side.checkpoint.name)
         setup = self._live.setup()
-        if self._may_store():
-            self._write(path, asdict(setup))
+        self._write(path, asdict(setup))
         return setup
 
     def generate(self, jobs: Sequence[Job], spool: Path | None) -> Traces:
@@ -111,7 +115,7 @@ class CachedSession(Session):
         missing = []
         for job in jobs:
             try:
-                trace = restore(read_bundle(paths[job.index], spool), spool)
+                trace = restore(self._read(paths[job.index], spool), spool)
             except (OSError, Damaged):
                 missing.append(job)
                 continue
@@ -124,14 +128,11 @@ class CachedSession(Session):
         for job, trace in compute(missing):
             computed.append((job, trace))
             yield job, trace
-        if not self._may_store():
-            return
+        # Only now has the worker told all that it read for them.
         for job, trace in computed:
             if trace.ran:
                 self._write(paths[job.index], portable(trace), trace.pixels or [])
             self._write(self._path("seen", job.request.key()), None)
-        if self._unchecked >= self._limit / 100:
-            self._trim()
 
     @cached_property
     def _variables(self) -> dict[str, str]:
@@ -156,8 +157,7 @@ class CachedSession(Session):
         inputs = self._live.inputs
         if (
             self.incidents
-            or not inputs.are_current
-            or self.changed_input()
+            or first_change(inputs.given | side_stamps(self.side))
             or not private_folder(self._folder)
         ):
             return False
@@ -172,15 +172,18 @@ class CachedSession(Session):
         whole = [self._manifest.path.name, self.side.checkpoint.clock(), key]
         return self._folder / f"{digest(json.dumps(whole, sort_keys=True).encode())}.zip"
 
+    def _read(self, path: Path, spool: Path | None) -> Any:
+        return read_bundle(new if (new := self._pending / path.name).exists() else path, spool)
+
     def _write(self, path: Path, document: Any, files: Sequence[str] = ()) -> None:
-        with suppress(OSError):
-            write_bundle(path, document, files, compress=False)
-            self._written.append(path)
-            self._unchecked += path.stat().st_size
+        if self._pending_bytes < self._limit:
+            with suppress(OSError):
+                write_bundle(self._pending / path.name, document, files, compress=False)
+                self._pending_bytes += (self._pending / path.name).stat().st_size
 
     def _trim(self) -> None:
         """Drop what was used longest ago."""
-        entries, self._unchecked = [], 0
+        entries = []
         for path in self._folder.glob("[!.]*.*"):
             with suppress(OSError):
                 stat = path.stat()

@@ -19,6 +19,7 @@ from harness.engines.local.foreseen import is_in_doubt, refuse_foreseen
 from harness.media.frames import is_frames
 from harness.runtime.environments import contents_of
 from harness.runtime.pool import Footprint, Memory
+from harness.runtime.scratch import spool
 
 TINY = "engines.hf.worker.tiny"
 """The module whose functions write tiny checkpoints."""
@@ -85,7 +86,15 @@ class HfEngine(LocalEngine):
     @contextmanager
     def start(self, side: Side) -> Iterator[Session]:
         with self.lease(side) as session:
-            yield CachedSession(session) if side.cached and can_cache(side) else session
+            if not (side.cached and can_cache(side)):
+                yield session
+                return
+            with spool() as pending:
+                cached = CachedSession(session, pending)
+                try:
+                    yield cached
+                finally:
+                    cached.commit()
 
     def placement(self, footprint: Footprint, devices: Sequence[Memory]) -> dict[str, Any]:
         return {"gpus": list(footprint), "own_process": True}

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -20,6 +21,7 @@ from harness.checkpoints.stamps import ABSENT, Stamps, first_change, holds, stam
 from harness.core.files import digest, remembered_digest, write_atomic
 
 MANIFESTS_TRIED = 4
+FEW = 100
 LARGE = 1 << 24
 LIBRARY_ENDS = 1 << 20
 """A large library is known by its size and its ends. Its start has the linker's digest of the whole."""
@@ -67,7 +69,13 @@ class Manifest:
         """Add what a worker read. False if that has changed since, or the manifest no longer holds."""
         inside = f"{self.model}/"
         fresh = {p: known for p, known in read.items() if (p.removeprefix(inside) or "./") not in self.files}
-        added = {p.removeprefix(inside) or "./": [known, _content(p)] for p, known in fresh.items()}
+        digests = self._digests_in_latest() if len(fresh) > FEW else {}
+        added = {
+            p.removeprefix(inside) or "./": digests[p]
+            if digests.get(p, [None])[0] == known
+            else [known, _content(p)]
+            for p, known in fresh.items()
+        }
         if first_change(read) or not self.holds(variables):
             return False
         if not added and names <= self.variables.keys() and self.path.exists():
@@ -87,6 +95,13 @@ class Manifest:
                 )
             write_atomic(self.path, json.dumps({"files": self.files, "variables": self.variables}).encode())
         return True
+
+    def _digests_in_latest(self) -> dict[str, list[Any]]:
+        """Another model's manifest has read nearly the same thousands of files."""
+        with suppress(OSError, ValueError, KeyError):
+            latest = max(self.path.parent.glob("*.json"), key=lambda path: path.stat().st_mtime)
+            return json.loads(latest.read_bytes())["files"]
+        return {}
 
 
 def _contradict(one: Mapping[str, list[str] | str], other: Mapping[str, list[str] | str]) -> bool:
