@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup check quick test extended gpu-check lint docs lock
+.PHONY: setup check quick test test-more extended gpu-check lint docs lock
 
 # Returns at once when .venv is up to date.
 setup:
@@ -12,11 +12,14 @@ check: setup
 
 # Every test that needs no engine and no browser.
 quick: setup
-	$(BIN)/pytest -n 2 -m 'not (engine or browser or extended or gpu or hub_model)'
+	$(BIN)/pytest -n 2 -m 'not (engine or browser or more or extended or gpu or hub_model)'
 
 # Two at a time, since importing and starting an engine keeps only one core busy.
 test: setup
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-more: setup
+	$(BIN)/pytest -n 2 --dist loadfile -m more
 
 extended: setup
 	$(BIN)/pytest -m extended

@@ -204,13 +204,14 @@ def test_pytest_and_its_workers(llama, tmp_path):
 
 
 @pytest.mark.extended
-def test_python_sees_an_edit_between_two_calls(llama, tmp_path, monkeypatch):
+@pytest.mark.parametrize("keep_warm", [False, True])
+def test_python_sees_an_edit_between_two_calls(llama, tmp_path, monkeypatch, keep_warm):
     source = own_vllm(tmp_path / "checkout")
     monkeypatch.setenv("PYTHONPATH", os.fspath(tmp_path / "checkout"))
-    assert harness.check(llama, max_tokens=4, keep_warm=True)
+    assert harness.check(llama, max_tokens=4, keep_warm=keep_warm)
     first = launchers()
     scale_attention(source, 1.05)
-    assert harness.check(llama, max_tokens=4, keep_warm=True).verdict == "different"
+    assert harness.check(llama, max_tokens=4, keep_warm=keep_warm).verdict == "different"
     assert launchers() == first
 
 
