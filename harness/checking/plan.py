@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoints.adapters import tensor_names
 from harness.checkpoints.hub import hub_notes
 from harness.core.errors import EngineError, InputError
 from harness.core.evidence import Terms, coarser
@@ -100,6 +101,9 @@ class CheckPlan:
             labels=self.method.labels(checkpoint),
             adapters=() if self.follows else tuple(adapter.name for adapter in checkpoint.adapters),
             gates=self.options.gates,
+            adapts_head=any(
+                "lm_head.lora" in name for one in checkpoint.adapters for name in tensor_names(one)
+            ),
             other_checkpoint=bool(self.options.candidate_model),
         )
 

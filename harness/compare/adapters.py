@@ -63,17 +63,16 @@ def left_out(evidence: Evidence, seen: Observation, allowance: Allowance) -> Rem
 def got_an_adapter(evidence: Evidence, result: Result) -> list[Finding]:
     """The findings of requests with no adapter, in a batch whose adapters fill all of vLLM's slots.
 
-    None, if the base model also differs where it has no such batch.
+    An adapter of the head stays in its slot, so after one any such request counts. None, if the base model
+    also differs elsewhere.
     """
-    slots = result.candidate.arguments.get("max_loras", 1) if result.candidate else 1
-    crowded = {
-        job.index
-        for jobs in rounds(evidence.jobs)
-        for job in jobs
-        if job.schedule == "batch"
-        and isinstance(slots, int)
-        and len({other.request.adapter for other in jobs} - {None}) >= slots
-    }
+    slots = result.candidate.arguments.get("engine", {}).get("max_loras", 1) if result.candidate else 1
+    crowded, earlier = set[int](), set[int | None]()
+    for jobs in rounds(evidence.jobs) if isinstance(slots, int) else ():
+        own = {job.request.adapter for job in jobs if job.schedule == "batch"} - {None}
+        if len(own | earlier) >= slots:
+            crowded.update(job.index for job in jobs)
+        earlier |= own if evidence.terms.adapts_head else set()
     found = [
         (finding, evidence.jobs[finding.case])
         for finding in result.findings

@@ -56,6 +56,8 @@ class Terms:
     gates: dict[str, float] = field(default_factory=dict)
     other_checkpoint: bool = False
     """The candidate has one of its own."""
+    adapts_head: bool = False
+    """An adapter has weights for the head."""
 
     @property
     def noisy_dtype(self) -> str:

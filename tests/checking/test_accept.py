@@ -147,7 +147,7 @@ def test_a_cause_past_a_window_covers_no_shorter_case(tmp_path, short, code):
         ((3, 0, 0), {}, 0),
         ((3, 0.1, 0), {}, 1),
         ((3, 0, 0.1), {}, 1),
-        ((3, 0, 0), {"arguments": {"max_loras": 2}}, 1),
+        ((3, 0, 0), {"arguments": {"engine": {"max_loras": 2}}}, 1),
         ((3, 0, 0), {"version": "0.33.0"}, 1),
     ],
 )
@@ -157,6 +157,13 @@ def test_the_last_slot_covers_only_the_base_model_in_a_full_batch(tmp_path, erro
     result = accepted(replace(found, candidate=replace(found.candidate, **setup)), "default", tmp_path)
     assert result.exit_code == code
     assert (result.findings[0].known_cause == "lora-last-slot") == (not setup and not errors[2])
+
+
+def test_after_an_adapter_of_the_head_the_last_slot_covers_a_later_request(tmp_path):
+    requests = [Request(prompt="a", adapter=adapter) for adapter in (None, 0, None)]
+    found = evidence([*map(pair, (3, 0, 0.1))], requests=requests, adapts_head=True)
+    found.jobs[2] = replace(found.jobs[2], schedule="warm")
+    assert accepted(found, "default", tmp_path).exit_code == 0
 
 
 @pytest.mark.parametrize("text", [None, "", "[]", "{", '{"format": 1}', '{"architectures": 3}'])

@@ -133,7 +133,7 @@ def test_a_vision_model_agrees_until_its_tower_has_an_adapter(llava, tmp_path):
     assert "vision tower" in str(result.notes)
 
 
-@extended
+@pytest.mark.more
 def test_a_recording_brings_its_adapters(llama, adapters, tmp_path):
     record(Options(llama, adapters=adapters, candidate="hf", **FEW), tmp_path / "peft.parity")
     result = harness.check(llama, reference=tmp_path / "peft.parity", known="default")

@@ -13,7 +13,7 @@ from harness.survey.run import LONG_PROMPT
 from harness.tiny import write_tiny
 
 pytestmark = pytest.mark.engine
-extended = pytest.mark.extended
+more = pytest.mark.more
 ONE = {"prompts": [LONG_PROMPT], "max_tokens": 4, "explain": True}
 O_PROJ = "model.layers.2.self_attn.o_proj.weight"
 PLUGIN = """
@@ -41,13 +41,13 @@ def transpose(weights):
             edits.change_weights(transpose),
             ("decoder", 2, "attention", "o_proj"),
             f"{O_PROJ} is transposed",
-            marks=extended,
+            marks=more,
         ),
         pytest.param(
             edits.scale_weight("layers.3.mlp.up_proj.weight", 0),
             ("decoder", 3, "mlp", "up_proj"),
             "up_proj.weight is lost",
-            marks=extended,
+            marks=more,
         ),
     ],
 )
@@ -58,7 +58,7 @@ def test_the_step_and_the_tensor_are_named_inside_a_fused_module(llama, broken, 
     assert words in " ".join(result.explanation.evidence)
 
 
-@extended
+@more
 @pytest.mark.parametrize(
     ("model_type", "variant", "place", "words"),
     [
@@ -88,13 +88,13 @@ def test_real_differences_are_placed(tmp_path, model_type, variant, place, words
     assert words in " ".join(result.explanation.evidence), str(result)
 
 
-@extended
+@more
 def test_one_quantised_layer_is_placed_in_that_layer(llama, broken):
     result = harness.check(llama, candidate_model=broken(llama, edits.quantise(layer=3)), **ONE)
     assert astuple(result.location)[:3] == ("decoder", 3, "attention"), str(result)
 
 
-@extended
+@more
 def test_nothing_is_said_of_a_setting_that_one_side_does_not_show(tmp_path, broken):
     model = write_tiny("type:gemma3_text", tmp_path / "tiny")
     ropes = json.loads((model / "config.json").read_text()).get("rope_parameters") or {}
@@ -109,7 +109,7 @@ def test_nothing_is_said_of_a_setting_that_one_side_does_not_show(tmp_path, brok
     assert not [line for line in result.explanation.evidence if "None" in line or "same: rope" in line]
 
 
-@extended
+@more
 def test_the_users_own_engine_argument_is_named(llama):
     arguments = {"max_num_seqs": 4, "hf_overrides": {"rms_norm_eps": 0.01}}
     result = harness.check(llama, engine_args=arguments, **ONE)
@@ -121,7 +121,7 @@ def test_the_users_own_engine_argument_is_named(llama):
     )
 
 
-@extended
+@more
 def test_a_plugin_is_named(llama, tmp_path):
     (tmp_path / "louder.py").write_text(PLUGIN)
     (about := tmp_path / "louder-1.dist-info").mkdir()

@@ -24,7 +24,7 @@ from harness.runtime.environments import Environment
 from harness.runtime.process import worker_variables
 from harness.tiny.shared.text import write_text_model
 
-pytestmark = pytest.mark.extended
+pytestmark = pytest.mark.engine
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 KEY = "not-a-real-key-7f3a"
@@ -66,6 +66,7 @@ def serving(model, log, *arguments):
         server.wait()
 
 
+@pytest.mark.extended
 def test_a_server_is_equivalent_until_it_is_stopped(tmp_path):
     log, saved = tmp_path / "server.log", tmp_path / "result.json"
     with serving(SMOLVLM, log, "--dtype", "float32", *AS_SMALL) as (url, server):
@@ -87,6 +88,7 @@ def test_a_server_is_equivalent_until_it_is_stopped(tmp_path):
         assert process.returncode == 3
 
 
+@pytest.mark.extended
 def test_a_server_with_a_changed_template_is_different(tmp_path):
     template = find_checkpoint(SMOLVLM).read("chat_template.json")["chat_template"]
     (tmp_path / "template.jinja").write_text(template.replace("Assistant:", "Answer:"))
@@ -101,6 +103,7 @@ def test_a_server_with_a_changed_template_is_different(tmp_path):
     assert "the server runs bfloat16" in output
 
 
+@pytest.mark.more
 def test_a_server_as_either_side_of_the_edge_suite(llava, broken, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     changed = broken(llava, edits.scale_weight("model.layers.1.mlp.down_proj.weight", 1.5))
@@ -118,6 +121,7 @@ def test_a_server_as_either_side_of_the_edge_suite(llava, broken, tmp_path, monk
             assert all(len(case.token_ids) == 32 for case in result.cases)
 
 
+@pytest.mark.more
 def test_requests_with_tools_templates_and_sampling(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     folder, cases = Path(__file__).parents[1] / "data" / "cases", tmp_path / "all.jsonl"
@@ -147,6 +151,7 @@ def test_requests_with_tools_templates_and_sampling(llama, tmp_path, monkeypatch
         assert (result.stage, "so it used its own" in " ".join(result.notes)) == ("prompt", True)
 
 
+@pytest.mark.extended
 def test_a_server_with_processed_logprobs_and_a_tool_parser(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     row = json.loads((Path(__file__).parents[1] / "data" / "cases" / "tools.jsonl").read_text())
@@ -168,6 +173,7 @@ def test_a_server_with_processed_logprobs_and_a_tool_parser(llama, tmp_path, mon
         assert result, result
 
 
+@pytest.mark.extended
 def test_a_server_takes_video_files_and_exact_frames(find_model, tmp_path, monkeypatch):
     model, clip = find_model("tiny qwen3_vl"), VIDEO_ASSETS[0]
     monkeypatch.setenv("VLLM_API_KEY", KEY)
@@ -180,6 +186,7 @@ def test_a_server_takes_video_files_and_exact_frames(find_model, tmp_path, monke
         assert "The reference took 4 of 48 frames" in " ".join(result.findings[0].causes)
 
 
+@pytest.mark.extended
 def test_a_servers_adapters_are_found_by_their_paths(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     one, two, absent = (write_adapter(llama, tmp_path / f"a{seed}", seed) for seed in range(3))
@@ -195,6 +202,7 @@ def test_a_servers_adapters_are_found_by_their_paths(llama, tmp_path, monkeypatc
             harness.check(absent, **few)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("saved_as", "tasks"), [("embed", "embed score"), ("score", "classify score"), ("token-classify", "auto")]
 )
@@ -209,6 +217,7 @@ def test_a_server_pools(find_model, broken, tmp_path, monkeypatch, saved_as, tas
         assert harness.check(other, candidate=url, dtype="float32").stage == "model"
 
 
+@pytest.mark.extended
 def test_a_servers_limit_is_no_difference_and_its_memory_is_spared(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     write_text_model(model := tmp_path / "wide", "llama", vocab_size=152_000, max_position_embeddings=4096)

@@ -67,7 +67,7 @@ def test_a_logit_that_lies_on_the_16_bit_grid_still_has_its_noise(parity, find_m
     assert 0.005 < result.allowance.noise < 0.05
 
 
-@extended
+@pytest.mark.more
 def test_a_recording_finds_a_changed_pooling(find_model, broken, tmp_path):
     model, path = find_model(EMBEDDER), tmp_path / "embedder.parity"
     record(Options(model), path)
@@ -80,7 +80,7 @@ def test_a_recording_finds_a_changed_pooling(find_model, broken, tmp_path):
     assert harness.check(changed)
 
 
-@extended
+@pytest.mark.more
 def test_requests_that_the_engines_read_differently_have_their_causes(find_model, tmp_path):
     rows = [
         {"input": "wave " * 200},
@@ -94,14 +94,14 @@ def test_requests_that_the_engines_read_differently_have_their_causes(find_model
     assert "truncation_side" in result.findings[1].causes[0]
 
 
-@extended
+@pytest.mark.more
 def test_an_empty_document_is_a_difference_for_a_cross_encoder(find_model):
     result = harness.check(find_model("reranker"), task="score", prompts=["a query", "", "a document"])
     assert [case.stage for case in result.cases] == ["prompt", None]
     assert "document is empty" in result.findings[0].causes[0]
 
 
-@extended
+@pytest.mark.more
 def test_the_edge_suite_has_the_empty_document_and_names_its_cause(find_model):
     options = {"suite": "edge", "only": ["empty", "spaces", "capitals", "ferry: answer"]}
     result = harness.check(model := find_model("reranker"), **options)

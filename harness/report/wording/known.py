@@ -4,8 +4,7 @@ KNOWN_SENTENCES = {
     "only_base": "The adapters agree, and only requests with no adapter differ. On a CPU, vLLM 0.32.0 gives "
     "those the adapter in its last slot. If that is the cause, a max_loras above the number of adapters "
     "avoids it.",
-    "last_slot": "This request has no adapter, and shares a batch with adapters that fill all of vLLM's "
-    "LoRA slots.",
+    "last_slot": "This request has no adapter, and runs while adapters fill all of vLLM's LoRA slots.",
     "known": "This model has a known difference, which may be all or part of what was found: {title}. See "
     "{name} in docs/known-differences.md.",
     "recognised": "A known difference: {title}. See {name} in docs/known-differences.md. --known default "
