@@ -210,12 +210,12 @@ def engine_settings(llm: Any) -> dict[str, Any]:
     }
 
 
-def input_settings(llm: Any) -> dict[str, Any]:
+def input_settings(llm: Any, hf_overrides: Any) -> dict[str, Any]:
     """Its end tokens, and the settings of its config and its processors. What it hides is left out."""
     config, code = model_config(llm), []
     with suppress(Exception):  # A front end has no workers.
         code = on_workers(llm, model.model_files)[0]
-    folder, overrides = _config_folder(config), _overrides(config)
+    folder, overrides = _config_folder(config), _overrides(config, hf_overrides)
     found: dict[str, Any] = {CONFIG: config_report(config.hf_config, folder, overrides, code)}
     with suppress(Exception):
         listed = config.try_get_generation_config().get("eos_token_id")
@@ -233,9 +233,8 @@ def _config_folder(model_config: Any) -> str:
     return str(model_config.hf_config_path or model_config.model)
 
 
-def _overrides(model_config: Any) -> dict[str, Any]:
-    """Its `hf_overrides`. A function is tried on a fresh config, to see what it changes."""
-    given = model_config.hf_overrides
+def _overrides(model_config: Any, given: Any) -> dict[str, Any]:
+    """The `hf_overrides` that it was `given`. A function is tried on a fresh config, to see what it changes."""
     if not callable(given):
         return dict(given or {})
     from vllm.transformers_utils.config import get_config

@@ -70,6 +70,7 @@ class Backend:
         self.requests_made, self.is_capturing = 0, False
         self.running: dict[str, Any] = {"plugins": plugins} if plugins else {}
         arguments = {"model": folder, "dtype": dtype, **sizing["arguments"], **pickles.unpacked(arguments)}
+        self.overrides = arguments.get("hf_overrides")
         if arguments.get("model_impl") != "transformers":
             architectures = read_json(folder, "config.json").get("architectures") or []
             registry.check_syntax(architectures)
@@ -107,7 +108,7 @@ class Backend:
             "packages": package_versions(),
             "settings": {
                 **config_settings(config.hf_config),
-                **api.input_settings(self.llm),
+                **api.input_settings(self.llm, self.overrides),
                 **engine,
                 **self.running,
             },
