@@ -38,9 +38,12 @@ LONG_PROMPT = (
     "wind had gone round to the north-west. What next?"
 )
 """It crosses the windows and thresholds of a tiny checkpoint."""
+FACTORS = [0.25, 0.5]
+PICTURES = [f"{name} x{factor}" for name in ("stop_sign", "cherry_blossom") for factor in FACTORS]
+"""A row's mean error is held against that of earlier surveys, so its cases must stay the same."""
 CASES: dict[str, dict[str, Any]] = {
     "text": {"prompts": ["Hello there", LONG_PROMPT], "max_tokens": 16},
-    "vision": {"size_factors": [0.25, 0.5], "max_tokens": 12},
+    "vision": {"size_factors": FACTORS, "only": PICTURES, "max_tokens": 12},
     "pooling": {"suite": "edge"},
 }
 DEFAULTS = {"explain": True, "no_cache": True, "timeout": 300.0}

@@ -38,7 +38,7 @@ while (home / "hold").exists():
 
 BUILDER = """
 import signal, sys
-from harness import environments
+from harness.runtime import environments
 from harness.runtime.environments import recipes
 signal.signal(signal.SIGINT, signal.default_int_handler)
 recipes._find_uv = lambda: sys.argv[1]

@@ -36,4 +36,4 @@ def write_vision(source: str | Checkpoint, folder: Path, seed: int) -> None:
 
         write_described(source, DESCRIPTIONS[source], folder, seed)
     else:
-        pkgutil.resolve_name(f"harness.families.{FAMILY_WRITERS[source][1]}")(folder, seed)
+        pkgutil.resolve_name(f"harness.tiny.families.{FAMILY_WRITERS[source][1]}")(folder, seed)

@@ -13,9 +13,9 @@ DESCRIPTIONS: dict[str, Description] = {
 }
 
 FAMILY_WRITERS = {
-    "llava": ("LlavaForConditionalGeneration", "llava.tiny:write_llava"),
-    "llava_next": ("LlavaNextForConditionalGeneration", "llava.tiny:write_llava_next"),
-    "llava_onevision": ("LlavaOnevisionForConditionalGeneration", "llava.tiny:write_llava_onevision"),
-    "qwen2_vl": ("Qwen2VLForConditionalGeneration", "qwen2_vl.tiny:write_qwen2_vl"),
+    "llava": ("LlavaForConditionalGeneration", "llava:write_llava"),
+    "llava_next": ("LlavaNextForConditionalGeneration", "llava:write_llava_next"),
+    "llava_onevision": ("LlavaOnevisionForConditionalGeneration", "llava:write_llava_onevision"),
+    "qwen2_vl": ("Qwen2VLForConditionalGeneration", "qwen2_vl:write_qwen2_vl"),
 }
-"""The types that a family writes: the architecture, and the function's name under `harness.families`."""
+"""The types that a family writes: the architecture, and the function's name under `harness.tiny.families`."""
