@@ -80,7 +80,7 @@ def with_video_marks(turns: Sequence[Turn], count: int, open_parts: int = 0) -> 
 
 def edge_clips() -> Iterator[Case]:
     clip, sign = default_clip(), IMAGE_ASSETS[0].picture
-    whole = Case("video", (Turn("user", VIDEO_MARK),), videos=(clip,), is_extra=True)
+    whole = Case("video", (Turn("user", VIDEO_MARK),), videos=(clip,), is_added=True)
     yield whole
     # Many models take frames in pairs.
     for count, factor in ((1, 0.1), (5, 0.3), (8, 0.5)):

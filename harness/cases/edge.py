@@ -69,7 +69,7 @@ def edge_cases(
     cases += steered_cases(family.checkpoint, steering_base(family, spool))
     if not family.needs_media:
         cases += [
-            replace(case, is_extra=True)
+            replace(case, is_added=True)
             for case in request_cases(template or family.checkpoint.chat_templates)
         ]
     return cases

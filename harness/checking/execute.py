@@ -82,7 +82,7 @@ class Executor:
             for job, trace in session.generate(some, self._spool):
                 traces[job.index] = trace
                 self.progress.show("The engine generates", len(traces), len(jobs))
-        return setup, [traces.get(job.index, Trace(failure="it gave no answer")) for job in jobs]
+        return setup, [traces.get(job.index, Trace.failed("it gave no answer")) for job in jobs]
 
     def capture(
         self, side: Side, jobs: Sequence[Job], target: Target | None = None, perturbed: bool = False

@@ -10,7 +10,7 @@ from harness.checking.plan import CheckPlan
 from harness.core.case import OWN_ANSWER
 from harness.core.errors import EngineError
 from harness.core.job import Job
-from harness.core.trace import Request
+from harness.core.request import Request
 
 _OPEN = [{"type": "text", "text": OWN_ANSWER}]
 
@@ -34,8 +34,8 @@ def with_histories(executor: Executor, plan: CheckPlan) -> CheckPlan:
 def _answers(executor: Executor, plan: CheckPlan, asked: Sequence[Job]) -> list[str]:
     texts = []
     for job, trace in zip(asked, executor.generate(plan.candidate, asked)[1], strict=True):
-        if trace.failure:
-            raise EngineError(f"The candidate broke on a turn before {job.name}: {trace.failure}")
+        if trace.outcome == "failed":
+            raise EngineError(f"The candidate broke on a turn before {job.name}: {trace.why}")
         # A server's parser may have taken the text apart. A refused turn is refused again in the next.
         tokenizer = plan.candidate.checkpoint.tokenizer
         decoded = tokenizer.decode(trace.output_ids) if tokenizer else ""

@@ -95,7 +95,7 @@ def compare_case(
 ) -> dict[Stage, Finding | None]:
     """The stages at which a case can be compared, earliest first, each with its difference if it has one."""
     pair, method = seen.pair, METHODS[terms.method]
-    if any(not trace.ran and trace.refusal is None for trace in (pair.reference, pair.candidate)):
+    if any(not (trace.ran or trace.refused) for trace in (pair.reference, pair.candidate)):
         return {}
     if refused := refused_adapter(seen):
         return {"model": refused}
@@ -139,7 +139,7 @@ def _judge_case(
         case.outcome = "refused" if pair.refused else "compared"
         case.verdict = "different" if case.stage else "equivalent"
     if pair.refused:
-        judgement.case_notes[number] = Remark("case_refused", {"words": pair.candidate.refusal})
+        judgement.case_notes[number] = Remark("case_refused", {"words": pair.candidate.why})
     elif _is_cut(seen):
         judgement.case_notes[number] = Remark("case_cut", {"count": pair.shared})
     elif taken := frames_taken(pair):
@@ -171,11 +171,11 @@ def _judge_prompts(judgement: Judgement, evidence: Evidence, prompts: Evidence) 
         if failure := method.failure(seen.pair):
             judgement.fail_case(number, Remark("asked_for_prompt", {"why": failure}))
         elif index not in errors:
-            refusal = seen.pair.candidate.refusal or seen.pair.reference.refusal
+            refusal = seen.pair.candidate.why or seen.pair.reference.why
         elif finding := method.compare(seen, errors[index], allowance, limits[index])["model"]:
             if any(known.case == number and known.stage == "model" for known in result.findings):
                 continue
-            place = seen.job.request.prompt_positions[finding.position or 0]
+            place = seen.job.request.scoring.prompt_positions[finding.position or 0]
             facts = {**finding.facts, "as_in_output": finding.code}
             result.findings.append(replace(finding, case=number, position=place, code=IN_PROMPT, facts=facts))
             result.stages["model"].differing += 1
@@ -260,9 +260,9 @@ def _notes(evidence: Evidence) -> Iterator[Remark]:
         yield Remark("tokenizer_overridden")
     candidate = evidence.candidate
     wants_split = any(job.schedule == "split" for job in evidence.jobs)
-    if wants_split and candidate and not candidate.settings.get("splits prefills"):
+    if wants_split and candidate and not candidate.facts.splits_prefills:
         yield Remark("not_split")
-    if candidate and candidate.settings.get("implementation") == "transformers":
+    if candidate and candidate.facts.implementation == "transformers":
         yield Remark("transformers_back_end")
     if candidate and candidate == evidence.reference:
         yield Remark("same_engine")

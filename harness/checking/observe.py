@@ -64,7 +64,7 @@ class Observer:
 
     def name_end_tokens(self) -> None:
         for setup in filter(None, (self._evidence.reference, self._evidence.candidate)):
-            for token in setup.settings.get("end tokens") or ():
+            for token in setup.facts.end_tokens or ():
                 self._evidence.tokens.setdefault(token, self._family.checkpoint.token_text(token))
 
     def compare_weights(self) -> None:

@@ -112,14 +112,14 @@ class NoiseMeter:
     def _noise_of(self, side: Side, cases: Cases, exact: Mapping[int, Trace], perturb: bool = True) -> Noise:
         jobs, found, is_float32 = {job.index: job for job, _ in cases}, {}, side.dtype == "float32"
         for index, trace in self._scored(side, cases, perturbed=perturb and is_float32):
-            if trace.failure:
-                raise EngineError(
-                    f"Transformers in {side.dtype} broke on {jobs[index].name}: {trace.failure}"
-                )
+            if trace.outcome == "failed":
+                raise EngineError(f"Transformers in {side.dtype} broke on {jobs[index].name}: {trace.why}")
             if trace.ran and exact[index].ran:
                 request = jobs[index].request
                 errors = self.plan.method.noise_errors(request, exact[index], trace)
-                length = len(trace.prompt_ids) + (0 if request.prompt_positions else len(trace.output_ids))
+                length = len(trace.prompt_ids) + (
+                    0 if request.scoring.prompt_positions else len(trace.output_ids)
+                )
                 drift = rope.drift_left_out(length) if is_float32 else 1.0
                 found[index] = CaseNoise(errors.mean, errors.worst, len(errors), drift)
             self.progress.show("Measuring the rounding noise", len(found), len(cases))
@@ -146,8 +146,8 @@ def may_drift(reference: Setup | None, candidate: Setup | None) -> bool:
 
 
 def _rounds_as_transformers(side: Setup) -> bool:
-    runs_its_code = side.settings.get("implementation") == "transformers" and side.device == "cpu"
-    said = side.settings.get(rope.ROUNDING, rope.ALIKE if runs_its_code else None)
+    runs_its_code = side.facts.implementation == "transformers" and side.device == "cpu"
+    said = side.facts.rope_rounding or (rope.ALIKE if runs_its_code else None)
     return side.engine == "transformers" or said == rope.ALIKE
 
 

@@ -18,10 +18,10 @@ MARGIN = 2
 def refused_adapter(seen: Observation) -> Finding | None:
     """The prompts are not at fault, so it belongs to the `model` stage."""
     sides = {"candidate": seen.pair.candidate, "reference": seen.pair.reference}
-    refusing = [side for side, trace in sides.items() if trace.refusal is not None]
+    refusing = [side for side, trace in sides.items() if trace.refused]
     if len(refusing) != 1 or not sides[refusing[0]].about_adapter:
         return None
-    facts = {"side": refusing[0], "words": sides[refusing[0]].refusal}
+    facts = {"side": refusing[0], "words": sides[refusing[0]].why}
     return Finding("model", code="adapter_refused", facts=facts)
 
 

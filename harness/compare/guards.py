@@ -37,10 +37,10 @@ def mostly_refused(evidence: Evidence, *_: object) -> Remark | None:
         return Remark("no_cases")
     for code, cases in (("all_refused", everything), ("all_media_refused", with_media)):
         if cases and not any(seen.pair.ran for seen in cases):
-            return Remark(code, {"words": cases[0].pair.candidate.refusal})
+            return Remark(code, {"words": cases[0].pair.candidate.why})
     for cases in (everything, with_media):
         if len(refused := [seen for seen in cases if seen.pair.refused]) > len(cases) / 2:
-            facts = {"count": len(refused), "total": len(cases), "words": refused[0].pair.candidate.refusal}
+            facts = {"count": len(refused), "total": len(cases), "words": refused[0].pair.candidate.why}
             return Remark("mostly_refused", facts)
     return None
 
@@ -109,7 +109,7 @@ def _routes_coarsely(evidence: Evidence) -> bool:
 
 
 def flat_logits(evidence: Evidence, measured: Sequence[Observation], *_: object) -> Remark | None:
-    sizes = [setup.settings.get("vocabulary") for setup in (evidence.reference, evidence.candidate) if setup]
+    sizes = [setup.facts.vocabulary for setup in (evidence.reference, evidence.candidate) if setup]
     vocabulary = next(filter(None, sizes), evidence.terms.vocabulary)
     if not vocabulary or not measured:
         return None
@@ -126,7 +126,7 @@ def blind_to_media(evidence: Evidence, *_: object) -> Remark | None:
         probe = evidence.video_probe
         if blind := video_blindness(probe) if probe else Remark("not_probed"):
             return blind
-    if not any(request.has_image_or_audio for request in ran):
+    if not any(request.images or request.audio for request in ran):
         return None
     if evidence.media_probe is None:
         return Remark("not_probed")
@@ -142,7 +142,7 @@ def blindness(one: Trace, other: Trace, has_images: bool) -> Remark | None:
 def video_blindness(probe: Sequence[Trace]) -> Remark | None:
     """For a trace of a video, and then one for each part of it that was changed."""
     if stopped := next((trace for trace in probe if not trace.ran), None):
-        return Remark("video_not_probed", {"words": stopped.failure or stopped.refusal or stopped.skipped})
+        return Remark("video_not_probed", {"words": stopped.why})
     moved = [responds(probe[0], other) for other in probe[1:]]
     if all(moved):
         return None

@@ -64,10 +64,10 @@ def tokenizer_findings(seen: Observation) -> dict[Stage, Finding]:
 
 
 def refusal_finding(reference: Trace, candidate: Trace) -> Finding | None:
-    if (reference.refusal is None) == (candidate.refusal is None):
+    if reference.refused == candidate.refused:
         return None
-    side, other = ("candidate", "reference") if reference.refusal is None else ("reference", "candidate")
-    facts: dict[str, Any] = {"side": side, "other": other, "words": reference.refusal or candidate.refusal}
+    side, other = ("candidate", "reference") if candidate.refused else ("reference", "candidate")
+    facts: dict[str, Any] = {"side": side, "other": other, "words": reference.why or candidate.why}
     facts["too_long"] = reference.is_too_long or candidate.is_too_long
     return Finding("prompt", code="refusal", facts=facts)
 

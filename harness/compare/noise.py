@@ -115,7 +115,7 @@ def choose_allowance(evidence: Evidence, errors: Mapping[int, Errors]) -> Allowa
     if not noise.usable:
         why = f"Transformers in {terms.noisy_dtype} gave no noise that could be used"
         return default_allowance(kind, terms.layers, why)
-    in_prompts = any(job.request.prompt_positions for job in evidence.jobs)
+    in_prompts = any(job.request.scoring.prompt_positions for job in evidence.jobs)
     return measured_allowance(noise, errors, _scale(evidence) > 1, in_prompts)
 
 

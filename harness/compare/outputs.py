@@ -11,8 +11,9 @@ from harness.compare.noise import Limit
 from harness.compare.pairing import common_length, parting
 from harness.compare.values import Errors, value_of
 from harness.core.evidence import Pair
+from harness.core.request import Request
 from harness.core.result import Finding, Remark
-from harness.core.trace import Request, Trace
+from harness.core.trace import Trace
 
 TIE = 1e-5
 """Logprobs that came from equal logits may be this far apart."""
@@ -46,8 +47,8 @@ def sampling_finding(pair: Pair, request: Request, limit: Limit) -> Finding | No
     if pair.both_chose:
         choosers.append(("reference", pair.reference, pair.candidate_rows))
     for side, trace, other_rows in choosers:
-        if request.allowed_ids:
-            if strays := [token for token in trace.output_ids if token not in request.allowed_ids]:
+        if request.generation.allowed_ids:
+            if strays := [token for token in trace.output_ids if token not in request.generation.allowed_ids]:
                 return Finding("sampling", code="not_allowed", facts={"side": side, "token": strays[0]})
             continue
         # Against its own logprobs a choice is exact, so a penalty shows even under coarse rounding.

@@ -64,6 +64,6 @@ def generated_pair(
         tokens, theirs = candidate.output_ids, candidate.logprobs.rows()
         ours += by_reference.logprobs.rows()[shared:]
     scorers = (trace for trace in (by_reference, by_candidate) if trace and not trace.ran)
-    unscored = next((trace.failure or trace.refusal or trace.skipped for trace in scorers), None)
+    unscored = next((trace.why for trace in scorers), None)
     rows = Logprobs.from_rows(ours), Logprobs.from_rows(theirs)
     return Pair(reference, candidate, tokens, *rows, shared, both_chose=True, unscored=unscored)

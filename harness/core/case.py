@@ -78,8 +78,8 @@ class Case:
     """A raw prompt as token ids."""
     settings: dict[str, Any] = field(default_factory=dict, hash=False)
     """Further fields of its `Request`, such as `chat` and `sampling`."""
-    is_extra: bool = False
-    """See `Job.is_extra`."""
+    is_added: bool = False
+    """See `Job.is_added`."""
     videos: tuple[Clip, ...] = ()
     """One for each `VIDEO_MARK` in its turns."""
     frame_count: int | None = None

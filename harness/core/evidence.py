@@ -89,7 +89,7 @@ class Pair:
     @property
     def refused(self) -> bool:
         """By both sides."""
-        return self.reference.refusal is not None and self.candidate.refusal is not None
+        return self.reference.refused and self.candidate.refused
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Observation:
     @property
     def length(self) -> int:
         """The tokens that the reference read. A prompt that is scored is its own output."""
-        scored = 0 if self.job.request.prompt_positions else len(self.pair.tokens)
+        scored = 0 if self.job.request.scoring.prompt_positions else len(self.pair.tokens)
         return len(self.pair.reference.prompt_ids) + scored
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from harness.core.case import Schedule
-from harness.core.trace import Request
+from harness.core.request import Request
 
 BATCH_SIZE = 32
 
@@ -25,8 +25,8 @@ class Job:
     """What the engines treat differently in its images' files."""
     raw: bool = False
     """Its images are handed over with those quirks."""
-    is_extra: bool = False
-    """Older recordings lack it, so it comes last. One kind generates for a case that brings its answer."""
+    is_added: bool = False
+    """The check added it to the cases that were asked for. It comes last, and a recording may lack it."""
     earlier: list[Request] = field(default_factory=list)
     """The requests whose answers from the candidate take the place of each `OWN_ANSWER`, in order."""
 

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from harness.core.reported import Facts
 from harness.core.serial import TRANSIENT, Count, Number, Numbers, Rows, plain
 from harness.core.trace import Logprobs
 
@@ -200,6 +201,10 @@ class Setup:
     `implementation` (`vllm`, `transformers` or `plugin`), `attention back end`, `compiled` and `CUDA graphs`.
     """
     recorded: bool = False
+
+    @property
+    def facts(self) -> Facts:
+        return Facts.read(self.settings)
 
     @property
     def label(self) -> str:

@@ -1,157 +1,23 @@
-"""What is asked of an engine and what it did, as plain data that crosses processes as JSON."""
+"""What an engine did with a request, as plain data that crosses processes as JSON."""
 
 from __future__ import annotations
 
 import base64
 import io
-import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import InitVar, dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from harness.core.files import digest, store
+from harness.core.files import store
 
-MEDIA_FIELDS = ("images", "audio", "videos")
-"""The fields of a request that list files. `harness.media` has a medium for each."""
-GRAMMARS = ("response_format", "structured_outputs", "tool_choice")
-CONSTRAINTS = (*GRAMMARS, "bad_words", "thinking_token_budget", "vllm_xargs")
-"""Keys of a request's `sampling` that only vLLM can apply."""
-ABOUT_TEXT = ("ignore_eos", "include_stop_str_in_output", "spaces_between_special_tokens")
-"""Those that have no say in which token is chosen."""
 _TOO_LONG = re.compile(
     r"maximum (context|model) length|max_model_len|max_total_tokens|max_tokens must be at least 1, got 0"
 )
 """How vLLM says that a request does not fit its context. The last is for a prompt that fills it exactly."""
-MOST_LOGITS = 1 << 25
-"""In one step of a request for prompt logprobs. vLLM holds about 17 bytes for each, so this is 0.6 GB."""
-
-
-@dataclass(frozen=True)
-class Request:
-    """A case in one model's prompt form. Exactly one of `messages`, `prompt` and `prompt_ids` is set."""
-
-    messages: list[dict[str, Any]] | None = None
-    """For the engine's own chat template. Content is a list of `text` and `image` parts."""
-    prompt: str | None = None
-    """Given to the engine as it is. For an encoder-decoder model, this is the encoder's prompt."""
-    prompt_ids: list[int] | None = None
-    decoder_prompt: str | list[int] | None = None
-    images: list[str] = field(default_factory=list)
-    """Files named after their content."""
-    audio: list[str] = field(default_factory=list)
-    """WAV files of one channel, named after their content."""
-    max_tokens: int = 32
-    num_logprobs: int = 5
-    num_prompt_logprobs: int | None = None
-    stop: list[str] = field(default_factory=list)
-    stop_token_ids: list[int] = field(default_factory=list)
-    allowed_ids: list[int] = field(default_factory=list)
-    answer: str | None = None
-    """The case's own answer, which is scored in place of generating one."""
-    length: int | None = None
-    """Repeat the prompt's own tokens in its middle until it has this many. See `pad_prompt`."""
-    skip_special_tokens: bool = True
-    prompt_positions: list[int] = field(default_factory=list)
-    """The prompt's own tokens at these places are scored, and stand as the output in the trace."""
-    chat: dict[str, Any] = field(default_factory=dict)
-    """What goes to the chat template beside the messages, under the names of vLLM's chat request."""
-    add_special_tokens: bool | None = None
-    """None leaves it to each engine."""
-    processor_args: dict[str, Any] = field(default_factory=dict)
-    """For this request alone, on top of the side's."""
-    sampling: dict[str, Any] = field(default_factory=dict)
-    """What departs from plain greedy decoding, under the names of vLLM's requests."""
-    draw: int = 0
-    """Tells apart sampled requests that have no seed, since each has an output of its own."""
-    logprobs_mode: str = "raw_logprobs"
-    """With `processed_logprobs`, the candidate reports logprobs after `sampling` has been applied."""
-    is_rollout: bool = False
-    """Its `prompt_ids` already hold its images' placeholders, and only stored logprobs are compared."""
-    videos: list[str] = field(default_factory=list)
-    """Named after their content: files that each engine decodes and samples, or frames that both get."""
-    video_sampling: dict[str, Any] = field(default_factory=dict)
-    """What vLLM's video loader was told, for a side that has no rule of its own for picking frames."""
-    pooling: dict[str, Any] = field(default_factory=dict)
-    """For a pooling model: its `task`, and its settings under the names of vLLM's requests. `prefix` is a
-    prompt to put first. `checking.pooling` adds what the reference and the judge must know of the model."""
-    document: str | None = None
-    """For the task `score`, where `prompt` is the query."""
-    adapter: int | None = 0
-    """Which of a side's adapters it runs with, if the side has any. None is the base model alone."""
-    adapter_files: dict[str, str] | None = None
-    """That adapter's `folder` and `identity` on one side. It is filled in on the way to a worker."""
-
-    @property
-    def samples(self) -> bool:
-        return self.sampling.get("temperature", 0) > 0
-
-    @property
-    def has_rule(self) -> bool:
-        """Whether the token that is chosen may be another than the best."""
-        return any(key not in ABOUT_TEXT for key in self.sampling)
-
-    @property
-    def constraints(self) -> list[str]:
-        return [key for key in CONSTRAINTS if key in self.sampling]
-
-    @property
-    def reports_processed(self) -> bool:
-        return self.has_rule and self.logprobs_mode == "processed_logprobs"
-
-    @property
-    def has_grammar(self) -> bool:
-        """vLLM applies one before it takes even the raw logprobs."""
-        return any(key in self.sampling for key in GRAMMARS)
-
-    @property
-    def reports_masked(self) -> bool:
-        """Whether vLLM's logprobs are minus infinity for tokens that it may not choose."""
-        return self.reports_processed or self.has_grammar
-
-    def for_one_token(self) -> Request:
-        """The same prompt, to be run for its own sake."""
-        return replace(self, max_tokens=1, answer=None, prompt_positions=[], sampling={})
-
-    @property
-    def generates(self) -> bool:
-        return self.answer is None and not (self.prompt_positions or self.pooling)
-
-    @property
-    def scores_prompt(self) -> bool:
-        """Whether vLLM is asked for prompt logprobs, which is also how it scores an answer."""
-        return not self.generates or self.num_prompt_logprobs is not None
-
-    @property
-    def files(self) -> list[str]:
-        """Its images and clips."""
-        return [path for name in MEDIA_FIELDS for path in getattr(self, name)]
-
-    @property
-    def has_image_or_audio(self) -> bool:
-        return bool(self.images or self.audio)
-
-    def with_files(self, change: Callable[[str], str]) -> Request:
-        """The same request, with each file's path put through `change`."""
-        changed: dict[str, Any] = {name: list(map(change, getattr(self, name))) for name in MEDIA_FIELDS}
-        return replace(self, **changed)
-
-    def key(self) -> str:
-        """Equal for requests that ask the same, wherever their files lie. A template prints keys in order."""
-        named = self.with_files(lambda path: Path(path).name)
-        return digest(json.dumps({item.name: getattr(named, item.name) for item in fields(named)}).encode())
-
-
-def pad_prompt(ids: list[int], length: int | None) -> list[int]:
-    """Lengthen a prompt by repeating its middle third, which leaves the template's ends whole."""
-    if length is None or len(ids) >= length:
-        return ids
-    start, end = len(ids) // 3, max(2 * len(ids) // 3, len(ids) // 3 + 1)
-    missing = length - len(ids)
-    return ids[:end] + (ids[start:end] * missing)[:missing] + ids[end:]
 
 
 @dataclass(frozen=True, eq=False)
@@ -255,12 +121,9 @@ class Trace:
     stop_at: int = 0
     """How many output tokens that leaves."""
     text: str | None = None
-    refusal: str | None = None
-    """The engine's words, if it turned the input down. Nothing else is set then."""
-    failure: str | None = None
-    """Why the engine broke on this input. Nothing else is set then."""
-    skipped: str | None = None
-    """Why we did not give it the input. Nothing else is set then."""
+    outcome: Literal["ran", "refused", "failed", "skipped"] = "ran"
+    """It turned the input down, it broke on it, or we did not give it the input. Only `why` is set then."""
+    why: str = ""
     from_front_end: bool = False
     """Its pixels are those that the processor made, as the ones that reached the model could not be seen."""
     disputed_ids: list[list[int]] | None = None
@@ -283,14 +146,28 @@ class Trace:
     about_adapter: bool = False
     """What the engine refused, or broke on, is the request's adapter."""
 
+    refusal: InitVar[str | None] = None
+
+    def __post_init__(self, refusal: str | None) -> None:
+        if refusal is not None:
+            vars(self).update(outcome="refused", why=refusal)
+
+    @classmethod
+    def failed(cls, why: str) -> Trace:
+        return cls(outcome="failed", why=why)
+
     @property
     def ran(self) -> bool:
-        return self.refusal is None and self.failure is None and self.skipped is None
+        return self.outcome == "ran"
+
+    @property
+    def refused(self) -> bool:
+        return self.outcome == "refused"
 
     @property
     def is_too_long(self) -> bool:
         """Whether it was refused for its length."""
-        return bool(_TOO_LONG.search(self.refusal or ""))
+        return self.refused and bool(_TOO_LONG.search(self.why))
 
     def to_json(self) -> dict[str, Any]:
         data = {item.name: getattr(self, item.name) for item in fields(self)}

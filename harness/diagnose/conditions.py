@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from harness.checking.plan import CheckPlan
 from harness.core.errors import EngineError
 from harness.core.job import Job
+from harness.core.reported import Facts
 from harness.diagnose.retry import Retrier
 from harness.diagnose.trial import Answer
 from harness.engines.base import Capability, Side
@@ -31,12 +31,12 @@ class Conditions:
 def find_conditions(retrier: Retrier, number: int, jobs: list[Job]) -> Conditions:
     """`jobs` are the least that is known to show the difference in the case of this number."""
     plan, alone, setup = retrier.plan, retrier.alone.get(number), retrier.result.candidate
-    found, settings = Conditions(plan.candidate), setup.settings if setup else {}
+    found, facts = Conditions(plan.candidate), setup.facts if setup else Facts()
     if alone is not None:
         found.evidence.append(said("alone", outcome=_outcome(alone)))
     if not plan.candidate.can(Capability.ENGINE_ARGS) or not plan.method.runs_model:
         return found
-    is_eager = settings.get("eager")
+    is_eager = facts.eager
     found.evidence += [said("eager")] if is_eager else []
     if plan.candidate.engine.preset.patched:
         found.needs_compiling = is_eager is False
@@ -57,13 +57,11 @@ def find_conditions(retrier: Retrier, number: int, jobs: list[Job]) -> Condition
         if found.needs_compiling:
             found.causes.append(found.evidence[-1])
             return found
-    _try_settings(retrier, number, replace(plan.retry(jobs), candidate=found.candidate), settings, found)
+    _try_settings(retrier, number, replace(plan.retry(jobs), candidate=found.candidate), facts, found)
     return found
 
 
-def _try_settings(
-    retrier: Retrier, number: int, retry: CheckPlan, settings: dict[str, Any], found: Conditions
-) -> None:
+def _try_settings(retrier: Retrier, number: int, retry: CheckPlan, facts: Facts, found: Conditions) -> None:
     """Each is turned off by itself. An argument that the reference has too is no difference between them."""
     side = retry.candidate
     cleared: dict[str, list[str]] = {"argument": [], "plugin": []}
@@ -80,7 +78,7 @@ def _try_settings(
         )
         for name in own
     ]
-    tries += [("plugin", name, replace(side, without_plugin=name)) for name in settings.get("plugins", ())]
+    tries += [("plugin", name, replace(side, without_plugin=name)) for name in facts.plugins or ()]
     for kind, name, changed in tries:
         try:
             answer = retrier.trial(replace(retry, candidate=changed), retrier.finding_of(number))

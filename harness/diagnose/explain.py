@@ -95,7 +95,7 @@ class Inquiry:
         if not (self.candidate.can(Capability.ACTIVATIONS) and plan.reference.can(Capability.ACTIVATIONS)):
             return Placement("Unsure: a server or a recording shows no activations. Use two local engines.")
         reference, needs_compiling = plan.reference, self.conditions.needs_compiling
-        if self._settings[0].get("eager") is False:
+        if self.result.reference and self.result.reference.facts.eager is False:
             needs_compiling |= reference.engine.preset.patched
             reference = replace(reference, engine_args=reference.engine_args | {"enforce_eager": True})
         if needs_compiling:
@@ -109,9 +109,9 @@ class Inquiry:
                 f"Unsure: the noise in the activations cannot be measured, since {plan.unmeasured}."
             )
 
-        if job.request.pooling and not self.alone:
+        if job.request.pools and not self.alone:
             return Placement("Unsure: it does not show when the case runs alone, which is how it is traced.")
-        if job.request.document is not None and float32.task == "embed":
+        if job.request.pools and job.request.pooling.document is not None and float32.task == "embed":
             return Placement("Unsure: this score is of two embeddings. Check those, with --task embed.")
 
         batch = sorted(self.jobs, key=lambda other: other.index != job.index)
@@ -145,7 +145,7 @@ class Inquiry:
             wanted = Target.of(other.trace)
             return exact, other, inspect(float32, [job], wanted, trial=asked)
 
-        if job.request.pooling:
+        if job.request.pools:
             at_output = scale * plan.method.noise_errors(job.request, exact.trace, noisy.trace).mean
             at_output = max(at_output, (self.result.allowance and self.result.allowance.noise) or 0.0)
             return locate_pooled(job.request, ours, theirs, noise, at_output, coarse is None, trial)

@@ -22,7 +22,7 @@ def add_own_output(retrier: Retrier) -> None:
     retrier.executor.progress.show("The reference writes its own answer")
     try:
         [(_, trace)] = retrier.executor.session(reference).generate([replace(job, schedule="alone")], None)
-        case.reference_own_text, failure = trace.text, trace.failure
+        case.reference_own_text, failure = trace.text, trace.why * (trace.outcome == "failed")
     except Exception as error:
         failure = str(error).partition("\n")[0] or type(error).__name__
     if failure:

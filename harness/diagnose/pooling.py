@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 
 from harness.core.capture import HIDDEN, POOLED, Capture
+from harness.core.request import Request
 from harness.core.result import Location, Point
-from harness.core.trace import Request
 from harness.diagnose.confirm import Trial, confirmed
 from harness.diagnose.locate import LEAST_NOISE, OVER_NOISE, Placement, locate, rms, row_errors
 from harness.kinds.pooling import compare
@@ -66,7 +66,7 @@ def locate_pooled(
             f"{vector.error:.2g} apart. The module is {vector.reference_module} in the reference and "
             f"{vector.candidate_module} in the candidate."
         )
-    elif vector or request.pooling["task"].startswith("token"):
+    elif vector or request.pooling.task.startswith("token"):
         summary = (
             f"The first difference is in the head: all agrees up to the {(vector or hidden).label}. Then "
             "come the dense layers or the classifier, and the normalisation or the activation."

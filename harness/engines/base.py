@@ -15,8 +15,9 @@ from harness.core.capture import Capture
 from harness.core.errors import EngineError
 from harness.core.evidence import Noise
 from harness.core.job import Job
+from harness.core.request import Request
 from harness.core.result import Setup
-from harness.core.trace import Request, Target, Trace
+from harness.core.trace import Target, Trace
 from harness.families import Family
 from harness.runtime.pool import Footprint
 

@@ -8,7 +8,8 @@ from typing import Any
 from harness.checkpoints.tasks import PoolingModel
 from harness.core.errors import InputError
 from harness.core.job import Job
-from harness.core.trace import Request, Trace
+from harness.core.request import Request
+from harness.core.trace import Trace
 from harness.engines.base import Capability, Engine, Side
 
 
@@ -49,7 +50,7 @@ def _whole(side: Side) -> int | None:
 def _may_be_cut(request: Request, trace: Trace) -> bool:
     """A server ends an output where its context does. With -1, each side cuts a text to its own limit."""
     ended_early = trace.stop == "length" and len(trace.output_ids) < request.max_tokens
-    return ended_early or request.pooling.get("truncate_prompt_tokens") == -1
+    return ended_early or (request.pools and request.pooling.truncate_prompt_tokens == -1)
 
 
 def _length(trace: Trace) -> int:
@@ -58,8 +59,8 @@ def _length(trace: Trace) -> int:
 
 def _least(request: Request, side: Side, limit: int) -> int:
     """No more than the tokens that it needs. A template may drop a turn, but not the last."""
-    if cut := request.pooling.get("truncate_prompt_tokens"):
-        return int(cut)
+    if request.pools and (cut := request.pooling.truncate_prompt_tokens):
+        return cut
     output = (request.max_tokens if request.generates else 0) if side.weights else 0
     last = request.messages[-1]["content"] if request.messages else []
     text = (request.prompt or "".join(part.get("text") or "" for part in last)).strip()
@@ -82,7 +83,7 @@ def _words(side: Side, limit: int, over: Sequence[Job]) -> str:
     whole = f", where the model takes {_whole(side)}" if _whole(side) else ""
     names = over[0].name + (f" and {len(over) - 1} more" if len(over) > 1 else "")
     request = over[0].request
-    if "truncate_prompt_tokens" in request.pooling and side.can(Capability.SERVES):
+    if request.pools and request.pooling.truncate_prompt_tokens and side.can(Capability.SERVES):
         remedy += f", or have both sides cut their text there with --engine-arg max_model_len={limit}"
     output = (
         f", with up to {request.max_tokens} tokens of output" if request.generates and side.weights else ""

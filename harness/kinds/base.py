@@ -23,8 +23,9 @@ from harness.core.errors import EngineError, InputError
 from harness.core.evidence import Evidence, Observation, Pair
 from harness.core.job import Job
 from harness.core.options import Options
+from harness.core.request import Request
 from harness.core.result import Allowance, Figures, Finding, Remark, Result, Stage
-from harness.core.trace import Request, Trace
+from harness.core.trace import Trace
 from harness.engines.base import Engine, Preset, Session, Side
 from harness.engines.context_limit import beyond_limit
 from harness.families import Family
@@ -156,10 +157,10 @@ class Method:
     def failure(self, pair: Pair) -> Remark | None:
         """Why a case can have no verdict."""
         for side, trace in (("candidate", pair.candidate), ("reference", pair.reference)):
-            if trace.failure is not None:
-                return Remark("broke", {"side": side, "words": trace.failure})
-            if trace.skipped is not None:
-                return Remark("skipped", {"words": trace.skipped})
+            if not (trace.ran or trace.refused):
+                return Remark(
+                    "broke" if trace.outcome == "failed" else "skipped", {"side": side, "words": trace.why}
+                )
         return None
 
     def measure(self, seen: Observation) -> Errors | None:

@@ -49,7 +49,9 @@ def settled_kind(
 
 def _as_told(options: Options, presets: Sequence[Preset]) -> Options:
     """The options, with what a recording or a running engine has already settled about the task."""
-    recorded = {job.request.pooling.get("task", "generate") for preset in presets for job in preset.jobs}
+    recorded = {
+        job.request.pooling.task if job.request.pools else "generate" for p in presets for job in p.jobs
+    }
     if recorded and not options.names_cases:
         if options.task not in ("auto", *recorded):
             raise InputError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from harness.core.trace import Request
+from harness.core.request import Request
 from harness.media.audio import AUDIO
 from harness.media.base import Medium
 from harness.media.image import IMAGE

@@ -57,13 +57,13 @@ def _unfit(executor: Executor, plan: CheckPlan, traced: list[tuple[Job, Trace]])
     if problem := beyond_limit(plan.candidate, traced):
         return problem
     for job, trace in traced:
-        if trace.failure or trace.skipped:
-            return f"The engine could not run {job.name}: {trace.failure or trace.skipped}"
+        if not (trace.ran or trace.refused):
+            return f"The engine could not run {job.name}: {trace.why}"
         values = trace.pooled.values if trace.pooled else trace.logprobs.values
-        if not job.request.allowed_ids and not math.isfinite(values.sum()):
+        if not job.request.generation.allowed_ids and not math.isfinite(values.sum()):
             return f"The engine gave NaN or infinity on {job.name}. Try another --dtype."
     if not any(trace.output_ids or trace.pooled for _, trace in traced):
-        return f"The engine refuses every case: {traced[0][1].refusal}"
+        return f"The engine refuses every case: {traced[0][1].why}"
     executor.probe(plan, plan.candidate, traced, evidence := Evidence(plan.terms, list(plan.jobs)))
     blind = plan.method.blindness(evidence, [(job, trace) for job, trace in traced if trace.ran])
     return "\n".join(executor.incidents(plan)) or (sentence(blind) if blind else None)
@@ -74,7 +74,7 @@ def _noise(executor: Executor, plan: CheckPlan, traced: list[tuple[Job, Trace]])
     if plan.float32_reference is None:
         return None, plan.unmeasured
     ran = [(job, trace) for job, trace in traced if trace.output_ids or trace.pooled]
-    distinct = {j.request.key(): (j, t) for j, t in ran if not j.request.allowed_ids}
+    distinct = {j.request.key(): (j, t) for j, t in ran if not j.request.generation.allowed_ids}
     chosen = sorted(distinct.values(), key=lambda item: -len(item[1].prompt_ids))
     if plan.noisy_dtype == "float32":
         long = sum(len(trace.prompt_ids + trace.output_ids) > SHORT for _, trace in chosen)

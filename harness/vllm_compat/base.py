@@ -12,7 +12,8 @@ from typing import Any, Self
 from harness.core.errors import EngineError, InputError
 from harness.core.job import Job, rounds
 from harness.core.options import Options, overridden
-from harness.core.trace import Request, Trace
+from harness.core.request import Request
+from harness.core.trace import Trace
 from harness.engines.base import Engine, Session, Side
 from harness.engines.lent import LentEngine
 from harness.engines.registry import find_engine
@@ -69,8 +70,8 @@ class Runner:
             traces = self._generate([self._request(one, folder, fields) for one in inputs])
         for number, trace in enumerate(traces):
             if not trace.ran:
-                why = f"Prompt {number} could not be run: {trace.refusal or trace.failure or trace.skipped}"
-                raise engine_error(why, ["builtins:ValueError"] if trace.refusal else [])
+                why = f"Prompt {number} could not be run: {trace.why}"
+                raise engine_error(why, ["builtins:ValueError"] if trace.refused else [])
         return traces
 
     def _generate(self, requests: list[Request]) -> list[Trace]:
@@ -82,7 +83,9 @@ class Runner:
         traces = {job.index: trace for some in rounds(jobs) for job, trace in engine.generate(some, None)}
         if engine.incidents:
             failed = [
-                f"Prompt {number} broke the engine." for number, trace in traces.items() if trace.failure
+                f"Prompt {number} broke the engine."
+                for number, trace in traces.items()
+                if trace.outcome == "failed"
             ]
             raise EngineError(" ".join([*failed, engine.incidents.pop()]))
         return [traces[job.index] for job in jobs]

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.errors import InputError
-from harness.core.trace import Request, Trace
+from harness.core.request import Request
+from harness.core.trace import Trace
 from harness.engines.hf.engine import HfEngine
 from harness.engines.local.capacity import Capacity
 from harness.families import Family

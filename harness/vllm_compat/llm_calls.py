@@ -10,7 +10,8 @@ from typing import Any
 
 from harness.cases.files.settings import DRAWING, Sampling
 from harness.core.errors import InputError
-from harness.core.trace import Logprobs, Request, Trace
+from harness.core.request import Request
+from harness.core.trace import Logprobs, Trace
 from harness.families import Family
 from harness.media import MEDIA
 from harness.vllm_compat.prompts import as_input, as_request, beyond_request
@@ -129,7 +130,7 @@ class Call:
                     raise Unchecked(f"outputs of a chat with a part of the type {part.get('type')}")
             messages.append({**message, "content": parts})
         chat = {name: self.keywords[name] for name in _CHAT if self.keywords.get(name) is not None}
-        return Request(messages=messages, images=images, chat=chat, **given)
+        return Request.of(messages=messages, images=images, chat=chat, **given)
 
     def _argument(self, position: int, name: str) -> Any:
         return self.arguments[position] if position < len(self.arguments) else self.keywords.get(name)

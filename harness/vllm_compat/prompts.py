@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from harness.core.errors import InputError
-from harness.core.trace import Request
+from harness.core.request import Request
 from harness.families import Family
 from harness.media import MEDIA
 from harness.media.pixels import normalise, quirks
@@ -85,7 +85,7 @@ def as_request(one: Input, family: Family, folder: Path, raw: bool, **fields: An
     for name, items in media_in(one).items():
         fields[MEDIA[name].field] = [str(MEDIA[name].store(item, folder, raw)) for item in items]
     content, decoder_prompt = _content(one.get("encoder_prompt", one)), _content(one.get("decoder_prompt"))
-    request = Request(decoder_prompt=decoder_prompt, **fields)
+    request = Request.of(decoder_prompt=decoder_prompt, **fields)
     if isinstance(content, list):
         return replace(request, prompt_ids=content)
     if request.audio and content and family.checkpoint.config.get("is_encoder_decoder"):

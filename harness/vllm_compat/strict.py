@@ -19,8 +19,9 @@ from harness.core.capture import Capture
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import GATES, Options
+from harness.core.request import Request
 from harness.core.result import Setup
-from harness.core.trace import Request, Target, Trace
+from harness.core.trace import Target, Trace
 from harness.engines.base import Preset, Session, Side, Traces
 from harness.engines.lent import LentEngine
 from harness.report.terminal import ReadableResult
@@ -97,7 +98,10 @@ class Watch:
                     replace(trace, logprobs=Trace().logprobs),
                 )
             shown = request.prompt or str(request.messages or request.prompt_ids or "")
-            request, name = replace(request, num_prompt_logprobs=None), f"call {self._calls}, prompt {number}"
+            request, name = (
+                request.generating(num_prompt_logprobs=None),
+                f"call {self._calls}, prompt {number}",
+            )
             self._jobs.append(Job(len(self._jobs), name, request, "warm" if is_warm else "batch", shown))
             self._traces.append(trace)
         if self._promise is None:
@@ -123,7 +127,10 @@ class Watch:
             room = context - len(trace.prompt_ids)
             is_open_ended = call.sampling[number].get("max_tokens", 16) is None
             seen.append(
-                (replace(request, max_tokens=room if is_open_ended else min(request.max_tokens, room)), trace)
+                (
+                    request.generating(max_tokens=room if is_open_ended else min(request.max_tokens, room)),
+                    trace,
+                )
             )
         self.saw(seen, is_warm)
 

@@ -14,7 +14,8 @@ from typing import Any
 
 from harness.core.errors import InputError
 from harness.core.job import Job
-from harness.core.trace import Request, Trace
+from harness.core.request import Request
+from harness.core.trace import Trace
 from harness.engines.base import Capability, Side
 from harness.engines.local.engine import LocalEngine, LocalSession
 from harness.engines.sides import default_candidate
@@ -193,6 +194,6 @@ def _sizes(call: Call) -> Iterator[Request]:
             )
         media: dict[str, Any] = {MEDIA[name].field: [""] * count for name, count in counts.items()}
         logprobs = max(sampling.get("logprobs") or 0, sampling.get("prompt_logprobs") or 0)
-        yield Request(
+        yield Request.of(
             length=length, max_tokens=sampling.get("max_tokens") or 16, num_logprobs=logprobs, **media
         )

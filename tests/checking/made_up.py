@@ -5,8 +5,9 @@ from hypothesis import settings
 from harness.compare.pairing import scored_pair
 from harness.core.evidence import CaseNoise, Evidence, Noise, Observation, Pair, Terms
 from harness.core.job import Job
+from harness.core.request import Request
 from harness.core.result import Setup
-from harness.core.trace import Logprobs, Request, Trace
+from harness.core.trace import Logprobs, Trace
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 NOISE = {"float32": 1e-5, "bfloat16": 0.02}

@@ -9,8 +9,8 @@ from made_up import evidence, pair, trace
 import harness
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.compare.pairing import scored_pair
+from harness.core.request import Request
 from harness.core.result import Location
-from harness.core.trace import Request
 from harness.known.entries import Scene
 from harness.report.html import render_html
 from harness.report.saving import save_json

@@ -71,7 +71,7 @@ def test_a_smaller_context_is_passed(plan):
 
 def test_an_end_token_that_one_side_lacks_is_forced(plan):
     made = plan({"config": {"eos_token_id": [1, 7]}}, {})
-    assert (gained(made), made.jobs[-1].request.allowed_ids) == (["output of end token 7"], [7])
+    assert (gained(made), made.jobs[-1].request.generation.allowed_ids) == (["output of end token 7"], [7])
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 from made_up import evidence, pair, trace
 
 from harness.compare.pairing import scored_pair
+from harness.core.request import Request
 from harness.core.result import Finding, Remark
-from harness.core.trace import Request
 from harness.report.worded import result_of
 
 SAME = {"processor resample": "bicubic", "processor image_mean": [0.5], "processor backend": "pil"}

@@ -11,13 +11,14 @@ from made_up import evidence, pair, trace
 from harness.compare.pairing import scored_pair
 from harness.core.errors import InputError
 from harness.core.options import Options
-from harness.core.trace import Logprobs, Request
+from harness.core.request import Request
+from harness.core.trace import Logprobs
 from harness.kinds.generate.closeness import _mean, _positive, _share
 from harness.report.html import render_html
 from harness.report.stored import load_results
 from harness.report.worded import result_of
 
-ANSWERS = [Request(prompt=f"question {number}", answer="a") for number in range(4)]
+ANSWERS = [Request.of(prompt=f"question {number}", answer="a") for number in range(4)]
 
 
 def gated(pairs, requests=None, **gates):
@@ -60,7 +61,7 @@ def test_added_passages_do_not_dilute_a_users_own_cases():
     made = evidence(
         [pair(0.5), *[pair()] * 4], requests=[Request(prompt="own"), *ANSWERS], gates={"max_kl": 0.1}
     )
-    made.observations[1:] = [replace(s, job=replace(s.job, is_extra=True)) for s in made.observations[1:]]
+    made.observations[1:] = [replace(s, job=replace(s.job, is_added=True)) for s in made.observations[1:]]
     result = result_of(made)
     assert (result.verdict, result.closeness.positions, result.closeness.perplexity_tokens) == (
         "different",

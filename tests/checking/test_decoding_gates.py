@@ -6,7 +6,8 @@ from made_up import evidence, pair, trace
 from harness.compare.pairing import generated_pair, scored_pair
 from harness.core.job import Job
 from harness.core.options import Options
-from harness.core.trace import Logprobs, Request
+from harness.core.request import Request
+from harness.core.trace import Logprobs
 from harness.kinds.generate.gates import passage_jobs
 from harness.report.worded import result_of
 
@@ -22,7 +23,7 @@ def ruined_in_decoding():
 
 def gated(generated, answered, gates):
     requests = [Request(prompt=f"own {at}") for at in range(len(generated))]
-    requests += [Request(prompt=f"question {at}", answer="a") for at in range(len(answered))]
+    requests += [Request.of(prompt=f"question {at}", answer="a") for at in range(len(answered))]
     return result_of(evidence([*generated, *answered], requests=requests, gates=gates))
 
 
@@ -56,6 +57,6 @@ def test_decoding_may_lose_what_prefill_loses():
 
 @pytest.mark.parametrize(("tokens", "added"), [(1, 4), (32, 0)])
 def test_cases_of_one_token_gain_some_that_decode(tokens, added):
-    jobs = [Job(0, f"case {at}", Request(prompt=str(at), max_tokens=tokens)) for at in range(50)]
+    jobs = [Job(0, f"case {at}", Request.of(prompt=str(at), max_tokens=tokens)) for at in range(50)]
     gained = passage_jobs(Options("model", prompts=["a"], min_top1=0.9), None, None, jobs)
     assert [job.request.max_tokens > 32 for job in gained] == [True] * added

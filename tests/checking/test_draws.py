@@ -9,7 +9,8 @@ from made_up import seeded
 from harness.compare.pairing import scored_pair
 from harness.core.evidence import Observation
 from harness.core.job import Job
-from harness.core.trace import Request, Target, Trace
+from harness.core.request import Request
+from harness.core.trace import Target, Trace
 from harness.engines.hf.worker.draws import DrawScorer
 from harness.engines.hf.worker.sampler import Rule
 from harness.kinds.generate.draws import fit_finding, independent_draws, unchecked
@@ -63,8 +64,8 @@ def test_a_token_beyond_the_cut_has_a_margin():
 def observed(asked, used, cases=8, seed=0):
     random, found = np.random.default_rng(seed), []
     for number in range(cases):
-        request = Request(prompt=str(number), sampling=asked)
-        sampler = DrawScorer(Request(sampling={**used, "seed": 100 * seed + number}), [], [])
+        request = Request.of(prompt=str(number), sampling=asked)
+        sampler = DrawScorer(Request.of(sampling={**used, "seed": 100 * seed + number}), [], [])
         rows, tokens = 2 * random.normal(size=(32, 40)), []
         for row in rows:
             tokens.append(sampler.choose(row, tokens))

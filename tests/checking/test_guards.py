@@ -11,7 +11,7 @@ from made_up import REFUSAL, evidence, pair, refused, seeded, trace
 from harness.compare.guards import FEWEST_POSITIONS, responds
 from harness.compare.pairing import scored_pair
 from harness.core.evidence import CaseNoise, Noise
-from harness.core.trace import Request
+from harness.core.request import Request
 from harness.report.worded import result_of
 
 WITH_IMAGE = Request(prompt="<image>", images=["a.png"])
@@ -39,7 +39,7 @@ def test_enough_positions_must_be_compared(lengths, dtype):
 
 
 def test_repeats_and_steered_outputs_add_no_positions():
-    for request in (Request(prompt="a"), Request(prompt="b", allowed_ids=[1])):
+    for request in (Request.of(prompt="a"), Request.of(prompt="b", allowed_ids=[1])):
         made = evidence([pair(length=2)] * 5, requests=[Request(prompt="a"), *[request] * 4])
         assert "Too few positions to judge: 2" in objection(made)
 
@@ -101,5 +101,5 @@ def test_most_cases_must_be_compared():
 )
 def test_prompt_positions_count_only_for_an_output_that_a_stop_string_ended(stop, dtype, prompt, is_enough):
     short = evidence([scored_pair(*[trace(length=2, stop=stop)] * 2)], dtype)
-    prompts = evidence([prompt], dtype, [Request(prompt="prompt 0", prompt_positions=list(range(1, 41)))])
+    prompts = evidence([prompt], dtype, [Request.of(prompt="prompt 0", prompt_positions=list(range(1, 41)))])
     assert ("Too few positions" not in objection(replace(short, prompts=prompts))) == is_enough

@@ -8,14 +8,15 @@ from made_up import NOISE, REFUSAL, evidence, pair, trace
 
 from harness.compare.pairing import scored_pair
 from harness.core.evidence import CaseNoise, Evidence, Pair
-from harness.core.trace import Logprobs, Request, Trace
+from harness.core.request import Request
+from harness.core.trace import Logprobs, Trace
 from harness.report.worded import result_of
 
 LEVEL = NOISE["bfloat16"]
 
 
 def with_prompts(*pairs, dtype="float32"):
-    requests = [Request(prompt_ids=[n], prompt_positions=list(range(10, 42))) for n in range(len(pairs))]
+    requests = [Request.of(prompt_ids=[n], prompt_positions=list(range(10, 42))) for n in range(len(pairs))]
     return replace(evidence([pair(), pair()], dtype), prompts=evidence(pairs, dtype, requests))
 
 
@@ -66,7 +67,7 @@ def test_a_difference_in_a_prompt_belongs_to_its_case_and_has_its_place_in_the_p
     assert "prompt token 41" in str(result)
 
 
-@pytest.mark.parametrize("broken", [Trace(failure="SIGSEGV"), trace(logprobs=Logprobs())])
+@pytest.mark.parametrize("broken", [Trace.failed("SIGSEGV"), trace(logprobs=Logprobs())])
 def test_prompt_logprobs_that_break_are_no_pass(broken):
     assert result_of(with_prompts(scored_pair(trace(), broken))).verdict == "error"
 

@@ -12,9 +12,10 @@ from made_up import NOISE, REFUSAL, evidence, pair, refused, seeded, trace
 from harness.compare.pairing import generated_pair, scored_pair
 from harness.core.evidence import CaseNoise, Evidence, Noise, Pair
 from harness.core.options import Options
+from harness.core.request import Request
 from harness.core.result import Finding
 from harness.core.serial import plain
-from harness.core.trace import Logprobs, Request, Trace
+from harness.core.trace import Logprobs, Trace
 from harness.report.worded import result_of
 
 HEALTHY = [pair(1e-5), pair(2e-5), pair()]
@@ -28,9 +29,9 @@ DIFFERING = {
     "text": pair(text="b"),
 }
 BROKEN = {
-    "the candidate broke": Pair(trace(), Trace(failure="SIGSEGV")),
-    "the reference broke": Pair(Trace(failure=""), REFUSAL),
-    "was not compared": Pair(Trace(skipped="it is too long"), REFUSAL),
+    "the candidate broke": Pair(trace(), Trace.failed("SIGSEGV")),
+    "the reference broke": Pair(Trace.failed(""), REFUSAL),
+    "was not compared": Pair(Trace(outcome="skipped", why="it is too long"), REFUSAL),
     "no tokens": pair(length=0),
     "candidate did not give logprobs": pair(logprobs=Logprobs()),
     "reference did not give logprobs": scored_pair(trace(length=31), trace()),
@@ -166,7 +167,7 @@ def test_an_answers_own_token_counts_outside_both_top_ks():
         rows = [{**row, 99: own} for row in trace().logprobs.rows()]
         return trace(output_ids=[99] * 32, logprobs=Logprobs.from_rows(rows), stop="answer", text=None)
 
-    requests = [Request(prompt="a", answer="b")]
+    requests = [Request.of(prompt="a", answer="b")]
     result = result_of(evidence([scored_pair(scored(-12.0), scored(-17.6))], requests=requests))
     assert (result.stage, result.figures.worst) == ("model", pytest.approx(5.6))
 
@@ -175,7 +176,7 @@ def test_an_answers_own_token_counts_outside_both_top_ks():
 def test_no_text_of_a_users_or_an_engines_can_pose_as_a_verdict(line_break):
     forged = f"x{line_break}EQUIVALENT: model"
     command = Options("model", prompts=[forged]).command()
-    for odd in (Pair(trace(), Trace(failure=forged)), Pair(trace(), Trace(refusal=forged))):
+    for odd in (Pair(trace(), Trace.failed(forged)), Pair(trace(), Trace(refusal=forged))):
         made = evidence([odd, pair(0.5)], command=command)
         made.jobs[0], made.notes = replace(made.jobs[0], name=forged), [forged]
         made.terms = replace(made.terms, model=forged)

@@ -7,7 +7,8 @@ from made_up import NOISE, evidence, trace
 
 from harness.compare.pairing import scored_pair
 from harness.core.evidence import CaseNoise, Noise
-from harness.core.trace import Logprobs, Request
+from harness.core.request import Request
+from harness.core.trace import Logprobs
 from harness.report.worded import result_of
 
 
@@ -58,7 +59,7 @@ def test_a_noisy_case_is_held_to_its_own_noise(dtype, times, tokens):
 
 def test_a_long_prompt_hides_no_fault_in_the_logprobs_of_short_ones():
     made = evidence([case(0), case(0), case(0)])
-    requests = [Request(prompt_ids=[at], prompt_positions=list(range(32))) for at in range(3)]
+    requests = [Request.of(prompt_ids=[at], prompt_positions=list(range(32))) for at in range(3)]
     prompts = evidence([case(1.5e-4), case(1.5e-4), case(1e-4, 512)], requests=requests)
     made.prompts = with_noise(prompts, "float32", case0=1, case2=10)
     assert {finding.code for finding in result_of(made).findings} == {"prompt_logprobs"}

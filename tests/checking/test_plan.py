@@ -18,9 +18,9 @@ from harness.checkpoints import checkpoint
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.job import Job
 from harness.core.options import FLAGS, Options, given_options
-from harness.core.trace import MEDIA_FIELDS, Request
+from harness.core.request import MEDIA_FIELDS, Request
 from harness.engines import sides
-from harness.kinds.generate.jobs import as_recorded
+from harness.engines.recording.stored import as_recorded
 from harness.media import MEDIA
 from harness.media.audio import prepare_audio
 
@@ -232,7 +232,7 @@ def test_a_revision_reaches_the_checkpoints_that_it_is_for(model, monkeypatch, o
 def test_an_answer_is_scored_and_its_question_is_also_generated_from(weighted, tmp_path):
     (tmp_path / "a.csv").write_text("question,answer\nWhat is 6 times 7?,Forty-two.\nAnd 2 times 2?,\n")
     jobs = make_plan(Options(weighted, cases=tmp_path / "a.csv"), tmp_path).jobs
-    assert [(job.request.prompt, job.request.answer) for job in jobs] == [
+    assert [(job.request.prompt, job.request.scoring.answer) for job in jobs] == [
         ("What is 6 times 7?", "Forty-two."),
         ("And 2 times 2?", None),
         ("What is 6 times 7?", None),

@@ -14,8 +14,9 @@ from harness.core.errors import InputError
 from harness.core.evidence import CaseNoise, Evidence, Noise, Observation, Pair, Terms
 from harness.core.job import Job
 from harness.core.options import Options
+from harness.core.request import Pool, Request
 from harness.core.result import Setup
-from harness.core.trace import Pooled, Request, Trace
+from harness.core.trace import Pooled, Trace
 from harness.engines.local.capacity import Capacity
 from harness.report.stored import read_result
 from harness.report.worded import result_of
@@ -80,7 +81,7 @@ def test_vllm_is_left_to_read_the_checkpoint_for_itself(checkpoint):
     plan = plan_for(checkpoint("BertModel", LIBRARY))
     assert not {"max_model_len", "runner", "pooler_config"} & told_to_vllm(plan).keys()
     requests = {job.name: job.request for job in plan.jobs}
-    assert requests["prompt query"].pooling["prefix"] == "q: "
+    assert requests["prompt query"].pooling.prefix == "q: "
     assert len(requests["beyond the length limit"].prompt.split()) > 128
 
 
@@ -91,13 +92,13 @@ def test_a_decoder_is_converted_only_when_asked(checkpoint):
 
 def test_a_classifier_with_one_label_is_given_pairs(checkpoint):
     plan = plan_for(checkpoint("BertForSequenceClassification", **ONE_LABEL))
-    assert {job.request.pooling["task"] for job in plan.jobs} == {"score"}
+    assert {job.request.pooling.task for job in plan.jobs} == {"score"}
 
 
 def test_a_request_goes_as_written_and_a_plain_text_is_cut_on_both_sides(checkpoint, tmp_path):
     (path := tmp_path / "cases.jsonl").write_text(json.dumps({"input": "a " * 300}))
     plan = plan_for(checkpoint("BertModel", LIBRARY), prompts=["a " * 300], cases=path)
-    assert [job.request.pooling.get("truncate_prompt_tokens") for job in plan.jobs] == [-1, None]
+    assert [job.request.pooling.truncate_prompt_tokens for job in plan.jobs] == [-1, None]
     assert "truncate_prompt_tokens=-1" in plan.notes[0]
 
 
@@ -147,7 +148,11 @@ def evidence_of(reference, candidate, noise=1e-6, dtype="float32", documents=Fal
     observations = []
     for at, sides in enumerate(zip(reference, candidate, strict=True)):
         texts = {"prompt": "q", "document": str(at)} if documents else {"prompt": str(at)}
-        job = Job(at, f"case {at}", Request(**texts, pooling=pooling))
+        job = Job(
+            at,
+            f"case {at}",
+            Request(prompt=texts["prompt"], ask=Pool(**pooling, document=texts.get("document"))),
+        )
         observations.append(Observation(job, Pair(*(Trace([at], pooled=Pooled.of(v)) for v in sides))))
     jobs = [seen.job for seen in observations]
     measured = Noise(dtype, {job.index: CaseNoise(noise, noise, 1) for job in jobs})

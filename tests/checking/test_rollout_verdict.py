@@ -7,8 +7,9 @@ import pytest
 
 from harness.core.evidence import Terms
 from harness.core.job import Job
+from harness.core.request import Request
 from harness.core.result import Setup
-from harness.core.trace import Logprobs, Request, Trace
+from harness.core.trace import Logprobs, Trace
 from harness.kinds.rollouts.compare import Scored
 from harness.kinds.rollouts.evidence import RolloutEvidence
 from harness.report.worded import result_of

@@ -16,7 +16,7 @@ RUNS = {
     "healthy": trace(),
     "longer": trace(prompt_ids=[9, 9, 9, 9]),
     "refused": Trace(refusal="no"),
-    "broken": Trace(failure="it crashed"),
+    "broken": Trace.failed("it crashed"),
 }
 
 

@@ -7,7 +7,7 @@ from made_up import REFUSAL, evidence, trace
 
 from harness.compare.pairing import scored_pair
 from harness.core.evidence import Evidence
-from harness.core.trace import Request
+from harness.core.request import Request
 from harness.report.worded import result_of
 
 TAKEN = {"indices": [0, 6], "total": 12, "fps": 12.0}

@@ -14,8 +14,9 @@ from harness.compare.outputs import sampling_finding, text_finding
 from harness.compare.pairing import generated_pair, scored_pair
 from harness.compare.values import measure
 from harness.core.evidence import CaseNoise, Noise
+from harness.core.request import Request, pad_prompt
 from harness.core.result import Allowance
-from harness.core.trace import Logprobs, Request, Trace, pad_prompt
+from harness.core.trace import Logprobs, Trace
 from harness.report.wording import in_words
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)

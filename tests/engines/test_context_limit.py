@@ -10,8 +10,9 @@ import harness
 from harness.checking.plan import make_plan
 from harness.core.job import Job
 from harness.core.options import Options
+from harness.core.request import Pool, Request
 from harness.core.result import Setup
-from harness.core.trace import Pooled, Request, Trace
+from harness.core.trace import Pooled, Trace
 from harness.engines.context_limit import beyond_limit, given_limit, refuse_too_long
 from harness.engines.recording.engine import RecordedEngine, Recording
 from harness.tiny.shared.text import write_text_model
@@ -101,7 +102,7 @@ def test_only_a_limit_below_the_checkpoints_excuses_a_refusal(model, tmp_path, l
 
 
 def test_an_output_that_ends_at_the_limit_is_no_difference(model, tmp_path):
-    side, job = local_side(model, tmp_path, 40), Job(0, "long", Request(prompt="a", max_tokens=16))
+    side, job = local_side(model, tmp_path, 40), Job(0, "long", Request.of(prompt="a", max_tokens=16))
     outputs = [(30, 10), (24, 16), (20, 10)]
     traces = [Trace([7] * prompt, output_ids=[1] * output, stop="length") for prompt, output in outputs]
     assert [bool(beyond_limit(side, [(job, trace)])) for trace in traces] == [True, False, False]
@@ -109,7 +110,7 @@ def test_an_output_that_ends_at_the_limit_is_no_difference(model, tmp_path):
 
 def test_text_that_a_pooling_model_cut_at_the_limit_is_no_difference(model, tmp_path):
     side = local_side(model, tmp_path, 40, task="embed")
-    job = Job(0, "long", Request(prompt="a", pooling={"task": "embed", "truncate_prompt_tokens": -1}))
+    job = Job(0, "long", Request(prompt="a", ask=Pool("embed", truncate_prompt_tokens=-1)))
     found = [beyond_limit(side, [(job, Trace(pooled=Pooled.of([1.0], tokens)))]) for tokens in (39, 40)]
     assert list(map(bool, found)) == [False, True]
 

@@ -10,7 +10,7 @@ from made_up_gpus import without_nvml
 
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.options import Options
-from harness.core.trace import Request
+from harness.core.request import Request
 from harness.engines.base import Side
 from harness.engines.hf.engine import HfEngine
 from harness.engines.local.capacity import GIB, Capacity

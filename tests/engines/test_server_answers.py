@@ -10,7 +10,8 @@ import pytest
 from harness import EngineError, InputError
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.job import Job
-from harness.core.trace import Request, Target
+from harness.core.request import Pool, Request
+from harness.core.trace import Target
 from harness.engines.base import Side
 from harness.engines.server import scoring
 from harness.engines.server.engine import ServerEngine
@@ -69,7 +70,7 @@ def run(server, tmp_path):
 
     def one(*answers, scored=None, **fields):
         server.answers += answers
-        jobs = [Job(0, "case", Request(**{"num_logprobs": 2, **fields}))]
+        jobs = [Job(0, "case", (Request if "ask" in fields else Request.of)(**{"num_logprobs": 2, **fields}))]
         with engine.start(side) as session:
             targets = scored and [Target(scored, [[] for _ in scored])]
             [(_, trace)] = session.score(jobs, targets, None) if targets else session.generate(jobs, None)
@@ -158,7 +159,8 @@ def test_text_that_a_parser_took_apart_is_not_compared(run):
     ("changed", "words"), [({"rows": ROWS[:1]}, "1 logprobs for 2"), ({"finish_reason": "abort"}, "'abort'")]
 )
 def test_an_answer_that_is_cut_short_is_a_failure(run, answer, prompt, changed, words):
-    assert words in run(answer(**changed), **prompt).failure
+    trace = run(answer(**changed), **prompt)
+    assert (trace.outcome, words in trace.why) == ("failed", True)
 
 
 @both_routes
@@ -169,7 +171,7 @@ def test_an_answer_with_no_logprobs_or_no_ids_is_an_error(run, answer, prompt, l
 
 
 def test_only_a_rejected_input_is_a_refusal(run):
-    assert run((400, "no such role"), prompt="Hi").refusal == "HTTP 400: no such role"
+    assert outcome(run((400, "no such role"), prompt="Hi")) == ("refused", "HTTP 400: no such role")
     with pytest.raises(EngineError, match="HTTP 404"):
         run((404, "not found"), prompt="Hi")
     with pytest.raises(InputError, match="--num-logprobs"):
@@ -193,7 +195,10 @@ def test_the_prompts_own_tokens_are_scored(run):
     "answer", [(400, "no"), {"choices": [{"prompt_logprobs": None}]}, prompt_logprobs(None)]
 )
 def test_prompt_logprobs_that_are_missing_are_not_made_up(run, answer):
-    assert run(completion(), answer, prompt="Hi", prompt_positions=[2]).refusal == "the server gives none"
+    assert outcome(run(completion(), answer, prompt="Hi", prompt_positions=[2])) == (
+        "refused",
+        "the server gives none",
+    )
 
 
 def test_after_a_long_prompt_each_token_is_asked_for_by_itself(run, server, monkeypatch):
@@ -218,16 +223,20 @@ def test_after_a_long_prompt_each_token_is_asked_for_by_itself(run, server, monk
 )
 def test_a_pooling_models_output_is_read_from_its_tasks_route(run, server, task, route, item, values):
     answer, document = {"data": [item], "usage": {"prompt_tokens": 2}}, "Ho" if task == "score" else None
-    trace = run(answer, prompt="Hi", document=document, pooling={"task": task, "prefix": "q: "})
+    trace = run(answer, prompt="Hi", ask=Pool(task, document, "q: "))
     assert (trace.pooled.values.tolist(), trace.pooled.tokens) == (values, 2)
     [(asked, body)] = server.asked
     assert (asked, body["text_1" if document else "input"], body.get("text_2")) == (route, "q: Hi", document)
 
 
 def test_a_pooling_request_that_gets_no_output(run):
-    embed = {"prompt": "Hi", "pooling": {"task": "embed"}}
-    assert run((400, "too long"), **embed).refusal == "HTTP 400: too long"
+    embed = {"prompt": "Hi", "ask": Pool("embed")}
+    assert outcome(run((400, "too long"), **embed)) == ("refused", "HTTP 400: too long")
     with pytest.raises(EngineError, match="does not serve the task embed"):
         run((404, "not found"), **embed)
     with pytest.raises(EngineError, match="not in vLLM's form"):
         run({"data": []}, **embed)
+
+
+def outcome(trace):
+    return trace.outcome, trace.why

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import jinja2
 import pytest
 
-from harness.core.trace import Request
+from harness.core.request import Request
 from harness.engines.worker.text import find_end
 from harness.runtime.worker.serve import not_run
 
@@ -20,7 +20,7 @@ def wrapped(cause, kind=ValueError):
     "error", [ValueError("too wide"), jinja2.TemplateError("roles"), wrapped(ValueError(), RuntimeError)]
 )
 def test_an_engines_own_rejection_is_a_refusal(error):
-    assert (not_run(error).failure, bool(not_run(error).refusal)) == (None, True)
+    assert (not_run(error).outcome, bool(not_run(error).why)) == ("refused", True)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_an_engines_own_rejection_is_a_refusal(error):
     [TypeError(), KeyError(), AssertionError(), jinja2.UndefinedError(), wrapped(ZeroDivisionError())],
 )
 def test_a_crash_is_no_refusal(error):
-    assert (not_run(error).refusal, bool(not_run(error).failure)) == (None, True)
+    assert (not_run(error).outcome, bool(not_run(error).why)) == ("failed", True)
 
 
 @pytest.mark.parametrize(
@@ -37,4 +37,4 @@ def test_a_crash_is_no_refusal(error):
 )
 def test_of_overlapping_stop_strings_the_first_to_end_wins(stops, text):
     tokenizer = SimpleNamespace(decode=lambda ids, **_: "".join(["The", " capital"][token] for token in ids))
-    assert find_end(tokenizer, Request(stop=stops), [], [0, 1], [], 9) == ("stop string", 2, text)
+    assert find_end(tokenizer, Request.of(stop=stops), [], [0, 1], [], 9) == ("stop string", 2, text)

@@ -113,7 +113,7 @@ def test_raw_prompts(plan):
 )
 def test_the_choices_of_a_question_are_in_its_prompt(plan, choices):
     scored, generated = plan({"question": "Prime?", "answer": "B", **choices}).jobs
-    assert (scored.request.answer, generated.request.answer, generated.prompt) == (
+    assert (scored.request.scoring.answer, generated.request.scoring.answer, generated.prompt) == (
         "B",
         None,
         "Prime?\nA. 21\nB. 23",
@@ -239,7 +239,7 @@ def test_the_edge_suite_has_what_the_template_reads(plan, tmp_path):
     (tmp_path / "t.jinja").write_text(
         TEMPLATE + "{{ tools }}{{ persona }}{% if 'a' in controls %}{% endif %}"
     )
-    extra = [job.name for job in plan(suite="edge", chat_template=tmp_path / "t.jinja").jobs if job.is_extra]
+    extra = [job.name for job in plan(suite="edge", chat_template=tmp_path / "t.jinja").jobs if job.is_added]
     options = ["enable_thinking true", "enable_thinking false", "persona"]
     assert extra == [
         "raw prompt",

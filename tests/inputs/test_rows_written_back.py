@@ -1,7 +1,6 @@
 """A request that is written back as a row, read and planned is the same request. No engine runs."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ from harness.checking.plan import make_plan
 from harness.core.case import OWN_ANSWER
 from harness.core.job import Job
 from harness.core.options import Options
-from harness.core.trace import Request
+from harness.core.request import Request
 from harness.kinds.pooling.files import as_row as as_pooling_row
 from tests.made_up_checkpoints import TEMPLATE, write_checkpoint
 
@@ -41,7 +40,7 @@ def round_trip(tmp_path):
         again = jobs(model, [row for _, row in written], task=task)
         for job, row in written:
             own = [each.request for each in again if each.name.partition(",")[0] == row["name"]]
-            assert replace(job.request, draw=0) in [replace(request, draw=0) for request in own], job.name
+            assert job.request.generating(draw=0) in [request.generating(draw=0) for request in own], job.name
         return len(written), reasons
 
     return round_trip
@@ -92,13 +91,13 @@ def test_a_users_own_rows(round_trip, tmp_path):
         ({"prompt": "A", "answer": ""}, "empty answer"),
         ({"prompt": "A", "audio": [str(SPEECH)] * 2}, "several sounds"),
         ({"prompt": "A", "images": ["a.png"]}, "mark for each image"),
-        ({"prompt_ids": [1], "is_rollout": True}, "rollout"),
+        ({"prompt_ids": [1], "drawn_by": {}}, "rollout"),
         ({"prompt": ""}, "is refused .*no prompt"),
     ],
 )
 def test_a_request_that_has_no_row_says_why(fields, reason):
     with pytest.raises(NoRow, match=reason):
-        as_row(Job(0, "a", Request(**fields)))
+        as_row(Job(0, "a", Request.of(**fields)))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 import harness
 from benchmarks import edits
 from harness.core.options import Options
-from harness.core.trace import MOST_LOGITS
+from harness.core.request import MOST_LOGITS
 from harness.engines.bundle import read_bundle
 from harness.kinds.generate.prompts import LONGEST_TEXT
 from harness.running.record import record

@@ -11,7 +11,7 @@ import harness
 from benchmarks import edits
 from harness.checking.plan import make_plan
 from harness.core.options import Options
-from harness.core.trace import Request
+from harness.core.request import Request
 from harness.engines.hf.cache import CachedSession
 from harness.engines.local.capacity import Capacity
 from harness.engines.local.engine import LocalSession

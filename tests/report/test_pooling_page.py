@@ -4,13 +4,14 @@ import numpy as np
 
 from harness.core.evidence import CaseNoise, Evidence, Noise, Observation, Pair, Terms
 from harness.core.job import Job
+from harness.core.request import Pool, Request
 from harness.core.result import Setup
-from harness.core.trace import Pooled, Request, Trace
+from harness.core.trace import Pooled, Trace
 from harness.report.worded import result_of
 
 
 def test_a_taggers_page_shows_both_sides_labels(show):
-    request = Request(prompt="Ann", pooling={"task": "token-classify", "probabilities": "softmax"})
+    request = Request(prompt="Ann", ask=Pool("token-classify", probabilities="softmax"))
     scores = np.array([[0.9, 0.1], [0.3, 0.7]])
     pair = Pair(*(Trace([5, 6], pooled=Pooled.of(values)) for values in (scores, scores[[0, 0]])))
     job, noise = Job(0, "a name", request, prompt="Ann"), Noise("float32", {0: CaseNoise(1e-6, 1e-6, 2)})

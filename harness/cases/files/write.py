@@ -11,7 +11,7 @@ from harness.cases.files.rows import cases_from_row
 from harness.core.case import IMAGE_MARK, OWN_ANSWER
 from harness.core.errors import InputError
 from harness.core.job import Job
-from harness.core.trace import Request
+from harness.core.request import Request
 from harness.media.frames import is_frames
 
 
@@ -32,7 +32,7 @@ def as_row(job: Job) -> dict[str, Any]:
     optional = {
         "audio": request.audio[0] if request.audio else None,
         "stop": request.stop,
-        "stop_token_ids": request.stop_token_ids,
+        "stop_token_ids": request.generation.stop_token_ids,
         "add_special_tokens": request.add_special_tokens,
         "mm_processor_kwargs": request.processor_args,
     }
@@ -42,7 +42,7 @@ def as_row(job: Job) -> dict[str, Any]:
         "max_tokens": request.max_tokens,
         "temperature": 0,
         **request.sampling,
-        "skip_special_tokens": request.skip_special_tokens,
+        "skip_special_tokens": request.generation.skip_special_tokens,
         **{name: value for name, value in optional.items() if value not in (None, [], {})},
     }
     row = {"name": job.name, **({"url": "/v1/completions", "body": body} if "prompt" in body else body)}
@@ -57,21 +57,21 @@ def _obstacles(request: Request) -> Iterator[str]:
     parts = [part for message in request.messages or () for part in message["content"]]
     text = "".join([request.prompt or "", *(part.get("text", "") for part in parts)])
     is_raw = request.messages is None
-    scores_prompt = request.prompt_positions or request.num_prompt_logprobs is not None
+    scores_prompt = request.scoring.prompt_positions or request.generation.num_prompt_logprobs is not None
     # Reading such a row would put a placeholder before the prompt.
     is_unmarked = is_raw and request.images and text.count(IMAGE_MARK) != len(request.images)
     found = {
-        "it is for a pooling model": request.pooling,
-        "it is a rollout": request.is_rollout,
+        "it is for a pooling model": request.pools,
+        "it is a rollout": request.scoring.drawn_by is not None,
         "its prompt is padded to a length by the engine": request.length is not None,
-        "its output is steered to certain tokens": request.allowed_ids,
+        "its output is steered to certain tokens": request.generation.allowed_ids,
         "it scores the prompt's own tokens": scores_prompt,
         "it runs with another adapter than the first, or with none": request.adapter != 0,
         "it waits for an earlier answer of the candidate": OWN_ANSWER in text,
         "it has several sounds": len(request.audio) > 1,
         "its video is a set of frames, and not a video file": any(map(is_frames, request.videos)),
         f"its raw prompt has no {IMAGE_MARK} mark for each image": is_unmarked,
-        "its raw prompt has an empty answer": is_raw and request.answer == "",
+        "its raw prompt has an empty answer": is_raw and request.scoring.answer == "",
     }
     return (reason for reason, applies in found.items() if applies)
 
@@ -79,7 +79,7 @@ def _obstacles(request: Request) -> Iterator[str]:
 def _prompt(request: Request) -> dict[str, Any]:
     if request.messages is None:
         given = {"prompt_token_ids": request.prompt_ids} if request.prompt_ids else {"prompt": request.prompt}
-        beside = {"images": request.images, "videos": request.videos, "answer": request.answer}
+        beside = {"images": request.images, "videos": request.videos, "answer": request.scoring.answer}
         return given | {name: value for name, value in beside.items() if value}
     files = {"image": iter(request.images), "video": iter(request.videos)}
 
@@ -87,5 +87,7 @@ def _prompt(request: Request) -> dict[str, Any]:
         return {**part, part["type"]: next(files[part["type"]])} if part["type"] in files else part
 
     messages = [{**each, "content": list(map(with_file, each["content"]))} for each in request.messages]
-    answer = [] if request.answer is None else [{"role": "assistant", "content": request.answer}]
+    answer = (
+        [] if request.scoring.answer is None else [{"role": "assistant", "content": request.scoring.answer}]
+    )
     return {"messages": messages + answer}

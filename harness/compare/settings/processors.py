@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from harness.compare.settings.setups import differing_settings
+from harness.core.request import Request
 from harness.core.result import Finding, Remark, Setup
-from harness.core.trace import Request
 
 PREFIX = "processor "
 BACK_END = "processor backend"

@@ -34,7 +34,7 @@ class HfEngine(LocalEngine):
     }
 
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
-        if not _pools(side) and any(job.request.pooling for job in jobs):
+        if not _pools(side) and any(job.request.pools for job in jobs):
             raise InputError("An HfRunner cannot be a side in a check of a pooling model. Give hf instead.")
         if _pools(side) and not side.trust_remote_code and PoolingModel(side.checkpoint).brings_modules:
             raise needs_trust(side.checkpoint.name)

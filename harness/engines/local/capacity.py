@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from harness.core.job import BATCH_SIZE
-from harness.core.trace import Request
+from harness.core.request import Request
 
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 SMALLEST_CONTEXT = 4096
@@ -38,14 +38,12 @@ class Capacity:
         """
         found, sequences = [astuple(self)], BATCH_SIZE if len(requests) > self.sequences else 1
         for request in requests:
-            text = json.dumps(
-                [request.messages, request.prompt, request.answer, request.chat, request.document],
-                ensure_ascii=False,
-            )
+            second = request.pooling.document if request.pools else request.scoring.answer
+            text = json.dumps([request.messages, request.prompt, request.chat, second], ensure_ascii=False)
             data = text.encode(errors="replace")
             count = len(tokenizer.encode(data.decode())) + TEMPLATE_TOKENS if tokenizer else len(data)
             total = max(count, len(request.prompt_ids or ()), request.length or 0) + request.max_tokens
-            logprobs = max(request.num_logprobs, request.num_prompt_logprobs or 0)
+            logprobs = max(request.num_logprobs, request.generation.num_prompt_logprobs or 0)
             videos = max(ROOMY_VIDEOS, len(request.videos)) if request.videos else 0
             found.append((round_up(total), len(request.images), logprobs, sequences, 1, videos, total))
         return Capacity(*map(max, zip(*found, strict=True)))

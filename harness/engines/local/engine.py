@@ -18,9 +18,10 @@ from harness.core.capture import Capture, Step
 from harness.core.errors import EngineError, InputError
 from harness.core.job import Job
 from harness.core.progress import say
+from harness.core.request import Request
 from harness.core.result import Setup
 from harness.core.secrets import hide
-from harness.core.trace import Request, Target, Trace, load_array
+from harness.core.trace import Target, Trace, load_array
 from harness.engines.base import Capability, Engine, Session, Side, Traces
 from harness.engines.local.capacity import DTYPE_BYTES, GIB, ROOMY_VIDEOS, Capacity, round_up
 from harness.engines.local.inputs import Inputs
@@ -355,7 +356,7 @@ class LocalSession(Session):
                     self.incidents.append(str(error))
                 singly = True
                 if len(some) == 1 and left.pop(some[0].index, None) is not None:
-                    yield some[0], Trace(failure=error.cause)
+                    yield some[0], Trace.failed(error.cause)
 
     def _grow(self, context: int) -> None:
         if self.patched or "max_model_len" in self.side.engine_args or context <= self.capacity.longest:

@@ -18,8 +18,9 @@ from harness.core.result import Setup
 from harness.core.secrets import hide
 from harness.core.trace import Trace
 from harness.engines.base import Capability, Engine, Preset, Session, Side, Traces
-from harness.engines.bundle import Damaged, in_folder, portable, read_bundle, restore, write_bundle
+from harness.engines.bundle import Damaged, in_folder, read_bundle, write_bundle
 from harness.engines.recording.secrets import refuse_hidden, secrets_of, without_secrets
+from harness.engines.recording.stored import read_job, read_trace, stored_case
 
 FORMAT = 1
 
@@ -47,7 +48,7 @@ class RecordedEngine(Engine):
     def context(self) -> int | None:
         setup = self._recording.setup
         limit = setup.arguments.get("engine", {}).get("max_model_len")
-        return setup.settings.get("context") if setup.engine == "vllm server" else limit
+        return setup.facts.context if setup.engine == "vllm server" else limit
 
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
         recorded = {job.index: without_secrets(job.request).key() for job in self._recording.jobs}
@@ -89,8 +90,7 @@ class Recording:
         for job, trace in zip(self.jobs, self.traces, strict=True):
             files += [*job.request.files, *(trace.pixels or [])]
             named = replace(job, request=without_secrets(job.request).with_files(lambda f: Path(f).name))
-            trace = replace(trace, refusal=hide(trace.refusal, secrets))
-            cases.append({**asdict(named), "trace": portable(trace)})
+            cases.append(stored_case(named, replace(trace, why=hide(trace.why, secrets))))
         noise = self.noise and asdict(self.noise)
         document = {"format": FORMAT, "setup": asdict(self.setup), "noise": noise, "cases": cases}
         write_bundle(path, document, files, compress=True)
@@ -119,11 +119,11 @@ class Recording:
     def _from_document(cls, document: dict[str, Any], folder: Path) -> Recording:
         jobs = [
             replace(job, request=job.request.with_files(lambda name: in_folder([name], folder)[0]))
-            for job in TypeAdapter(list[Job]).validate_python(document["cases"])
+            for job in map(read_job, document["cases"])
         ]
         if len({job.index for job in jobs}) != len(jobs):
             raise Damaged("two cases have one index")
-        traces = [restore(case["trace"], folder) for case in document["cases"]]
+        traces = [read_trace(case["trace"], folder) for case in document["cases"]]
         setup = TypeAdapter(Setup).validate_python(document["setup"])
         noise = document["noise"] and TypeAdapter(Noise).validate_python(document["noise"])
         return cls(setup, jobs, traces, noise)

@@ -13,9 +13,10 @@ from harness.cases.templates import template_variables
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.errors import InputError
 from harness.core.job import Job
+from harness.core.request import Request
 from harness.core.secrets import hide, places_of, secrets_in, spellings
 from harness.core.secrets.patterns import HIDDEN
-from harness.core.trace import Request, Trace
+from harness.core.trace import Trace
 from harness.engines.base import Side
 
 TEMPLATE_ARGUMENTS = "chat_template_kwargs"
@@ -29,9 +30,8 @@ def without_secrets(request: Request) -> Request:
         return {**fields, name: hide(fields[name])} if name in fields else fields
 
     return replace(
-        request,
+        request.generating(sampling=hidden_under("vllm_xargs", request.sampling)),
         chat=hidden_under(TEMPLATE_ARGUMENTS, request.chat),
-        sampling=hidden_under("vllm_xargs", request.sampling),
         processor_args=hide(request.processor_args),
     )
 

@@ -17,9 +17,10 @@ import numpy as np
 
 from harness.core.errors import EngineError, InputError
 from harness.core.job import Job
+from harness.core.request import Generate, Request, pad_prompt
 from harness.core.result import Setup
 from harness.core.secrets import hide
-from harness.core.trace import Logprobs, Request, Target, Trace, pad_prompt
+from harness.core.trace import Logprobs, Target, Trace
 from harness.engines.base import Capability, Engine, Session, Side, Traces
 from harness.engines.context_limit import own_limit, refuse_too_long
 from harness.engines.server.client import Client, Rejected, server_url
@@ -62,7 +63,7 @@ class ServerEngine(Engine):
             return served_context(client)
 
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:
-        if side.dtype == "auto" and any(job.request.pooling for job in jobs):
+        if side.dtype == "auto" and any(job.request.pools for job in jobs):
             raise InputError(
                 "A server does not say its dtype, and a pooling model's outputs do not show it. Give "
                 "--dtype, from its log. By default vLLM runs even a float32 checkpoint in 16 bits."
@@ -108,7 +109,7 @@ class ServerSession(Session):
 
     def _guess_dtype(self) -> str:
         """A server does not say. But 16-bit logits lie on a coarse grid, and so do the gaps between them."""
-        request = Request(prompt="The quick brown fox", max_tokens=8)
+        request = Request(prompt="The quick brown fox", ask=Generate(8))
         gaps = np.diff(self._generate(request, uuid.uuid4().hex).logprobs.values.astype(float)) * 2**11
         if not gaps.size or np.mean(np.abs(gaps - gaps.round()) < 0.02) < 0.5:
             return "float32"
@@ -143,16 +144,18 @@ class ServerSession(Session):
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _generate(self, request: Request, salt: str) -> Trace:
-        if request.pooling:
+        if request.pools:
             return pool_on_server(self._client, self._served.base["id"], request, salt)
-        if request.prompt_positions:
+        if request.scoring.prompt_positions:
             return self._score(request, [])
-        if request.answer is not None:
+        if request.scoring.answer is not None:
             tokenizer = self._checkpoint.tokenizer
-            tokens = tokenizer.encode(request.answer, add_special_tokens=False).ids if tokenizer else []
+            tokens = (
+                tokenizer.encode(request.scoring.answer, add_special_tokens=False).ids if tokenizer else []
+            )
             trace = self._score(request, tokens) if tokens else Trace()
-            unable = Trace(failure="the server cannot score a case's own answer. Use a local vLLM")
-            return replace(trace, stop="answer") if len(trace.logprobs) or trace.refusal else unable
+            unable = Trace.failed("the server cannot score a case's own answer. Use a local vLLM")
+            return replace(trace, stop="answer") if len(trace.logprobs) or trace.refused else unable
         if request.length is not None:
             plain = self._generate(replace(request.for_one_token(), length=None), uuid.uuid4().hex)
             if not plain.ran:
@@ -184,7 +187,7 @@ class ServerSession(Session):
         first = self._generate(request.for_one_token(), uuid.uuid4().hex)
         room = context - len(first.prompt_ids)
         if first.ran and 0 < room < request.max_tokens:
-            return self._generate(replace(request, max_tokens=room), salt)
+            return self._generate(request.generating(max_tokens=room), salt)
         return refused
 
     def _can_retry(self, request: Request, body: dict[str, Any], error: Rejected) -> bool:
@@ -215,7 +218,7 @@ class ServerSession(Session):
         if not first.ran:
             return first
         ids, count = first.prompt_ids + tokens, request.num_logprobs
-        places = request.prompt_positions or range(len(first.prompt_ids), len(ids))
+        places = request.scoring.prompt_positions or range(len(first.prompt_ids), len(ids))
         if len(ids) >= (own_limit(self.side) or math.inf):
             return Trace(refusal=f"its {len(ids)} tokens leave no room within the server's max_model_len")
         try:
@@ -224,7 +227,7 @@ class ServerSession(Session):
                 scored = score_by_token(self._client, self._served.name_for(request), ids, places, count)
             scored = scored or self._prompt_rows(request, ids, places)
         except (Rejected, LookupError, TypeError, AttributeError, ValueError):
-            return Trace(refusal="the server gives none") if request.prompt_positions else Trace()
+            return Trace(refusal="the server gives none") if request.scoring.prompt_positions else Trace()
         tokens = [ids[at] for at in places]
         return Trace(
             first.prompt_ids, output_ids=tokens, logprobs=Logprobs.from_rows(scored), stop_at=len(tokens)
@@ -249,16 +252,16 @@ class ServerSession(Session):
             "temperature": 0,
             "max_tokens": request.max_tokens,
             "stop": request.stop,
-            "allowed_token_ids": request.allowed_ids or None,
-            "skip_special_tokens": request.skip_special_tokens,
+            "allowed_token_ids": request.generation.allowed_ids or None,
+            "skip_special_tokens": request.generation.skip_special_tokens,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
             # Only the checkpoint's own defaults are set aside. A penalty that the server adds must show.
             **{k: v for k, v in NEUTRAL_DEFAULTS.items() if k in self._checkpoint.generation_config},
             **request.sampling,
         }
-        if request.stop_token_ids:
-            body["stop_token_ids"] = request.stop_token_ids
+        if request.generation.stop_token_ids:
+            body["stop_token_ids"] = request.generation.stop_token_ids
         if request.add_special_tokens is not None:
             body["add_special_tokens"] = request.add_special_tokens
         if request.messages is None:
@@ -316,8 +319,8 @@ def _read_generation(answer: Mapping[str, Any], request: Request) -> Trace:
     ]
     ids, stop = list(choice["token_ids"]), choice["finish_reason"]
     if len(rows) != len(ids) or stop not in ("stop", "length", "tool_calls"):
-        return Trace(
-            failure=f"the server gave {len(rows)} logprobs for {len(ids)} tokens, and ended with {stop!r}"
+        return Trace.failed(
+            f"the server gave {len(rows)} logprobs for {len(ids)} tokens, and ended with {stop!r}"
         )
     if stop != "length":
         stop = "stop string" if isinstance(choice.get("stop_reason"), str) else "end token"

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.errors import EngineError, InputError
-from harness.core.trace import Request
+from harness.core.request import Request
 from harness.engines.base import Side
 from harness.engines.server.client import Client, Rejected
 

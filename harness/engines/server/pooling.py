@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from harness.core.errors import EngineError
-from harness.core.trace import Pooled, Request, Trace
+from harness.core.request import Request
+from harness.core.trace import Pooled, Trace
 from harness.engines.server.client import Client, Rejected
 
 ROUTES = {
@@ -22,14 +23,14 @@ SENT = ("truncate_prompt_tokens", "truncation_side", "use_activation", "dimensio
 
 
 def pool_on_server(client: Client, model: str, request: Request, salt: str) -> Trace:
-    task, text = request.pooling["task"], request.pooling.get("prefix", "") + (request.prompt or "")
+    task, text = request.pooling.task, (request.pooling.prefix or "") + (request.prompt or "")
     route, key = ROUTES[task]
-    body: dict[str, Any] = {name: request.pooling[name] for name in SENT if name in request.pooling}
+    body: dict[str, Any] = request.pooling.given(*SENT)
     body.update(model=model, cache_salt=salt)
-    if request.document is None:
+    if request.pooling.document is None:
         body["input"] = request.prompt_ids or text
     else:
-        body.update(text_1=text, text_2=request.document)
+        body.update(text_1=text, text_2=request.pooling.document)
     if route == "/pooling":
         body["task"] = task.replace("-", "_")
     if request.add_special_tokens is not None:

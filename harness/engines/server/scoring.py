@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Sequence
 
 from harness.checkpoints.checkpoint import Checkpoint
-from harness.core.trace import MOST_LOGITS
+from harness.core.request import MOST_LOGITS
 from harness.engines.server.client import Client
 
 NOT_FINITE = -9999.0

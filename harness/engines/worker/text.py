@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
-from harness.core.trace import Request
+from harness.core.request import Request
 
 
 def plain_messages(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -62,11 +62,13 @@ def find_end(
     """Why an engine would stop on these tokens, after how many, and with what text."""
 
     def text(count: int) -> str:
-        return decode_output(tokenizer, prompt_ids, output_ids[:count], request.skip_special_tokens)
+        return decode_output(
+            tokenizer, prompt_ids, output_ids[:count], request.generation.skip_special_tokens
+        )
 
     sampling = request.sampling
     least, keeps = sampling.get("min_tokens", 0), sampling.get("include_stop_str_in_output", False)
-    ends = {*(() if sampling.get("ignore_eos") else end_tokens), *request.stop_token_ids}
+    ends = {*(() if sampling.get("ignore_eos") else end_tokens), *request.generation.stop_token_ids}
     for count, token in enumerate(output_ids, start=1):
         if token in ends:
             return "end token", count, text(count if keeps else count - 1)
@@ -85,7 +87,7 @@ def find_end(
 
 def answer_ids(tokenizer: Any, request: Request) -> list[int]:
     """The labelled tokens of a case's own answer: all that follows the assistant's header."""
-    answer = request.answer or ""
+    answer = request.scoring.answer or ""
     if request.messages is not None:
         texts = ({**m, "content": "".join(p.get("text", "") for p in m["content"])} for m in request.messages)
         asked, arguments = with_arguments(list(texts), as_text=False), template_arguments(request)

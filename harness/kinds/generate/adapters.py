@@ -54,19 +54,25 @@ def with_adapters(
 
     numbers = range(len(checkpoint.adapters))
     found = [run_with(job, number) for job in jobs for number in numbers]
-    plain = [job for job in jobs if job.request.generates and not (job.earlier or job.request.allowed_ids)]
+    plain = [
+        job
+        for job in jobs
+        if job.request.generates and not (job.earlier or job.request.generation.allowed_ids)
+    ]
     if is_merged or not plain:
         return found
-    request = replace(plain[0].request, max_tokens=min(WARM_TOKENS, plain[0].request.max_tokens), sampling={})
+    request = plain[0].request.generating(
+        max_tokens=min(WARM_TOKENS, plain[0].request.max_tokens), sampling={}
+    )
     if not (request.files or request.prompt_ids):
         request = replace(request, length=min(WARM_LENGTH, (checkpoint.context or 2 * WARM_LENGTH) // 2))
-    warm = replace(plain[0], name="warm cache", request=request, schedule="warm", is_extra=False)
-    mixed = [replace(run_with(plain[0], None), schedule="batch", is_extra=False)]
+    warm = replace(plain[0], name="warm cache", request=request, schedule="warm", is_added=False)
+    mixed = [replace(run_with(plain[0], None), schedule="batch", is_added=False)]
     in_turn = [run_with(warm, number, always_named=True) for number in (None, *numbers)]
     if suite in ("edge", "full"):
         return [*mixed, *found, *in_turn]
     request = replace(request, length=plain[0].request.length)
-    last = replace(warm, name="mixed batch", request=request, schedule="batch", is_extra=True)
+    last = replace(warm, name="mixed batch", request=request, schedule="batch", is_added=True)
     return [*found, *in_turn, *(run_with(last, number, always_named=True) for number in (None, *numbers))]
 
 

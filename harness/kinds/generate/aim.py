@@ -47,7 +47,7 @@ class Aim:
             *self._templates(notes),
             *self._tokenizers(spool),
         ]
-        return [replace(case, is_extra=True) for case in {case.name: case for case in found}.values()]
+        return [replace(case, is_added=True) for case in {case.name: case for case in found}.values()]
 
     @property
     def _limit(self) -> int | None:

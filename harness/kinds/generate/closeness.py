@@ -31,7 +31,10 @@ def closeness(evidence: Evidence, errors: Mapping[int, Errors]) -> Closeness:
     result = figures_of([(errors[seen.job.index], slice(None)) for seen in own])
     result.top_k = min((seen.job.request.num_logprobs for seen in own), default=0)
     # On its own greedy output, even a ruined model has the lower perplexity.
-    given, result.perplexity_text = [s for s in measured if s.job.request.answer is not None], "answers"
+    given, result.perplexity_text = (
+        [s for s in measured if s.job.request.scoring.answer is not None],
+        "answers",
+    )
     if not given and evidence.prompts:
         given, result.perplexity_text = distinct(evidence.prompts.observations), "prompts"
     if losses := [loss for seen in given if len(loss := _added_loss(seen))]:
@@ -79,7 +82,7 @@ def holds(gate: str, value: float, limit: float) -> bool:
 
 def _is_added(job: Job) -> bool:
     """What a gate adds to a user's own cases, for a perplexity or to decode, must dilute nothing."""
-    return job.is_extra and (not job.request.generates or "ignore_eos" in job.request.sampling)
+    return job.is_added and (not job.request.generates or "ignore_eos" in job.request.sampling)
 
 
 def distinct(observations: Iterable[Observation]) -> list[Observation]:

@@ -38,29 +38,33 @@ def passage_jobs(options: Options, family: Family, maker: JobMaker, jobs: Sequen
 
 def _decoding(jobs: Sequence[Job]) -> list[Job]:
     """Where the cases are too short to decode, as with one token of an answer, some go on past their end."""
-    plain = {job.request.key(): job for job in jobs if job.request.generates and not job.request.allowed_ids}
+    plain = {
+        job.request.key(): job
+        for job in jobs
+        if job.request.generates and not job.request.generation.allowed_ids
+    }
     if sum(job.request.max_tokens - 1 for job in plain.values()) >= 2 * FEWEST_STEPS:  # Some end early.
         return []
     chosen = list(plain.values())[:DECODING_CASES]
     tokens = FEWEST_STEPS + 1
     going_on: dict[str, Any] = {"max_tokens": tokens, "stop": [], "stop_token_ids": []}
     requests = (
-        replace(j.request, sampling={**j.request.sampling, "ignore_eos": True}, **going_on) for j in chosen
+        j.request.generating(sampling={**j.request.sampling, "ignore_eos": True}, **going_on) for j in chosen
     )
     return [
-        replace(job, name=f"{job.name}, decoding", request=request, is_extra=True)
+        replace(job, name=f"{job.name}, decoding", request=request, is_added=True)
         for job, request in zip(chosen, requests, strict=True)
     ]
 
 
 def _passages(options: Options, family: Family, maker: JobMaker, jobs: Sequence[Job]) -> list[Job]:
     """The built-in suites gain them under any gate. A user's own cases do only if a perplexity needs them."""
-    has_answers = any(job.request.answer is not None for job in jobs)
+    has_answers = any(job.request.scoring.answer is not None for job in jobs)
     is_wanted = options.max_perplexity_ratio and not has_answers if options.has_own_cases else options.gates
     if not is_wanted or family.needs_media or not family.takes_conversations:
         return []
     answered = (next(maker.jobs(case, score_answers=True)) for case in passage_cases())
-    return [replace(job, name=job.name.partition(",")[0], is_extra=options.has_own_cases) for job in answered]
+    return [replace(job, name=job.name.partition(",")[0], is_added=options.has_own_cases) for job in answered]
 
 
 def refuse_sampled(options: Options, jobs: Sequence[Job]) -> None:

@@ -15,8 +15,9 @@ from harness.compare.pairing import generated_pair, parting, scored_pair
 from harness.compare.values import Errors, measure
 from harness.core.evidence import Evidence, Observation, Pair
 from harness.core.job import Job
+from harness.core.request import Request
 from harness.core.result import Allowance, Finding, Remark, Result, Stage
-from harness.core.trace import Request, Target, Trace
+from harness.core.trace import Target, Trace
 from harness.engines.base import Capability, Session, Side, Traces
 from harness.kinds.base import Method, Pairs, Rounds, Sessions, Traced
 from harness.kinds.generate import probes
@@ -84,7 +85,7 @@ class Greedy(Method):
     def measure(self, seen: Observation) -> Errors | None:
         pair, request = seen.pair, seen.job.request
         # Steered tokens lie far from the model's own choice, and old vLLMs report them after the steering.
-        if not pair.ran or request.allowed_ids or self.failure(pair):
+        if not pair.ran or request.generation.allowed_ids or self.failure(pair):
             return None
         return measure(pair.reference_rows, pair.candidate_rows, request.num_logprobs, pair.tokens)
 

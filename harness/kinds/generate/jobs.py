@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import random
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,11 +17,10 @@ from harness.cases.edge import sized_picture
 from harness.cases.files.case_files import read_cases
 from harness.cases.files.rows import with_marks
 from harness.cases.suites import at_factors, default_pictures, grid, suite_cases
-from harness.core.case import IMAGE_MARK, OWN_ANSWER, VIDEO_TAG, Case, Picture, Turn
+from harness.core.case import IMAGE_MARK, VIDEO_TAG, Case, Picture, Turn
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import Options
-from harness.engines.recording.secrets import without_secrets
 from harness.families import Family
 from harness.kinds.base import select
 from harness.kinds.generate.adapters import with_adapters
@@ -30,7 +28,6 @@ from harness.kinds.generate.aim import Aim
 from harness.kinds.generate.gates import passage_jobs
 from harness.kinds.generate.requests import JobMaker, numbered
 from harness.kinds.generate.videos import QUIRK_NOTES
-from harness.media import media_of
 from harness.media.image import picture_from_file
 
 SWEEP_SIZES = 500
@@ -85,7 +82,7 @@ def make_jobs(
     notes += [QUIRK_NOTES[quirk] for quirk in sorted(maker.video_quirks)]
     if not options.inputs_only:
         jobs = with_adapters(jobs, family.checkpoint, is_merged, options.suite)
-    jobs.sort(key=lambda job: job.is_extra)
+    jobs.sort(key=lambda job: job.is_added)
     return select(numbered(jobs, options), options.only)
 
 
@@ -111,42 +108,6 @@ def _with_blank_image(case: Case) -> Case:
     first, *rest = case.turns
     blank = Picture("blank", lambda: Image.new("RGB", (64, 64), "white"))
     return replace(case, turns=(replace(first, text=IMAGE_MARK + first.text), *rest), images=(blank,))
-
-
-def as_recorded(jobs: list[Job], recorded: Sequence[Job], notes: list[str]) -> list[Job]:
-    """The jobs, with a recording's own files where another library made those from the same source."""
-    old_of = {job.index: job.request for job in recorded}
-    if recorded and any(job.is_extra and job.index not in old_of for job in jobs):
-        jobs = [job for job in jobs if job.index in old_of or not job.is_extra]
-        notes.append(
-            "The recording is older than some cases, such as generating where a case brings its answer, so "
-            "those were left out. Record it again to check them too."
-        )
-    said = {job.index: job for job in recorded}
-    jobs = [_with_recorded_history(job, said.get(job.index)) for job in jobs]
-    swaps = {
-        path: old
-        for job in jobs
-        if job.index in old_of
-        for medium, files in media_of(job.request)
-        for path, old in zip(files, getattr(old_of[job.index], medium.field), strict=False)
-        if Path(path).name != Path(old).name and medium.alike(path, old)
-    }
-    if swaps:
-        notes.append("The recording's audio is the same sound, resampled differently. Both sides got that.")
-    return [replace(job, request=job.request.with_files(lambda path: swaps.get(path, path))) for job in jobs]
-
-
-def _with_recorded_history(job: Job, recorded: Job | None) -> Job:
-    """A later turn follows the answers that the recorded engine gave."""
-    if not (job.earlier and recorded):
-        return job
-    rest = {without_secrets(replace(j.request, messages=None, prompt=None)).key() for j in (job, recorded)}
-    is_same = len(rest) == 1 and re.fullmatch(
-        "(?s)" + ".*".join(map(re.escape, job.prompt.split(OWN_ANSWER))), recorded.prompt
-    )
-    request = replace(job.request, messages=recorded.request.messages, prompt=recorded.request.prompt)
-    return replace(recorded, request=request) if is_same else job
 
 
 def _picture(image: Any, number: int) -> Picture:

@@ -9,6 +9,7 @@ from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.engines.base import Capability, Side
+from harness.engines.recording.stored import as_recorded
 from harness.kinds.base import Brief, Kind, Method
 from harness.kinds.generate import notes
 from harness.kinds.generate.adapters import adapter_notes, fitting_adapters
@@ -16,7 +17,7 @@ from harness.kinds.generate.aim import Aim
 from harness.kinds.generate.gates import refuse_sampled, with_gate_logprobs
 from harness.kinds.generate.greedy import Greedy
 from harness.kinds.generate.inputs_only import InputsOnly
-from harness.kinds.generate.jobs import as_recorded, make_jobs, read_own_cases
+from harness.kinds.generate.jobs import make_jobs, read_own_cases
 from harness.kinds.generate.requests import template_notes
 from harness.kinds.generate.sampled import Sampled
 from harness.kinds.generate.videos import as_served
@@ -83,7 +84,8 @@ def _in_mode(jobs: list[Job], mode: str | None) -> list[Job]:
             f"{job.name} constrains its output, so only vLLM knows its processed logprobs. Use raw_logprobs."
         )
     return [
-        replace(j, request=replace(j.request, logprobs_mode=mode)) if j.request.has_rule else j for j in jobs
+        replace(j, request=j.request.generating(logprobs_mode=mode)) if j.request.has_rule else j
+        for j in jobs
     ]
 
 

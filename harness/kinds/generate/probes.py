@@ -22,7 +22,7 @@ from harness.media.video import PROBE_FRAMES, some_frames, store_altered
 
 def probe_media(session: Session, traced: Traced, folder: Path) -> tuple[Trace, Trace] | None:
     """Two traces of one prompt with different images or clips. None if no such case ran."""
-    traced = [(job, trace) for job, trace in traced if job.request.has_image_or_audio]
+    traced = [(job, trace) for job, trace in traced if job.request.images or job.request.audio]
     if not traced:
         return None
     # Two cases with the same tokens and other pixels will do, unless a batch could explain their gap.
@@ -33,7 +33,7 @@ def probe_media(session: Session, traced: Traced, folder: Path) -> tuple[Trace, 
         if responds(trace, other):
             return trace, other
     job, _ = min(traced, key=lambda item: len(item[1].prompt_ids))
-    plain = replace(job.request.for_one_token(), allowed_ids=[], stop=[])
+    plain = job.request.for_one_token()
     altered = {path: path for path in plain.videos}
     for medium, files in media_of(replace(plain, videos=[])):
         altered |= {path: str(medium.altered(path, folder)) for path in files}
@@ -52,7 +52,7 @@ def probe_video(session: Session, traced: Traced, folder: Path) -> list[Trace] |
     job, trace = min(traced, key=lambda item: (_fewest_frames(*item) < 2, len(item[1].prompt_ids)))
     videos = [some_frames(path, PROBE_FRAMES, pick.get("indices")) for path, pick in picks(job, trace)]
     half = min(map(len, videos)) // 2
-    request = replace(job.request.for_one_token(), allowed_ids=[], stop=[])
+    request = job.request.for_one_token()
     if "do_sample_frames" in {**session.side.processor_args, **request.processor_args}:
         request = replace(request, processor_args={**request.processor_args, "do_sample_frames": False})
     changes = (slice(0), *([slice(half)] if half else []), slice(half, None))
@@ -70,7 +70,9 @@ def probe_adapters(session: Session, measured: Sequence[Observation]) -> dict[in
     targets = [Target(seen.pair.tokens, [*map(sorted, seen.pair.candidate_rows.rows())]) for seen in chosen]
 
     def scored(**changes: Any) -> dict[int, Logprobs]:
-        jobs = [replace(s.job, request=replace(s.job.request, sampling={}, **changes)) for s in chosen]
+        jobs = [
+            replace(s.job, request=replace(s.job.request.generating(sampling={}), **changes)) for s in chosen
+        ]
         return (
             {job.index: trace.logprobs for job, trace in session.score(jobs, targets, None)} if jobs else {}
         )

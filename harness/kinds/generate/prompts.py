@@ -13,7 +13,7 @@ import numpy as np
 
 from harness.core.evidence import Evidence, Observation
 from harness.core.job import Job
-from harness.core.trace import Request
+from harness.core.request import Request, Score
 from harness.engines.base import Capability, Side
 
 TEXT_CASES = 3
@@ -46,12 +46,12 @@ def prompt_jobs(evidence: Evidence, reference: Side, candidate: Side) -> list[Jo
         if all((token or 0) < (evidence.terms.vocabulary or 0) for token in placeholders):
             chosen += [seen for seen in short if seen.job.request.videos][-1:]
     jobs = {seen.job.index: _job(seen, placeholders) for seen in chosen}
-    return [job for job in jobs.values() if job.request.prompt_positions]
+    return [job for job in jobs.values() if job.request.scoring.prompt_positions]
 
 
 def _is_usable(seen: Observation) -> bool:
     ours, theirs = seen.pair.reference, seen.pair.candidate
-    has_values = seen.pair.ran and not seen.job.request.allowed_ids
+    has_values = seen.pair.ran and not seen.job.request.generation.allowed_ids
     return has_values and ours.prompt_ids == theirs.prompt_ids and not ours.encoder_ids
 
 
@@ -62,7 +62,7 @@ def _job(seen: Observation, placeholders: set[int | None]) -> Job:
         request = Request(prompt_ids=ids, num_logprobs=request.num_logprobs, adapter=request.adapter)
     # What a model predicts inside an image means nothing, and no user reads it.
     places = [at for at in range(1, len(ids)) if placeholders.isdisjoint(ids[at - 1 : at + 1])]
-    request = replace(request.for_one_token(), prompt_positions=spread(places, POSITIONS))
+    request = replace(request, ask=Score(prompt_positions=spread(places, POSITIONS)))
     return replace(seen.job, request=request, schedule="split" if seen.job.schedule == "split" else "batch")
 
 

@@ -17,8 +17,8 @@ from harness.core.case import IMAGE_MARK, MORE_THAN_TEXT, OWN_ANSWER, VIDEO_MARK
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import Options
+from harness.core.request import Request
 from harness.core.secrets import without_credentials
-from harness.core.trace import Request
 from harness.families import Family
 from harness.families.base import chat_messages
 from harness.kinds.generate.videos import check_video_fit, loader_settings, most_picked
@@ -72,7 +72,7 @@ class JobMaker:
         is_answered = turns[-1].is_answer and not is_open
         if len(turns) > is_answered:
             job = self._job(case.name, case, turns[: len(turns) - is_answered], None)
-            yield replace(job, is_extra=is_answered or case.is_extra, earlier=earlier)
+            yield replace(job, is_added=is_answered or case.is_added, earlier=earlier)
 
     def _job(self, name: str, case: Case, asked: Sequence[Turn], answer: str | None) -> Job:
         count = sum(turn.text.count(IMAGE_MARK) for turn in asked)
@@ -117,11 +117,8 @@ class JobMaker:
             **self._form(case, asked, answer is not None),
             "sampling": sampling,
         }
-        stop, allowed = list(case.stop), list(case.allowed_ids)
-        request = Request(
-            max_tokens=budget, stop=stop, allowed_ids=allowed, answer=answer, length=case.length
-        )
-        return replace(request, **fields)
+        limits = {"max_tokens": budget, "stop": list(case.stop), "allowed_ids": list(case.allowed_ids)}
+        return Request.of(**{**limits, "answer": answer, "length": case.length, **fields})
 
     def _form(self, case: Case, asked: Sequence[Turn], is_answered: bool) -> dict[str, Any]:
         """The fields that make the prompt."""
@@ -189,8 +186,8 @@ def numbered(jobs: Sequence[Job], options: Options) -> list[Job]:
         if (key := request.key()) in built_on:
             index = seeds.setdefault(key, index)
         elif options.seed is None:
-            return replace(request, draw=index + 1)
-        return replace(request, sampling={**request.sampling, "seed": (options.seed or 0) + index})
+            return request.generating(draw=index + 1)
+        return request.generating(sampling={**request.sampling, "seed": (options.seed or 0) + index})
 
     return [
         replace(job, index=at, request=seeded(job.request, at), earlier=[seeded(r, at) for r in job.earlier])

@@ -13,8 +13,9 @@ from harness.compare.outputs import stop_finding
 from harness.compare.pairing import among_allowed
 from harness.compare.values import Errors
 from harness.core.evidence import Evidence, Observation
+from harness.core.request import Request
 from harness.core.result import Allowance, Finding, Remark, Result, Stage
-from harness.core.trace import Request, Target, Trace
+from harness.core.trace import Target, Trace
 from harness.kinds.base import Pairs, Rounds, Sessions
 from harness.kinds.generate import draws
 from harness.kinds.generate.greedy import Greedy

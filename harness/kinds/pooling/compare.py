@@ -10,8 +10,9 @@ import numpy as np
 from harness.compare.noise import Limit, own_noise, run_mean
 from harness.compare.values import Errors
 from harness.core.evidence import Evidence, Observation
+from harness.core.request import Request
 from harness.core.result import Allowance, Finding, Remark
-from harness.core.trace import Request, Trace
+from harness.core.trace import Trace
 
 LEAST_PROBABILITY = 1e-30
 LEAST_NOISE = 2.0**-23
@@ -32,13 +33,13 @@ RESPONSE = 1e-3
 
 
 def is_vector(request: Request) -> bool:
-    return bool(request.pooling["task"].endswith("embed"))
+    return request.pooling.task.endswith("embed")
 
 
 def compared_form(request: Request, values: np.ndarray) -> np.ndarray:
     """Probabilities crowd towards 0 and 1, where they would hide a fault, so their logs are compared."""
     values = values.astype(np.float64)
-    return np.log(np.maximum(values, LEAST_PROBABILITY)) if request.pooling.get("probabilities") else values
+    return np.log(np.maximum(values, LEAST_PROBABILITY)) if request.pooling.probabilities else values
 
 
 def row_errors(request: Request, reference: np.ndarray, candidate: np.ndarray) -> Errors:
@@ -120,7 +121,7 @@ def pooled_finding(
         return finding
     row = int(np.argmax(errors.worsts))
     ours, theirs = reference[row], candidate[row]
-    finding.position = row if request.pooling["task"].startswith("token") else None
+    finding.position = row if request.pooling.task.startswith("token") else None
     finding.facts = {"place": finding.position}
     if broken := [
         side for side, v in (("reference", ours), ("candidate", theirs)) if not np.isfinite(v).all()
@@ -155,7 +156,7 @@ def ignores_input(
     traces = [(seen.job.request, seen.pair.reference) for seen in measured]
     if evidence.media_probe:
         traces += [(measured[0].job.request, trace) for trace in evidence.media_probe]
-    elif len({(request.prompt, request.document) for request, _ in traces}) < 2:
+    elif len({(request.prompt, request.pooling.document) for request, _ in traces}) < 2:
         # A recording showed it when it was made.
         return Remark("input_not_probed") if evidence.terms.probes_media else None
     is_measured = allowance is not None and allowance.source != "tolerance"
@@ -169,7 +170,7 @@ def unresponsive(traces: Sequence[tuple[Request, Trace]], least: float = 0.0) ->
     for request, trace in traces:
         if trace.pooled is not None:
             values = trace.pooled.values.mean(axis=0, keepdims=True)
-            form = [request.pooling.get(name) for name in ("task", "use_activation", "dimensions")]
+            form = request.pooling.given("task", "use_activation", "dimensions").items()
             first = firsts.setdefault((*form, values.shape), values)
             response = max(response, row_errors(request, first, values).worst)
     needed = max(RESPONSE, least)

@@ -98,13 +98,13 @@ def as_row(job: Job, prompts: Mapping[str, str] | None = None) -> dict[str, Any]
     """
     request = job.request
     row: dict[str, Any] = {"name": job.name}
-    if request.document is None:
+    if request.pooling.document is None:
         row["input"] = request.prompt_ids or request.prompt
     else:
-        row |= {"queries": request.prompt, "documents": request.document}
-    settings = {**request.pooling, "add_special_tokens": request.add_special_tokens}
+        row |= {"queries": request.prompt, "documents": request.pooling.document}
+    settings = {**vars(request.pooling), "add_special_tokens": request.add_special_tokens}
     settings["task"] = settings["task"].replace("-", "_")
-    if "prefix" in settings:
+    if settings["prefix"] is not None:
         names = {text: name for name, text in (prompts or {}).items()}
         if settings["prefix"] not in names:
             raise NoRow(job, "its prefix is none of the checkpoint's named prompts")

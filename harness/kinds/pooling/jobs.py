@@ -12,7 +12,7 @@ from harness.checkpoints.tasks import PoolingModel, engine_task
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import Options, refuse_inapplicable
-from harness.core.trace import Request
+from harness.core.request import Pool, Request
 from harness.kinds.base import Brief, Kind, Method, select
 from harness.kinds.pooling.files import read_pooling_cases
 from harness.kinds.pooling.method import Pooling
@@ -108,7 +108,7 @@ def pooling_jobs(options: Options, checkpoint: Checkpoint, task: str, notes: lis
             raise InputError(f"{name}: {error}") from None
         shown = case.text if case.document is None else f"query: {case.text}\ndocument: {case.document}"
         shown = f"token ids {case.ids}" if case.ids else shown
-        jobs.append(Job(len(jobs), name, request, case.schedule, shown, is_extra=case.is_extra))
+        jobs.append(Job(len(jobs), name, request, case.schedule, shown, is_added=case.is_added))
     return jobs
 
 
@@ -202,7 +202,6 @@ def _request(
     return Request(
         prompt=None if case.ids else case.text,
         prompt_ids=list(case.ids) or None,
-        document=case.document,
         add_special_tokens=settings.pop("add_special_tokens", None),
-        pooling={**settings, "task": own},
+        ask=Pool(**{**settings, "task": own, "document": case.document}),
     )

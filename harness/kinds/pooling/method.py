@@ -15,8 +15,9 @@ from harness.compare.noise import Limit
 from harness.compare.values import Errors
 from harness.core.errors import InputError
 from harness.core.evidence import Evidence, Observation, Pair
+from harness.core.request import Request
 from harness.core.result import Allowance, Finding, Remark, Result, Stage
-from harness.core.trace import Request, Trace
+from harness.core.trace import Trace
 from harness.engines.base import Capability, Session, Side
 from harness.kinds.base import Method, Pairs, Rounds, Sessions, Traced, run_alone
 from harness.kinds.pooling import compare as pooled
@@ -50,9 +51,10 @@ class Pooling(Method):
 
     def probe(self, session: Session, traced: Traced, folder: Path, evidence: Evidence) -> None:
         for job, _ in traced[:1]:
-            asked = replace(job.request, prompt_ids=None)
+            asked, pool = replace(job.request, prompt_ids=None), job.request.pooling
             requests = [
-                replace(asked, prompt=text, document=asked.document and other) for text, other in CONTRAST
+                replace(asked, prompt=text, ask=replace(pool, document=pool.document and other))
+                for text, other in CONTRAST
             ]
             first, second = run_alone(session, job, requests)
             evidence.media_probe = first, second
@@ -116,14 +118,16 @@ class Pooling(Method):
         given, ours, theirs = seen.job.request.pooling, seen.pair.reference, seen.pair.candidate
         if stage != "prompt":
             return
-        if ours.ran and "maximum context length" in (theirs.refusal or ""):
+        if ours.ran and theirs.refused and "maximum context length" in theirs.why:
             yield Remark("not_truncated")
-        elif seen.job.request.document == "" and seen.pair.ran and _lacks_only_separators(ours, theirs):
+        elif (
+            seen.job.request.pooling.document == "" and seen.pair.ran and _lacks_only_separators(ours, theirs)
+        ):
             yield Remark("empty_document")
-        elif given.get("truncation_side") and seen.pair.ran:
+        elif given.truncation_side and seen.pair.ran:
             yield Remark("truncation_side")
-        elif given.get("default_prompt") and seen.pair.ran:
-            yield Remark("default_prompt", {"prompt": given["default_prompt"]})
+        elif given.default_prompt and seen.pair.ran:
+            yield Remark("default_prompt", {"prompt": given.default_prompt})
 
     def remarks(self, evidence: Evidence, result: Result) -> Iterator[Remark]:
         if any(
@@ -142,7 +146,7 @@ class Pooling(Method):
                 outputs.append(Outputs(request, ours.values, theirs.values))
                 if pooled.is_vector(request):
                     case.cosine = float(pooled.cosines(ours.values, theirs.values).min())
-        tasks = dict.fromkeys(job.request.pooling["task"] for job in evidence.jobs)
+        tasks = dict.fromkeys(job.request.pooling.task for job in evidence.jobs)
         result.pooling = pooled_figures(" and ".join(tasks), outputs)
         if result.figures and not result.pooling.labels:
             result.figures.top1_agreement = float("nan")
@@ -162,12 +166,7 @@ def _counted(request: Request, trace: Trace, other: Trace) -> Trace:
     assert trace.pooled
     count = trace.pooled.tokens or len(trace.prompt_ids)
     # A local engine shows two embedded texts with a pad between them, which a server does not count.
-    if (
-        request.pooling.get("by_cosine")
-        and trace.prompt_ids
-        and other.pooled
-        and other.pooled.tokens == count - 1
-    ):
+    if request.pooling.by_cosine and trace.prompt_ids and other.pooled and other.pooled.tokens == count - 1:
         count -= 1
     return replace(trace, prompt_ids=[], pooled=replace(trace.pooled, tokens=count))
 

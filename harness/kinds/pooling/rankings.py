@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from harness.core.request import Request
 from harness.core.result import PooledFigures
-from harness.core.trace import Request
 from harness.kinds.pooling.compare import cosines, is_vector
 
 MOST_RANKED = 1000
@@ -31,7 +31,7 @@ def pooled_figures(task: str, outputs: Sequence[Outputs]) -> PooledFigures:
         figures.least_cosine = float(np.concatenate(vectors).min())
         figures.mean_cosine = float(np.concatenate(vectors).mean())
     for one in outputs:
-        if one.request.pooling["task"].endswith("classify") and (changed := _changed_labels(one)) is not None:
+        if one.request.pooling.task.endswith("classify") and (changed := _changed_labels(one)) is not None:
             figures.labels += len(changed)
             figures.labels_changed += int(changed.sum())
     rankings = [*_by_query(outputs), *_by_similarity(outputs)]
@@ -41,7 +41,7 @@ def pooled_figures(task: str, outputs: Sequence[Outputs]) -> PooledFigures:
 
 def _changed_labels(one: Outputs) -> np.ndarray | None:
     """For each row. Labels that do not exclude each other are each on or off. A bare number has no label."""
-    if one.request.pooling.get("probabilities") == "sigmoid":
+    if one.request.pooling.probabilities == "sigmoid":
         return np.any((one.reference > 0.5) != (one.candidate > 0.5), axis=1)
     return (
         one.reference.argmax(axis=1) != one.candidate.argmax(axis=1) if one.reference.shape[1] > 1 else None
@@ -52,8 +52,10 @@ def _by_query(outputs: Sequence[Outputs]) -> Iterator[bool]:
     """For each query with several documents, whether their order changed."""
     queries: dict[object, dict[str, Outputs]] = defaultdict(dict)
     for one in outputs:
-        if one.request.document is not None and one.reference.size == 1:
-            queries[one.request.prompt, str(one.request.pooling)][one.request.document] = one
+        if one.request.pooling.document is not None and one.reference.size == 1:
+            queries[one.request.prompt, replace(one.request.pooling, document=None)][
+                one.request.pooling.document
+            ] = one
     for documents in queries.values():
         if len(documents) > 1:
             scores = np.array([[one.reference.item(), one.candidate.item()] for one in documents.values()])
@@ -63,9 +65,9 @@ def _by_query(outputs: Sequence[Outputs]) -> Iterator[bool]:
 
 def _by_similarity(outputs: Sequence[Outputs]) -> Iterator[bool]:
     """For each text, whether its nearest neighbours among the others changed, or their order."""
-    plain = (one for one in outputs if one.request.pooling["task"] == "embed")
+    plain = (one for one in outputs if one.request.pooling.task == "embed")
     # Texts that the tokenizer makes the same would tie.
-    distinct = {one.reference.tobytes(): one for one in plain if "dimensions" not in one.request.pooling}
+    distinct = {one.reference.tobytes(): one for one in plain if one.request.pooling.dimensions is None}
     texts = list(
         {one.request.prompt or str(one.request.prompt_ids): one for one in distinct.values()}.values()
     )

@@ -65,8 +65,8 @@ class PoolingCase:
     schedule: Schedule = "batch"
     is_request: bool = False
     """It came in the form of a request to vLLM, so nothing is added to it."""
-    is_extra: bool = False
-    """Older recordings lack it, so it comes last."""
+    is_added: bool = False
+    """See `Job.is_added`."""
 
 
 def pooling_suite(suite: str, task: str, model: PoolingModel, cut: int) -> list[PoolingCase]:
@@ -89,7 +89,7 @@ def pooling_suite(suite: str, task: str, model: PoolingModel, cut: int) -> list[
     cases.append(replace(cases[1], name=f"{first.name}, alone", schedule="alone"))
     if suite != "quick":
         cases += _edges(suite, first, model, min(limit or longest, longest), cut)
-    return sorted(cases, key=lambda case: case.is_extra)
+    return sorted(cases, key=lambda case: case.is_added)
 
 
 def _pairs() -> Iterator[PoolingCase]:
@@ -112,7 +112,7 @@ def _long_text(tokens: int) -> str:
 def _edges(suite: str, like: PoolingCase, model: PoolingModel, limit: int, cut: int) -> Iterator[PoolingCase]:
     for name, text in ODD_TEXTS.items():
         case = _with_text(like, name, text, cut)
-        yield replace(case, is_extra=case.document == "")
+        yield replace(case, is_added=case.document == "")
     for length in (length for length in (*BLOCK_EDGES, limit - 1) if length < limit):
         yield _with_text(like, f"{length} tokens", _long_text(length), length)
     words = _long_text(MANY[suite] + 24).split()

@@ -13,9 +13,10 @@ from harness.core.errors import EngineError, describe_failure
 from harness.core.evidence import CutShort, Evidence
 from harness.core.job import BATCH_SIZE, Job
 from harness.core.progress import Progress
+from harness.core.request import Request, Score
 from harness.core.result import Setup
 from harness.core.signals import undisturbed
-from harness.core.trace import Request, Target
+from harness.core.trace import Target
 from harness.engines.base import Capability, Session, Side
 from harness.kinds.rollouts.compare import Scored
 from harness.kinds.rollouts.evidence import RolloutEvidence
@@ -66,9 +67,7 @@ def _score(
     jobs, targets = [], []
     for index, rollout in batch.items():
         images = [str(prepare(picture, 1.0)[0]) for picture in rollout.images]
-        request = Request(
-            prompt_ids=rollout.prompt_ids, images=images, sampling=rollout.sampling, is_rollout=True
-        )
+        request = Request(prompt_ids=rollout.prompt_ids, images=images, ask=Score(drawn_by=rollout.sampling))
         names = [picture.name for picture in rollout.images]
         jobs.append(
             Job(index, rollout.name, request, prompt=f"{len(rollout.prompt_ids)} token ids", images=names)
@@ -83,9 +82,7 @@ def _score(
             stored = np.array([rollout.logprobs[at] for at in positions])
             yield Scored(job, rollout.logprobs_mode, np.array(positions), stored, trace)
         elif len(evidence.incidents) < FAILURES_KEPT:
-            evidence.incidents.append(
-                f"{job.name} was not compared: {trace.failure or trace.refusal or trace.skipped}"
-            )
+            evidence.incidents.append(f"{job.name} was not compared: {trace.why}")
 
 
 def _measure_noise(
@@ -108,9 +105,7 @@ def _measure_noise(
     for done, (job, trace) in enumerate(session.score(jobs, targets, None, perturbed=dtype == "float32")):
         progress.show("Measuring the rounding noise", done, len(jobs))
         if not trace.views:
-            raise EngineError(
-                f"Transformers in {dtype} broke on {job.name}: {trace.failure or trace.refusal}"
-            )
+            raise EngineError(f"Transformers in {dtype} broke on {job.name}: {trace.why}")
         kept[job.index] = replace(kept[job.index], noisy=trace)
     evidence.sample, evidence.worst[evidence.view] = (
         [kept[one.job.index] for one in some] for some in (evidence.sample, evidence.worst[evidence.view])

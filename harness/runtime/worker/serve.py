@@ -19,7 +19,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from harness.core.trace import Request, Target, Trace
+from harness.core.request import Request
+from harness.core.trace import Target, Trace
 from harness.runtime.worker.log_secrets import hidden, keep_out_of_log
 
 _REJECTIONS = {"ValueError", "VLLMClientError"}
@@ -56,9 +57,9 @@ def serve(module: str, descriptor: int) -> None:
         if call["method"] == "enter":
             enter(**arguments)
             continue
-        for name, kind in (("requests", Request), ("targets", Target)):
+        for name, read in (("requests", Request.from_json), ("targets", lambda data: Target(**data))):
             if arguments.get(name) is not None:
-                arguments[name] = [kind(**item) for item in arguments[name]]
+                arguments[name] = [read(item) for item in arguments[name]]
         try:
             keep_out_of_log(arguments)
             if call["method"] == "load":
@@ -97,7 +98,7 @@ def not_run(error: Exception) -> Trace:
     if _is_rejection(chain[-1]):
         return Trace(refusal=describe_error(error))
     print("".join(traceback.format_exception(error)), file=sys.stderr)
-    return Trace(failure=describe_error(error))
+    return Trace.failed(describe_error(error))
 
 
 def _is_rejection(error: BaseException) -> bool:

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 import transformers
 
-from harness.core.trace import Logprobs, Request, Target, Trace, save_array
+from harness.core.request import Request
+from harness.core.trace import Logprobs, Target, Trace, save_array
 from harness.engines.hf.worker import adapters, video
 from harness.engines.hf.worker import inputs as hf_inputs
 from harness.engines.hf.worker.described import described
@@ -95,7 +96,7 @@ class Backend:
                 if request.generates:
                     trace = self._generate(request, trace, inputs)
                 else:
-                    tokens = [trace.prompt_ids[at] for at in request.prompt_positions]
+                    tokens = [trace.prompt_ids[at] for at in request.scoring.prompt_positions]
                     tokens = tokens or answer_ids(self.tokenizer, request)
                     trace = self._score(request, trace, inputs, Target(tokens, [[t] for t in tokens]))
             yield index, trace
@@ -106,7 +107,11 @@ class Backend:
         for index, request in adapters.by_adapter(requests):
             (trace, inputs), target = self._prepare(request, spool), targets[index]
             if trace.ran and target.output_ids:
-                with perturbing(self.model, whole_drift=request.is_rollout) if perturbed else nullcontext():
+                with (
+                    perturbing(self.model, whole_drift=request.scoring.drawn_by is not None)
+                    if perturbed
+                    else nullcontext()
+                ):
                     trace = self._score(request, trace, inputs, target)
             yield index, trace
 
@@ -167,7 +172,10 @@ class Backend:
             return Trace(refusal="the prompt has no tokens"), {}
         if self.context is not None and len(prompt_ids) >= self.context:
             # Transformers has no limit of its own, so this is our choice and not its refusal.
-            return Trace(skipped=f"its {len(prompt_ids)} tokens do not fit the context of {self.context}"), {}
+            return Trace(
+                outcome="skipped",
+                why=f"its {len(prompt_ids)} tokens do not fit the context of {self.context}",
+            ), {}
         tensors = media_tensors(inputs) if spool else []
         pixels = [save_array(spool, to_array(tensor)) for tensor in tensors if spool] or None
         disputed = self.tokenizer_file.disputed_ids(
@@ -207,7 +215,7 @@ class Backend:
     def _score(self, request: Request, trace: Trace, inputs: dict[str, Any], target: Target) -> Trace:
         tokens = target.output_ids
         # The rows of logits that predict the tokens, counted from the end.
-        places = [at - 1 - len(trace.prompt_ids) for at in request.prompt_positions]
+        places = [at - 1 - len(trace.prompt_ids) for at in request.scoring.prompt_positions]
         if not places:
             places = list(range(-len(tokens), 0))
             if self.has_encoder:
@@ -218,7 +226,7 @@ class Backend:
             inputs["logits_to_keep"] = -places[0]
         with self._running() as codes:
             logits = self.model(**self._on_device(inputs), use_cache=False).logits[0]
-        if request.is_rollout:
+        if request.scoring.drawn_by is not None:
             return score_rollout(request, trace, logits[-len(tokens) :], target)
         rows = [
             _top(logits[at], request.num_logprobs, [token, *wanted])
@@ -238,8 +246,10 @@ class Backend:
 
         def watch(ids: Any, logits: Any) -> Any:
             """The only logits processor, so it sees raw logits, and one position's at a time."""
-            allowed = [forced] if forced is not None and ids.shape[1] == start else request.allowed_ids
-            if request.has_rule and allowed is request.allowed_ids:
+            allowed = (
+                [forced] if forced is not None and ids.shape[1] == start else request.generation.allowed_ids
+            )
+            if request.has_rule and allowed is request.generation.allowed_ids:
                 values, output = logits[0].float().cpu().numpy(), ids[0, start:].tolist()
                 allowed = [scorer.choose(values, output)]
             rows.append(_top(logits[0], request.num_logprobs, allowed))
@@ -258,7 +268,10 @@ class Backend:
             return torch.tensor([ended], device=ids.device)
 
         # The checkpoint's sampling defaults are set aside, as they are on vLLM's side.
-        ends = [*([] if request.sampling.get("ignore_eos") else self.end_tokens), *request.stop_token_ids]
+        ends = [
+            *([] if request.sampling.get("ignore_eos") else self.end_tokens),
+            *request.generation.stop_token_ids,
+        ]
         greedy = transformers.GenerationConfig(
             do_sample=False,
             max_new_tokens=self._limit(request, trace),
@@ -290,7 +303,9 @@ class Backend:
         stop, stop_at, text = self._end(request, trace, tokens)
         if request.prompt_ids and self.tokenizer.decode(request.prompt_ids[-8:]).endswith("\ufffd"):
             return replace(trace, stop=stop, stop_at=stop_at)  # Nothing says where its output's text begins.
-        disputed = self.tokenizer_file.disputed_text(trace.prompt_ids, tokens, request.skip_special_tokens)
+        disputed = self.tokenizer_file.disputed_text(
+            trace.prompt_ids, tokens, request.generation.skip_special_tokens
+        )
         return replace(trace, stop=stop, stop_at=stop_at, text=text, disputed_text=disputed)
 
 

@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from harness.core.trace import Logprobs, Request, Target
+from harness.core.request import Request
+from harness.core.trace import Logprobs, Target
 from harness.engines.hf.worker.sampler import ADJUSTING, Rule, log_ratio
 
 
 class DrawScorer:
     def __init__(self, request: Request, prompt: Sequence[int], ends: Iterable[int]) -> None:
         self._request, self._prompt = request, prompt
-        self._ends = [*ends, *request.stop_token_ids]
+        self._ends = [*ends, *request.generation.stop_token_ids]
         self._rule = Rule.of(request.sampling)
-        self._random = np.random.default_rng(abs(request.sampling.get("seed", request.draw)))
+        self._random = np.random.default_rng(abs(request.sampling.get("seed", request.generation.draw)))
 
     def choose(self, logits: np.ndarray, output: Sequence[int]) -> int:
         """For when Transformers is the side that generates."""
@@ -94,6 +95,6 @@ class DrawScorer:
         return logits
 
     def _adjusted(self, rule: Rule, logits: np.ndarray, output: Sequence[int]) -> np.ndarray:
-        allowed = self._request.allowed_ids
+        allowed = self._request.generation.allowed_ids
         rule = replace(rule, allowed_token_ids=allowed) if allowed else rule
         return rule.adjusted(logits, self._prompt, output, self._ends)

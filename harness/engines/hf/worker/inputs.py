@@ -12,7 +12,7 @@ import torch
 
 from harness.core.case import IMAGE_MARK, VIDEO_TAG
 from harness.core.errors import InputError
-from harness.core.trace import Request, pad_prompt
+from harness.core.request import Request, pad_prompt
 from harness.engines.hf.worker.video import sampling_options
 from harness.engines.worker.text import plain_messages, template_arguments, with_arguments
 from harness.media import media_of
@@ -35,7 +35,7 @@ def prepare(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The model's inputs, and what the processor was called with."""
     processor_args = {**processor_args, **request.processor_args}
-    if request.is_rollout and request.images:
+    if request.scoring.drawn_by is not None and request.images:
         return _with_images(processor, request, processor_args), {}
     if request.prompt_ids is not None:
         return _from_ids(request.prompt_ids), {}

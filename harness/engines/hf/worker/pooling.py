@@ -14,7 +14,8 @@ import transformers
 
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.checkpoints.tasks import PoolingModel
-from harness.core.trace import Pooled, Request, Trace
+from harness.core.request import Request
+from harness.core.trace import Pooled, Trace
 from harness.engines.hf.worker.described import described
 from harness.engines.hf.worker.trial import run_trial
 from harness.engines.worker.focus import Focus
@@ -90,7 +91,7 @@ class Backend:
             if self.dtype == torch.float32 and not perturbed:
                 yield index, self._trace(request)
                 continue
-            count = DRAWS.get(request.pooling["task"], 1)
+            count = DRAWS.get(request.pooling.task, 1)
             with perturbing(self.whole) if perturbed else dithering(self.model):
                 draws = [self._trace(request)]
                 count = count if len(draws[0].prompt_ids) <= LONG else max(1, count // 3)
@@ -138,13 +139,13 @@ class Backend:
         return Trace(ids, pooled=Pooled.of(values.float().cpu().numpy()))
 
     def _run(self, request: Request) -> tuple[list[int], Any]:
-        text, prefix = request.prompt or "", request.pooling.get("prefix")
+        text, prefix = request.prompt or "", request.pooling.prefix
         if self.task in AUTO_CLASSES:
             return self._classify(request, (prefix or "") + text)
-        if request.document is None:
+        if request.pooling.document is None:
             return self._embed(request, text, prefix)
         query_ids, query = self._embed(request, text, prefix)
-        document_ids, document = self._embed(request, request.document, prefix and "")
+        document_ids, document = self._embed(request, request.pooling.document, prefix and "")
         between = [] if self.tokenizer.pad_token_id is None else [self.tokenizer.pad_token_id]
         return query_ids + between + document_ids, torch.cosine_similarity(
             query.float(), document.float(), dim=-1
@@ -158,14 +159,14 @@ class Backend:
         else:
             inputs = self._inputs(request, text)
             ids, values = inputs["input_ids"][0].tolist(), self.model(**inputs).last_hidden_state[0]
-            normalises = given.get("normalises", True)
+            normalises = given.normalises is not False
             if self.task == "embed":
-                kind = given["pooling_type"]
+                kind = given.pooling_type
                 values = values.mean(0) if kind == "MEAN" else values[0 if kind == "CLS" else -1]
                 if self._recorder:
                     self._recorder.keep_pooled(values)
-        values = values[..., : given.get("dimensions")]
-        normalises = given.get("use_activation", normalises)
+        values = values[..., : given.dimensions]
+        normalises = normalises if given.use_activation is None else given.use_activation
         return ids, torch.nn.functional.normalize(values, dim=-1) if normalises else values
 
     def _embed_by_library(
@@ -200,24 +201,24 @@ class Backend:
         return seen["ids"], features["sentence_embedding"], normalises
 
     def _classify(self, request: Request, text: str) -> tuple[list[int], Any]:
-        if self.library is not None and request.document is not None:
+        if self.library is not None and request.pooling.document is not None:
             seen: list[list[int]] = []
             hook = self.library[0].register_forward_pre_hook(
                 lambda _, given: seen.append(self._fitting(given[0]["input_ids"][0].tolist()))
             )
             with hook:
                 logits = self.library.predict(
-                    [(request.prompt, request.document)],
+                    [(request.prompt, request.pooling.document)],
                     activation_fn=torch.nn.Identity(),
                     convert_to_tensor=True,
                     show_progress_bar=False,
-                    **({"prompt": request.pooling["prefix"]} if "prefix" in request.pooling else {}),
+                    **({"prompt": request.pooling.prefix} if request.pooling.prefix is not None else {}),
                 )
             ids, logits = seen[0], logits.reshape(1, -1).float()
         else:
-            inputs = self._inputs(request, text, request.document)
+            inputs = self._inputs(request, text, request.pooling.document)
             ids, logits = inputs["input_ids"][0].tolist(), self.model(**inputs).logits[0].float()
-        if not request.pooling.get("use_activation", True):
+        if request.pooling.use_activation is False:
             return ids, logits
         if self.library is not None:
             return ids, self.library.activation_fn(logits)
@@ -250,7 +251,7 @@ class Backend:
 
     def _limit(self, request: Request) -> int | None:
         """sentence-transformers cuts every text, and Transformers only when it is asked to."""
-        asked = request.pooling.get("truncate_prompt_tokens")
+        asked = request.pooling.truncate_prompt_tokens
         if asked is not None and asked > 0:
             return int(asked)
         if self.library is not None:
@@ -259,7 +260,7 @@ class Backend:
 
     @contextmanager
     def _truncating(self, request: Request) -> Iterator[None]:
-        side = request.pooling.get("truncation_side") or self.tokenizer.truncation_side
+        side = request.pooling.truncation_side or self.tokenizer.truncation_side
         length = self._limit(request) or self.tokenizer.model_max_length
         with mock.patch.multiple(self.tokenizer, truncation_side=side, model_max_length=length):
             yield

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from harness.core.trace import Logprobs, Request, Target, Trace
+from harness.core.request import Request
+from harness.core.trace import Logprobs, Target, Trace
 from harness.engines.hf.worker.sampler import Rule
 
 ROWS_AT_ONCE = 64

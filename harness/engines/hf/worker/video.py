@@ -15,7 +15,8 @@ from unittest import mock
 import numpy as np
 
 from harness.core.errors import InputError
-from harness.core.trace import Picked, Request
+from harness.core.request import Request
+from harness.core.trace import Picked
 from harness.media.decoding import inspect_video, read_frames
 from harness.media.frames import check_size, is_frames, spread
 from harness.media.video import VLLM_FPS, VLLM_FRAMES

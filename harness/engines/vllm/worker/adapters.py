@@ -8,7 +8,8 @@ from typing import Any
 
 from vllm.lora.request import LoRARequest
 
-from harness.core.trace import Request, Trace
+from harness.core.request import Request
+from harness.core.trace import Trace
 from harness.runtime.worker.serve import not_run
 
 ONE_AT_A_TIME = (

@@ -15,7 +15,7 @@ import vllm
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
-from harness.core.reported import CONFIG
+from harness.core.reported import CONFIG, Facts
 from harness.engines.vllm.worker import model, old
 from harness.engines.vllm.worker.rope import rope_rounding
 from harness.engines.worker.configs import config_report, flat
@@ -195,19 +195,18 @@ def shut_down(llm: Any) -> None:
         llm.llm_engine.engine_core.shutdown()
 
 
-def engine_settings(llm: Any) -> dict[str, Any]:
+def engine_facts(llm: Any) -> Facts:
     config = llm.llm_engine.vllm_config
     mode = old.logprobs_mode(config.model_config) if old.IN_USE else config.model_config.logprobs_mode
-    return {
-        "logprobs mode": mode,
-        "block size": config.cache_config.block_size,
-        "prefix caching": bool(config.cache_config.enable_prefix_caching),
-        "kv cache dtype": config.cache_config.cache_dtype,
-        "eager": bool(config.model_config.enforce_eager),
-        "quantisation": config.model_config.quantization,
-        "splits prefills": scheduler(llm) is not None
-        and bool(config.scheduler_config.enable_chunked_prefill),
-    }
+    return Facts(
+        logprobs_mode=mode,
+        block_size=config.cache_config.block_size,
+        prefix_caching=bool(config.cache_config.enable_prefix_caching),
+        kv_cache_dtype=config.cache_config.cache_dtype,
+        eager=bool(config.model_config.enforce_eager),
+        quantisation=config.model_config.quantization,
+        splits_prefills=scheduler(llm) is not None and bool(config.scheduler_config.enable_chunked_prefill),
+    )
 
 
 def input_settings(llm: Any, hf_overrides: Any) -> dict[str, Any]:
@@ -234,7 +233,7 @@ def _config_folder(model_config: Any) -> str:
 
 
 def _overrides(model_config: Any, given: Any) -> dict[str, Any]:
-    """The `hf_overrides` that it was `given`. A function is tried on a fresh config, to see what it changes."""
+    """The `hf_overrides` that it was `given`. A function is tried on a fresh config, to see its effect."""
     if not callable(given):
         return dict(given or {})
     from vllm.transformers_utils.config import get_config

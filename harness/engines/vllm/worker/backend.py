@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import vllm
 
-from harness.core.trace import Request, Target, Trace, pad_prompt, save_array
+from harness.core.request import Request, pad_prompt
+from harness.core.trace import Target, Trace, save_array
 from harness.engines.vllm.worker import (
     adapters,
     api,
@@ -99,7 +100,7 @@ class Backend:
 
     def describe(self) -> dict[str, Any]:
         config = api.model_config(self.llm)
-        engine = api.engine_settings(self.llm) if self.weights else {}
+        engine = {"quantisation": None, **api.engine_facts(self.llm).shown()} if self.weights else {}
         return {
             "engine": "vllm",
             "version": vllm.__version__,
@@ -125,9 +126,9 @@ class Backend:
                 yield index, self._with_media(pending)
             return
         # Users ask for prompt logprobs with the prompt already in the cache, which vLLM must then pass over.
-        if first := [r.for_one_token() for r in requests if r.prompt_positions]:
+        if first := [r.for_one_token() for r in requests if r.scoring.prompt_positions]:
             yield from (None for _ in self._run(first, [None] * len(first), spool))
-        splits = schedule == "split" and api.engine_settings(self.llm)["splits prefills"]
+        splits = schedule == "split" and api.engine_facts(self.llm).splits_prefills
         yield from self._run(requests, [None] * len(requests), spool, SPLIT_BUDGET if splits else None)
 
     def score(self, requests: list[Request], targets: list[Target], spool: str | None) -> Iterator[Any]:
@@ -197,7 +198,7 @@ class Backend:
                 continue
             # It runs alone, so that no other prompt is split. vLLM's cache of images needs the order kept.
             yield from self._step(running, spool, None)
-            splits = scoring.can_split(self.llm)
+            splits = api.engine_facts(self.llm).splits_prefills
             if splits or not (yield from self._by_token(name, pending, rendered)):
                 yield self._add(name, pending, rendered, running)
                 yield from self._step(running, spool, rows if splits else None)
@@ -255,7 +256,7 @@ class Backend:
                 rendered = prompts.render(self.llm, request)
         except Exception as error:
             return Pending(index, request, self._not_run(error), [], None), None
-        if scored is None and request.answer is not None and self.weights:
+        if scored is None and request.scoring.answer is not None and self.weights:
             scored = answer_ids(api.tokenizer(self.llm), request)
         prompt_ids = pad_prompt(list(rendered.decoder["prompt_token_ids"]), request.length)
         needs = len(prompt_ids) + (len(scored) if scored else request.max_tokens)

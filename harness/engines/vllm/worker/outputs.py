@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from harness.core.trace import Logprobs, Request, Trace
+from harness.core.request import Request
+from harness.core.trace import Logprobs, Trace
 from harness.engines.vllm.worker import api
 
 
@@ -24,17 +25,17 @@ def sampling_for(llm: Any, pending: Pending) -> dict[str, Any]:
         # vLLM cannot be asked about given tokens, so it is asked for as many as it will give.
         most = api.model_config(llm).max_logprobs
         return {"max_tokens": 1, "logprobs": most, "prompt_logprobs": most}
-    if request.prompt_positions:
+    if request.scoring.prompt_positions:
         return {"max_tokens": 1, "prompt_logprobs": request.num_logprobs}
     return {
         "max_tokens": request.max_tokens,
         "logprobs": request.num_logprobs,
-        "prompt_logprobs": request.num_prompt_logprobs,
+        "prompt_logprobs": request.generation.num_prompt_logprobs,
         "stop": request.stop,
-        "stop_token_ids": request.stop_token_ids,
-        "allowed_token_ids": request.allowed_ids or None,
-        "skip_special_tokens": request.skip_special_tokens,
-        "spaces_between_special_tokens": request.skip_special_tokens,
+        "stop_token_ids": request.generation.stop_token_ids,
+        "allowed_token_ids": request.generation.allowed_ids or None,
+        "skip_special_tokens": request.generation.skip_special_tokens,
+        "spaces_between_special_tokens": request.generation.skip_special_tokens,
         **request.sampling,
     }
 
@@ -44,7 +45,7 @@ def finished_trace(pending: Pending, trace: Trace, output: Any) -> Trace:
     # What the engine says that it ran, in case anything after the renderer changed it.
     ran = list(output.prompt_token_ids)
     rows, prompt_rows = rows_of(completion.logprobs), rows_of(output.prompt_logprobs)
-    if places := pending.request.prompt_positions:
+    if places := pending.request.scoring.prompt_positions:
         own = [ran[at] for at in places if at < len(ran)]
         chosen = Logprobs.from_rows([prompt_rows[at] for at in places if at < len(prompt_rows)])
         return replace(trace, prompt_ids=ran, output_ids=own, logprobs=chosen)
@@ -55,7 +56,7 @@ def finished_trace(pending: Pending, trace: Trace, output: Any) -> Trace:
     if stop == "stop":
         stop = "stop string" if isinstance(completion.stop_reason, str) else "end token"
     elif stop != "length":
-        return Trace(failure=f"vLLM ended the request with the reason {stop!r}")
+        return Trace.failed(f"vLLM ended the request with the reason {stop!r}")
     return replace(
         trace,
         prompt_ids=ran,
@@ -69,7 +70,7 @@ def finished_trace(pending: Pending, trace: Trace, output: Any) -> Trace:
 
 
 def scored_trace(pending: Pending, trace: Trace, rows: list[dict[int, float]]) -> Trace:
-    tokens, stop = pending.scored or [], None if pending.request.answer is None else "answer"
+    tokens, stop = pending.scored or [], None if pending.request.scoring.answer is None else "answer"
     return replace(
         trace, output_ids=tokens, logprobs=Logprobs.from_rows(rows), stop=stop, stop_at=len(tokens)
     )

@@ -13,7 +13,8 @@ import numpy as np
 import vllm
 from vllm.config import PoolerConfig
 
-from harness.core.trace import Pooled, Request, Trace
+from harness.core.request import Request
+from harness.core.trace import Pooled, Trace
 from harness.engines.vllm.worker import api, backend, old
 from harness.engines.vllm.worker import model as vllm_model
 from harness.engines.worker.focus import Focus
@@ -43,7 +44,7 @@ class Backend(backend.Backend):
     def generate(
         self, requests: list[Request], spool: str | None, schedule: str = "batch", cold: bool = True
     ) -> Iterator[Any]:
-        if not all(request.pooling for request in requests):
+        if not all(request.pools for request in requests):
             yield from super().generate(requests, spool, schedule, cold)
             return
         if old.IN_USE:
@@ -53,10 +54,10 @@ class Backend(backend.Backend):
         calls: dict[str, dict[int, Request]] = {}
         for index, request in enumerate(requests):
             # `score` takes one set of parameters for all of its pairs, and `encode` one for each input.
-            own = None if request.document is None else _chosen(request, _OF_POOLING)
-            key = json.dumps([request.pooling["task"], _tokenizing(request), own])
+            own = None if request.pooling.document is None else request.pooling.given(*_OF_POOLING)
+            key = json.dumps([request.pooling.task, _tokenizing(request), own])
             calls.setdefault(key, {})[index] = request
-        splits = schedule == "split" and api.engine_settings(self.llm)["splits prefills"]
+        splits = schedule == "split" and api.engine_facts(self.llm).splits_prefills
         lowered = (api.scheduler(self.llm), "max_num_scheduled_tokens", backend.SPLIT_BUDGET)
         with mock.patch.object(*lowered) if splits else nullcontext():
             for together in calls.values():
@@ -80,7 +81,7 @@ class Backend(backend.Backend):
             if any(frame.name == "step" for frame in traceback.extract_tb(error.__traceback__)):
                 raise  # The engine broke, which is no refusal.
             if len(requests) == 1:
-                return [self._not_run(error, requests[0].pooling.get("truncate_prompt_tokens") or 0)]
+                return [self._not_run(error, requests[0].pooling.truncate_prompt_tokens or 0)]
             half = len(requests) // 2
             return [*self._traces(requests[:half]), *self._traces(requests[half:])]
         return [_trace(output) for output in outputs]
@@ -88,31 +89,27 @@ class Backend(backend.Backend):
     def _call(self, requests: list[Request]) -> list[Any]:
         first = requests[0]
         common = {"use_tqdm": False, "tokenization_kwargs": _tokenizing(first) or None}
-        parameters = [vllm.PoolingParams(**_chosen(request, _OF_POOLING)) for request in requests]
-        texts = [request.pooling.get("prefix", "") + (request.prompt or "") for request in requests]
-        if first.document is not None:
-            documents = [request.document for request in requests]
+        parameters = [vllm.PoolingParams(**request.pooling.given(*_OF_POOLING)) for request in requests]
+        texts = [(request.pooling.prefix or "") + (request.prompt or "") for request in requests]
+        if first.pooling.document is not None:
+            documents = [request.pooling.document for request in requests]
             return self.llm.score(texts, documents, pooling_params=parameters[0], **common)
         prompts = [
             {"prompt_token_ids": request.prompt_ids} if request.prompt_ids else text
             for request, text in zip(requests, texts, strict=True)
         ]
-        task = first.pooling["task"].replace("-", "_")
+        task = first.pooling.task.replace("-", "_")
         return self.llm.encode(prompts, parameters, pooling_task=task, **common)
-
-
-def _chosen(request: Request, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: request.pooling[name] for name in names if name in request.pooling}
 
 
 def _tokenizing(request: Request) -> dict[str, Any]:
     special = {} if request.add_special_tokens is None else {"add_special_tokens": request.add_special_tokens}
-    return _chosen(request, _OF_TOKENIZING) | special
+    return request.pooling.given(*_OF_TOKENIZING) | special
 
 
 def _trace(output: Any) -> Trace:
     if error := getattr(output, "error", None):
-        return Trace(failure=f"vLLM ended the request with {error}")
+        return Trace.failed(f"vLLM ended the request with {error}")
     result = output.outputs
     values = np.array(result.score) if hasattr(result, "score") else result.data.float().cpu().numpy()
     return Trace(list(output.prompt_token_ids), pooled=Pooled.of(values))

@@ -6,7 +6,7 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-from harness.core.trace import Request
+from harness.core.request import Request
 from harness.engines.vllm.worker import api, video
 from harness.engines.worker.text import plain_messages
 from harness.media import media_of

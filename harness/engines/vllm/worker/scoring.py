@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any
 
-from harness.core.trace import MOST_LOGITS, Request
+from harness.core.request import MOST_LOGITS, Request
 from harness.engines.vllm.worker import api, old, steps
 
 
@@ -17,15 +17,11 @@ def most_rows(llm: Any) -> int:
     return MOST_LOGITS // max(1, api.model_config(llm).get_vocab_size())
 
 
-def can_split(llm: Any) -> bool:
-    return bool(api.engine_settings(llm)["splits prefills"])
-
-
 def can_go_by_token(llm: Any, request: Request) -> bool:
     """With no prefix cache, each token would cost the whole prompt again."""
-    settings = api.engine_settings(llm)
+    facts = api.engine_facts(llm)
     is_plain = not request.files and request.decoder_prompt is None and not old.IN_USE
-    return is_plain and settings["prefix caching"] and settings["logprobs mode"] == "raw_logprobs"
+    return is_plain and bool(facts.prefix_caching) and facts.logprobs_mode == "raw_logprobs"
 
 
 def by_token(
