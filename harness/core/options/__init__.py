@@ -1,9 +1,14 @@
 """What a check is asked to do. Every pytest run imports this package, so keep it light."""
 
 from harness.core.options.declared import FLAGS, GATES, USES
-from harness.core.options.given import given_options, overridden, retyped
-from harness.core.options.refusals import refuse_inapplicable
-from harness.core.options.settled import BLANK_PROMPT, Options
+from harness.core.options.settled import (
+    BLANK_PROMPT,
+    Options,
+    given_options,
+    overridden,
+    refuse_inapplicable,
+    retyped,
+)
 from harness.core.options.uses import KINDS
 
 __all__ = [

@@ -8,50 +8,74 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from harness.core.options import uses
-from harness.core.options.flags import Flag, option
-from harness.core.options.values import (
-    parse_arguments,
-    parse_counts,
-    parse_factors,
-)
+from harness.core.options.values import parse_arguments, parse_counts, parse_factors
 
 TASKS = ("auto", "generate", "embed", "classify", "score", "token-embed", "token-classify")
-_LIST: dict[str, Any] = {"repeatable": True}
-_PAIRS: dict[str, Any] = {"metavar": "KEY=VALUE", "repeatable": True, "parse": parse_arguments}
-_SURVEY_NOT_RECORD: dict[str, Any] = {"survey": True, "record": False}
-_GATE: dict[str, Any] = {"kind": float, "record": False}
+
+
+@dataclass(frozen=True)
+class Flag:
+    help: str
+    metavar: str | None = None
+    """None for a switch."""
+    name: str = ""
+    """Without dashes in front. By default it is the field's name."""
+    kind: type = str
+    repeatable: bool = False
+    parse: Callable[[Any], Any] = lambda value: value
+    bounds: tuple[float, float] | None = None
+    """The least and the most that a number may be. By default it may be anything above 0."""
+    repeated: bool = True
+    """Whether it goes into the command that repeats a check."""
+    record: bool = True
+    """Whether `vllm-parity record` takes it too."""
+    survey: bool = False
+    """Whether `vllm-parity survey` takes it too."""
+
+    @property
+    def commands(self) -> list[str]:
+        return ["check", *["record"] * self.record, *["survey"] * self.survey]
+
+
+def option(default: Any, use: uses.Use, *flag: Any, **details: Any) -> Any:
+    """A field of `Declared`. What follows `use` is given to its `Flag`."""
+    return field(default_factory=lambda: default, metadata={"use": use, "flag": Flag(*flag, **details)})
+
+
+switch = partial(option, False)
+text = partial(option, None)
+whole = partial(option, None, kind=int)
+number = partial(option, None, kind=float)
+several = partial(option, (), repeatable=True)
+pairs = partial(option, None, metavar="KEY=VALUE", repeatable=True, parse=parse_arguments)
+gate = partial(number, uses.GATE, metavar="X", record=False)
 
 
 @dataclass(frozen=True)
 class Declared:
     model: str
     reference: Any = option(
-        "hf", uses.SIDES, "The side that is taken as given. Default: hf.", "ENGINE", **_SURVEY_NOT_RECORD
+        "hf", uses.SIDES, "The side that is taken as given. Default: hf.", "ENGINE", record=False, survey=True
     )
-    candidate: Any = option(
-        None, uses.CANDIDATE, "The side under test. Default: vllm.", "ENGINE", **_SURVEY_NOT_RECORD
+    candidate: Any = text(
+        uses.CANDIDATE, "The side under test. Default: vllm.", "ENGINE", record=False, survey=True
     )
     """None is the installed vLLM, or the last one that runs the model if that has dropped it."""
-    candidate_model: str | None = option(
-        None, uses.CANDIDATE, "Another checkpoint for the candidate.", "MODEL", record=False
+    candidate_model: str | None = text(
+        uses.CANDIDATE, "Another checkpoint for the candidate.", "MODEL", record=False
     )
-    revision: str | None = option(
-        None,
+    revision: str | None = text(
         uses.SIDES,
         "MODEL's branch, tag or commit on the Hub. The candidate has it too, unless it has its own.",
         "REV",
     )
-    adapters: Sequence[str | Path] = option(
-        (),
-        uses.ADAPTERS,
-        "A PEFT adapter's folder or Hub name. MODEL may be one too.",
-        "PATH",
-        "adapter",
-        **_LIST,
+    adapters: Sequence[str | Path] = several(
+        uses.ADAPTERS, "A PEFT adapter's folder or Hub name. MODEL may be one too.", "PATH", "adapter"
     )
     dtype: str = option(
         "auto",
@@ -63,133 +87,85 @@ class Declared:
     task: str = option(
         "auto", uses.TASK, f"One of {', '.join(TASKS)}. auto is told from the checkpoint.", "TASK"
     )
-    suite: str | None = option(None, uses.CASES, "quick (default), edge or full.", "NAME")
-    prompts: Sequence[str] = option(
-        (), uses.CASES, "A prompt of your own, in place of the suite.", "TEXT", "prompt", **_LIST
+    suite: str | None = text(uses.CASES, "quick (default), edge or full.", "NAME")
+    prompts: Sequence[str] = several(
+        uses.CASES, "A prompt of your own, in place of the suite.", "TEXT", "prompt"
     )
-    images: Sequence[Any] = option((), uses.MEDIA, "An image of your own.", "FILE", "image", **_LIST)
-    audio: Sequence[Any] = option(
-        (), uses.MEDIA, "A recording of speech, for a model that takes audio.", "FILE", **_LIST
-    )
-    videos: Sequence[Any] = option((), uses.MEDIA, "A video of your own.", "FILE", "video", **_LIST)
-    cases: str | Path | None = option(
-        None, uses.CASES, "Cases as JSON Lines, JSON, CSV or plain text.", "FILE"
-    )
-    rollouts: str | Path | None = option(
-        None,
+    images: Sequence[Any] = several(uses.MEDIA, "An image of your own.", "FILE", "image")
+    audio: Sequence[Any] = several(uses.MEDIA, "A recording of speech, for a model that takes audio.", "FILE")
+    videos: Sequence[Any] = several(uses.MEDIA, "A video of your own.", "FILE", "video")
+    cases: str | Path | None = text(uses.CASES, "Cases as JSON Lines, JSON, CSV or plain text.", "FILE")
+    rollouts: str | Path | None = text(
         uses.ROLLOUTS,
         "Check this file's token ids and logprobs, in place of a running vLLM.",
         "FILE",
         record=False,
     )
-    only: Sequence[str] = option((), uses.SELECTION, "Run only the case of this name.", "NAME", **_LIST)
-    size_factors: Sequence[float] | None = option(
-        None,
+    only: Sequence[str] = several(uses.SELECTION, "Run only the case of this name.", "NAME")
+    size_factors: Sequence[float] | None = text(
         uses.MEDIA,
         "Scale each image and video by each of these, as in 0.25,0.5,1.",
         "LIST",
         parse=parse_factors,
     )
-    frame_counts: Sequence[int] | None = option(
-        None,
+    frame_counts: Sequence[int] | None = text(
         uses.MEDIA,
         "Give both sides the same frames of each video, as many as in 1,4,16.",
         "LIST",
         parse=parse_counts,
     )
-    max_tokens: int | None = option(
-        None, uses.OUTPUT, "The most tokens to generate for a case.", "N", kind=int
+    max_tokens: int | None = whole(uses.OUTPUT, "The most tokens to generate for a case.", "N")
+    num_logprobs: int | None = whole(
+        uses.OUTPUT, "How many of the best tokens to compare at a position. Default: 5.", "K"
     )
-    num_logprobs: int | None = option(
-        None, uses.OUTPUT, "How many of the best tokens to compare at a position. Default: 5.", "K", kind=int
+    raw_prompts: bool = switch(uses.CASES, "Give each prompt as it is, with no chat template.")
+    chat_template: str | Path | None = text(uses.CHAT, "A Jinja chat template for both sides.", "FILE")
+    template_args: Mapping[str, Any] = pairs(
+        uses.CHAT, "An argument to both sides' chat templates.", name="template-arg"
     )
-    raw_prompts: bool = option(False, uses.CASES, "Give each prompt as it is, with no chat template.")
-    chat_template: str | Path | None = option(
-        None, uses.CHAT, "A Jinja chat template for both sides.", "FILE"
+    temperature: float | None = number(
+        uses.SAMPLING, "The temperature at which the candidate samples.", "T", bounds=(0, 100)
     )
-    template_args: Mapping[str, Any] = option(
-        None, uses.CHAT, "An argument to both sides' chat templates.", name="template-arg", **_PAIRS
+    top_p: float | None = number(
+        uses.SAMPLING, "It samples from the best tokens that hold this share.", "P", bounds=(1e-9, 1)
     )
-    temperature: float | None = option(
-        None,
-        uses.SAMPLING,
-        "The temperature at which the candidate samples.",
-        "T",
-        kind=float,
-        bounds=(0, 100),
+    top_k: int | None = whole(
+        uses.SAMPLING, "It samples from this many best tokens.", "K", bounds=(-1, 2**31 - 1)
     )
-    top_p: float | None = option(
-        None,
-        uses.SAMPLING,
-        "It samples from the best tokens that hold this share.",
-        "P",
-        kind=float,
-        bounds=(1e-9, 1),
+    seed: int | None = whole(
+        uses.OUTPUT, "Sample with this seed, plus each case's number from 0.", "N", bounds=(0, 2**62)
     )
-    top_k: int | None = option(
-        None, uses.SAMPLING, "It samples from this many best tokens.", "K", kind=int, bounds=(-1, 2**31 - 1)
+    raw_images: bool = switch(uses.PROCESSING, "Hand each side the image as opened, with its alpha and EXIF.")
+    inputs_only: bool = switch(
+        uses.INPUTS_ONLY, "Compare only prompts and pixels, with no weights loaded.", record=False
     )
-    seed: int | None = option(
-        None,
-        uses.OUTPUT,
-        "Sample with this seed, plus each case's number from 0.",
-        "N",
-        kind=int,
-        bounds=(0, 2**62),
-    )
-    raw_images: bool = option(
-        False, uses.PROCESSING, "Hand each side the image as opened, with its alpha and EXIF."
-    )
-    inputs_only: bool = option(
-        False, uses.INPUTS_ONLY, "Compare only prompts and pixels, with no weights loaded.", record=False
-    )
-    engine_args: Mapping[str, Any] = option(
-        None,
+    engine_args: Mapping[str, Any] = pairs(
         uses.SIDES,
         "An argument to vLLM. VALUE is JSON or plain text. Rollouts take only logprobs_mode.",
         name="engine-arg",
         survey=True,
-        **_PAIRS,
     )
-    processor_args: Mapping[str, Any] = option(
-        None, uses.PROCESSING, "An argument to both sides' processors.", name="processor-arg", **_PAIRS
+    processor_args: Mapping[str, Any] = pairs(
+        uses.PROCESSING, "An argument to both sides' processors.", name="processor-arg"
     )
-    tolerance: float | None = option(
-        None,
+    tolerance: float | None = number(
         uses.VERDICT,
         "The most that a logprob, or a pooled output, may differ, in place of the measured allowance.",
         "NATS",
-        kind=float,
         record=False,
     )
-    max_kl: float | None = option(
-        None, uses.GATE, "A gate for a candidate that is meant to differ: the most KL, in nats.", "X", **_GATE
+    max_kl: float | None = gate("A gate for a candidate that is meant to differ: the most KL, in nats.")
+    min_top1: float | None = gate(
+        "A gate: the least share of positions with the same best token.", bounds=(1e-9, 1)
     )
-    min_top1: float | None = option(
-        None,
-        uses.GATE,
-        "A gate: the least share of positions with the same best token.",
-        "X",
-        bounds=(1e-9, 1),
-        **_GATE,
+    max_perplexity_ratio: float | None = gate(
+        "A gate: the most perplexity, as a multiple of the reference's.", bounds=(1, 1e6)
     )
-    max_perplexity_ratio: float | None = option(
-        None,
-        uses.GATE,
-        "A gate: the most perplexity, as a multiple of the reference's.",
-        "X",
-        bounds=(1, 1e6),
-        **_GATE,
+    trust_remote_code: bool = switch(uses.SIDES, "Run the Python code that the checkpoint brings.")
+    explain: bool = switch(
+        uses.VERDICT, "On a difference, find the first module that differs.", record=False, repeated=False
     )
-    trust_remote_code: bool = option(False, uses.SIDES, "Run the Python code that the checkpoint brings.")
-    explain: bool = option(
-        False,
-        uses.VERDICT,
-        "On a difference, find the first module that differs.",
-        record=False,
-        repeated=False,
-    )
-    no_cache: bool = option(False, uses.RUNNING, "Neither read nor keep the reference's results.")
+    no_cache: bool = switch(uses.RUNNING, "Neither read nor keep the reference's results.")
     timeout: float = option(
         900.0,
         uses.RUNNING,
@@ -200,22 +176,16 @@ class Declared:
     )
     sanitizer: Callable[[str], str] | None = field(default=None, metadata={"use": uses.SANITIZER})
     """Only Python can pass it. It is applied to both sides' text before that is compared."""
-    keep_warm: bool = option(
-        False,
-        uses.RUNNING,
-        "Leave the imported engines waiting for the next command.",
-        survey=True,
-        repeated=False,
+    keep_warm: bool = switch(
+        uses.RUNNING, "Leave the imported engines waiting for the next command.", survey=True, repeated=False
     )
-    watch: bool = option(
-        False,
+    watch: bool = switch(
         uses.RUNNING,
         "Check again whenever the checkpoint, the cases or the model's source change.",
         record=False,
         repeated=False,
     )
-    known: str | Path | None = option(
-        None,
+    known: str | Path | None = text(
         uses.KNOWN,
         "An earlier --json, or `default`. The differences that it lists are shown, and do not fail.",
         "FILE",

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from harness.core.errors import InputError
-from harness.core.options.declared import FLAGS, GATES, TASKS, Declared
+from harness.core.options.declared import FLAGS, GATES, TASKS, USES, Declared
 from harness.core.options.values import (
     check_number,
     parse_arguments,
@@ -48,17 +49,15 @@ class Options(Declared):
             check_number(count, int, "a frame count")
         for name, flag in FLAGS.items():
             value = getattr(self, name)
-            if name != "prompts" and any(
-                map(_is_blank, value if isinstance(value, list | tuple) else [value])
-            ):
+            values = tuple(value) if isinstance(value, list | tuple) else () if value is None else (value,)
+            if name != "prompts" and any(map(_is_blank, values)):
                 raise InputError(
                     f"--{flag.name} is empty, as an unset shell variable leaves it. Give a value."
                 )
             if flag.parse is parse_arguments:
                 settle({name: dict(value or {})})
             elif flag.repeatable:
-                several = isinstance(value, list | tuple)
-                settle({name: tuple(value) if several else () if value is None else (value,)})
+                settle({name: values})
             elif flag.kind is not str and value is not None:
                 check_number(value, flag.kind, f"--{flag.name}", flag.bounds)
         if not all(isinstance(prompt, str) for prompt in self.prompts):
@@ -140,3 +139,42 @@ class Options(Declared):
             for entry in values:
                 words += [f"--{flag.name}", str(entry)] if isinstance(entry, str | Path | Real) else []
         return words
+
+
+def refuse_inapplicable(options: Options, kind: str, why: str) -> None:
+    """`kind` is one of `KINDS`. `why` is a clause that says what this check is, and follows "but"."""
+    defaults = Options("")
+    for name, use in USES.items():
+        if kind not in use.kinds and getattr(options, name) != getattr(defaults, name):
+            shown = f"--{FLAGS[name].name}" if name in FLAGS else name
+            raise InputError(f"{shown} does not apply. It {use.purpose}, but {why}. Leave it out.")
+
+
+def given_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a command line's values, by field, those that the user gave, as `Options` takes them."""
+    given = {name: values.get(name) for name in FLAGS}
+    return {
+        name: FLAGS[name].parse(value)
+        for name, value in given.items()
+        if value is not None and value is not False and value != ()
+    }
+
+
+def retyped(options: Options) -> Options:
+    """What the command would make of `options.command()`, once its secrets were filled in again."""
+    words = (word.partition("\0")[0] for word in options._words())  # No argument of a process holds a NUL.
+    model, names = next(words), {f"--{flag.name}": name for name, flag in FLAGS.items()}
+    values: dict[str, Any] = {}
+    for word in words:
+        flag = FLAGS[name := names[word]]
+        value = True if flag.metavar is None else flag.kind(next(words))
+        values[name] = (*values.get(name, ()), value) if flag.repeatable else value
+    return Options(model, **given_options(values))
+
+
+def overridden(options: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments given as KEY=VALUE are merged key by key."""
+    merged = {**options, **by}
+    for name in (name for name, flag in FLAGS.items() if flag.parse is parse_arguments):
+        merged[name] = {**(options.get(name) or {}), **by.get(name, {})}
+    return merged

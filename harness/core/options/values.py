@@ -60,9 +60,8 @@ def quoted(word: str) -> str:
     if word.isprintable():
         return shlex.quote(word)
     data = word.encode(errors="surrogatepass")
-    return (
-        "$'" + "".join(chr(b) if 32 <= b < 127 and chr(b) not in "'\\" else f"\\x{b:02x}" for b in data) + "'"
-    )
+    spelled = "".join(chr(b) if 32 <= b < 127 and chr(b) not in "'\\" else f"\\x{b:02x}" for b in data)
+    return f"$'{spelled}'"
 
 
 def check_number(value: Any, kind: type, name: str, bounds: tuple[float, float] | None = None) -> None:
