@@ -22,8 +22,8 @@ from harness.core.files import write_atomic
 from harness.core.options import FLAGS, KINDS, USES
 from harness.core.options.uses import Group
 from harness.core.serial import TRANSIENT
-from harness.core.survey import Row
 from harness.known.entries import read_known
+from harness.known.survey import Row
 from harness.pytest_plugin.hooks import OWN_OPTIONS
 
 TEMPLATES = Path(__file__).with_name("pages")

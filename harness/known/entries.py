@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.errors import InputError
 from harness.core.result import Location, Remark, Result
-from harness.core.survey import Row, Symptom
+from harness.known.survey import Row, Symptom
 from harness.known.symptoms import symptoms
 
 SHIPPED = Path(__file__).with_name("known.json")

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from harness.core.files import digest
 from harness.core.result import IN_PROMPT, Finding, Result
-from harness.core.survey import Symptom
+from harness.known.survey import Symptom
 
 
 def leader(finding: Finding, result: Result) -> Finding:

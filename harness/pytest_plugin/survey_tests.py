@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-from harness.core.survey import Row
+from harness.known.survey import Row
 from harness.pytest_plugin.fixture import Parity
 from harness.pytest_plugin.hooks import OPTIONS
 from harness.report.survey import as_text, verdict_of

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from harness.core.result import Verdict
-from harness.core.survey import Row, Surveyed
+from harness.known.survey import Row, Surveyed
 from harness.report import view, wording
 from harness.report.html import render_page
 from harness.report.terminal import IMPLEMENTATIONS, one_line

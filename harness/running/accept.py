@@ -14,9 +14,9 @@ from harness.compare.pairing import common_length
 from harness.core.errors import InputError
 from harness.core.evidence import Evidence
 from harness.core.result import CaseResult, Finding, Remark, Result
-from harness.core.survey import Row
 from harness.kinds.registry import METHODS
 from harness.known.entries import SAME_SIZE, Cause, Known, Scene, read_known, row_of
+from harness.known.survey import Row
 from harness.known.symptoms import content, kind, leader
 from harness.report.stored import load_results, read_json
 from harness.report.wording import in_words, sentence, side_names

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 from harness.core.errors import InputError
 from harness.core.options import Options
-from harness.core.survey import Row
 from harness.engines.hf.engine import TINY, HfEngine
 from harness.engines.local.engine import LocalEngine
 from harness.engines.registry import engine_named
+from harness.known.survey import Row
 from harness.runtime.devices import has_nvidia_gpu
 
 SECONDS_TO_LIST = 600

@@ -11,8 +11,8 @@ from typing import Any
 from harness.core.files import write_atomic
 from harness.core.progress import say
 from harness.core.serial import plain
-from harness.core.survey import FORMAT, Row, Surveyed
 from harness.known.entries import read_known
+from harness.known.survey import FORMAT, Row, Surveyed
 from harness.report import survey as report
 from harness.report.terminal import printable
 from harness.runtime.pool import shared_pool

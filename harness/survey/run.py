@@ -21,10 +21,10 @@ import psutil
 from harness.core.errors import EngineError, InputError
 from harness.core.options import Options
 from harness.core.result import Result
-from harness.core.survey import Row, Surveyed
 from harness.engines.hf.engine import TINY, HfEngine
 from harness.engines.local.capacity import GIB
 from harness.known.entries import row_of
+from harness.known.survey import Row, Surveyed
 from harness.report.stored import read_result
 from harness.report.terminal import ReadableResult
 from harness.running.check import run_check

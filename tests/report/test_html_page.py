@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from report_samples import explained, make_case, make_result, many
 
 from harness.core.result import CaseResult, Finding, Result
-from harness.core.survey import Row, Surveyed
+from harness.known.survey import Row, Surveyed
 from harness.report import survey
 from harness.report.html import render_html
 

@@ -11,8 +11,8 @@ from report_samples import TOKENS, explained, make_case, make_result, many
 from harness.compare.inputs import prompt_finding
 from harness.compare.values import measure
 from harness.core.result import Allowance, Figures, Finding, Location, Result, StageSummary
-from harness.core.survey import Row, Surveyed
 from harness.core.trace import Logprobs
+from harness.known.survey import Row, Surveyed
 from harness.report import survey
 from harness.report.wording import in_words
 

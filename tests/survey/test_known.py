@@ -10,8 +10,8 @@ from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.errors import InputError
 from harness.core.result import Location, Result, Setup
 from harness.core.serial import plain
-from harness.core.survey import Row
 from harness.known.entries import Cause, Known, Scene, read_known
+from harness.known.survey import Row
 from harness.report.survey import verdict_of
 
 VERSIONS = {"candidate": "vllm 0.32.0", "reference": "transformers 5.19.0"}
