@@ -61,11 +61,8 @@ def with_video_marks(turns: Sequence[Turn], count: int, open_parts: int = 0) -> 
     `open_parts` of the marks that they have already wait for one. With a count of 0, `<video>` is text.
     """
     marks = open_parts + (sum(turn.text.count(VIDEO_TAG) for turn in turns) if count else 0)
-    if marks and marks != count:
-        raise InputError(
-            f"The prompt has {marks} {VIDEO_TAG} mark{'s' * (marks != 1)} for {count} "
-            f"video{'s' * (count != 1)}. Give one mark for each video, or none to put the videos first."
-        )
+    if marks:
+        check_marks(marks, count, "video")
     if not count:
         return tuple(turns)
     first = [turn.role for turn in turns].index("user")
@@ -76,6 +73,15 @@ def with_video_marks(turns: Sequence[Turn], count: int, open_parts: int = 0) -> 
         return replace(turn, text="\n".join(pieces), pieces=pieces if rest else ())
 
     return tuple(marked(at, turn) for at, turn in enumerate(turns))
+
+
+def check_marks(marks: int, count: int, medium: str = "image") -> None:
+    if marks != count:
+        media = medium + "s" * (count != 1)
+        raise InputError(
+            f"The prompt has {marks} <{medium}> mark{'s' * (marks != 1)} for {count} {media}. "
+            f"Give one mark for each {medium}, or none to put the {medium}s first."
+        )
 
 
 def edge_clips() -> Iterator[Case]:

@@ -14,7 +14,7 @@ from PIL import Image
 
 from harness.cases.assets import IMAGE_ASSETS, SPEECH
 from harness.cases.templates import rendered, template_options, template_variables
-from harness.checkpoints.checkpoint import Checkpoint
+from harness.checkpoints.checkpoint import Checkpoint, rope_of
 from harness.core.case import IMAGE_MARK as MARK
 from harness.core.case import Case, Picture, Turn
 from harness.media.audio import prepare_audio, read_wav
@@ -68,10 +68,8 @@ def edge_cases(
         cases += [*conversation_cases(), *_lengths(family.checkpoint), *_text_schedules()]
     cases += steered_cases(family.checkpoint, steering_base(family, spool))
     if not family.needs_media:
-        cases += [
-            replace(case, is_extra=True)
-            for case in request_cases(template or family.checkpoint.chat_templates)
-        ]
+        requests = request_cases(template or family.checkpoint.chat_templates)
+        cases += [replace(case, is_extra=True) for case in requests]
     return cases
 
 
@@ -95,11 +93,10 @@ def sized_picture(width: int, height: int) -> Picture:
 def length_thresholds(checkpoint: Checkpoint) -> dict[str, int]:
     """The lengths at which the model's computation changes."""
     config = checkpoint.text_config
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     found = {
         "window": config.get("sliding_window") if config.get("use_sliding_window", True) else None,
         "attention chunk": config.get("attention_chunk_size"),
-        "rope threshold": {**config, **rope}.get("original_max_position_embeddings"),
+        "rope threshold": {**config, **rope_of(config)}.get("original_max_position_embeddings"),
         "KV block": KV_BLOCK,
     }
     room = (checkpoint.context or math.inf) - 32

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -17,6 +18,7 @@ from harness.core.errors import InputError
 from harness.core.files import digest, remembered_digest
 
 MISTRAL_WEIGHTS = "consolidated"
+_FURTHER_TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 @dataclass(frozen=True)
@@ -71,10 +73,8 @@ class Checkpoint:
         """The text of all that it has."""
         configs = ("chat_template.json", "tokenizer_config.json", "processor_config.json")
         stored = [self.read(name).get("chat_template") or "" for name in configs]
-        paths = (
-            sorted(self.folder.glob(f)) for f in ("chat_template.jinja", "additional_chat_templates/*.jinja")
-        )
-        files = [path.read_text(errors="replace") for found in paths for path in found]
+        paths = [*self.folder.glob("chat_template.jinja"), *sorted(self.folder.glob(_FURTHER_TEMPLATES))]
+        files = [path.read_text(errors="replace") for path in paths]
         # A tokenizer may have a list of named templates.
         named = [one for entry in stored for one in (entry if isinstance(entry, list) else [entry])]
         return "".join(str(one.get("template") if isinstance(one, dict) else one) for one in [*named, *files])
@@ -88,7 +88,7 @@ class Checkpoint:
         if isinstance(found, list):
             found = {one.get("name"): one.get("template") for one in found if isinstance(one, dict)}
         stored = {"default": found} if isinstance(found, str) else dict(found or {})
-        files = {path.stem: path for path in self.folder.glob("additional_chat_templates/*.jinja")}
+        files = {path.stem: path for path in self.folder.glob(_FURTHER_TEMPLATES)}
         if (default := self.folder / "chat_template.jinja").is_file():
             files["default"] = default
         return {name: path.read_text(errors="replace") for name, path in files.items()} or stored
@@ -114,10 +114,8 @@ class Checkpoint:
     @property
     def overrides_tokenizer(self) -> bool:
         """Whether its tokenizer_config.json itself asks for another pipeline than tokenizer.json has."""
-        config, pipeline = (
-            self.read("tokenizer_config.json"),
-            str(self.tokenizer and self.tokenizer.normalizer),
-        )
+        config = self.read("tokenizer_config.json")
+        pipeline = str(self.tokenizer and self.tokenizer.normalizer)
         drops_prefix = config.get("legacy") is False or config.get("add_prefix_space") is False
         return bool(config.get("split_special_tokens") or (drops_prefix and "Prepend" in pipeline))
 
@@ -172,19 +170,17 @@ class Checkpoint:
     def context(self) -> int | None:
         """The most tokens that its config allows. Some kinds of rope scaling stretch the stated number."""
         stated = self._first("max_position_embeddings", "n_positions", "max_target_positions", "seq_length")
-        rope = self.text_config.get("rope_parameters") or self.text_config.get("rope_scaling") or {}
+        rope = rope_of(self.text_config)
         stretches = rope.get("rope_type", rope.get("type")) in ("linear", "dynamic")
         is_stretched_already = "gemma3" in self.config.get("model_type", "")
-        return stated and int(
-            stated * ((rope.get("factor") or 1) if stretches and not is_stretched_already else 1)
-        )
+        factor = (rope.get("factor") or 1) if stretches and not is_stretched_already else 1
+        return stated and int(stated * factor)
 
     @property
     def long_rope_context(self) -> int | None:
         """For LongRoPE, the context that vLLM takes by default. Its choice of factors follows from that."""
-        rope = self.text_config.get("rope_parameters") or self.text_config.get("rope_scaling") or {}
         stated = self._first("original_max_position_embeddings")
-        return (stated or self.context) if "long_factor" in rope else None
+        return (stated or self.context) if "long_factor" in rope_of(self.text_config) else None
 
     @property
     def has_experts(self) -> bool:
@@ -260,6 +256,10 @@ class Checkpoint:
     def _first(self, *keys: str) -> int | None:
         values = (self.text_config.get(key) for key in keys)
         return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    return config.get("rope_parameters") or config.get("rope_scaling") or {}
 
 
 def one_layout(weight_files: list[str]) -> list[str]:

@@ -27,21 +27,19 @@ def find_files(name: str, revision: str | None, weights: bool) -> Checkpoint:
     return Checkpoint(name, folder, folder.name)
 
 
-def find_checkpoint(
-    name: str, revision: str | None = None, *, weights: bool = True, config: bool = True
-) -> Checkpoint:
-    return usable(find_files(name, revision, weights), weights=weights, config=config)
+def find_checkpoint(name: str, revision: str | None = None, *, weights: bool = True) -> Checkpoint:
+    return usable(find_files(name, revision, weights), weights=weights)
 
 
-def usable(checkpoint: Checkpoint, *, weights: bool, config: bool = True) -> Checkpoint:
-    """Raises InputError unless it has a config and weights, as far as those are asked for."""
+def usable(checkpoint: Checkpoint, *, weights: bool) -> Checkpoint:
+    """Raises InputError unless it has a config, and weights if those are asked for."""
     name = checkpoint.name
-    if config and not checkpoint.config and checkpoint.read("params.json"):
+    if not checkpoint.config and checkpoint.read("params.json"):
         raise InputError(
             f"{name} is only in Mistral's own format, which Transformers cannot read. Give a copy that has "
             "config.json and model*.safetensors too, as most of Mistral's on the Hub do."
         )
-    if config and not checkpoint.config:
+    if not checkpoint.config:
         raise InputError(f"{name} has no config.json. Give a checkpoint in the format of Transformers.")
     if weights and not checkpoint.weight_bytes:
         raise InputError(

@@ -9,9 +9,8 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from harness.checkpoints.checkpoint import one_layout
-from harness.checkpoints.model_files import MODULE_FOLDER, WEIGHT_SUFFIXES
+from harness.checkpoints.model_files import MODULE_FOLDER, SMALL_SUFFIXES, WEIGHT_SUFFIXES
 
-SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm", ".bpe", ".vocab", ".codes")
 _RARE_SMALL = re.compile(r"\.(model\.v\w+|tokenizer|ttf)$")
 """Mistral's and ProphetNet's tokenizers, and the font in which ERNIE's processor draws a frame's time."""
 _READ_FOLDERS = re.compile(r"additional_chat_templates|\w*tokenizer\w*|adapters|whisper-large-v3")
@@ -54,7 +53,7 @@ def indexed_weights(snapshot: Path) -> list[str]:
 
 
 def _module_folders(snapshot: Path) -> Iterator[str]:
-    with suppress(OSError, ValueError, LookupError, TypeError):  # `core.tasks` says what is wrong with it.
+    with suppress(OSError, ValueError, LookupError, TypeError):  # `tasks` says what is wrong with it.
         yield from (module["path"] for module in json.loads((snapshot / "modules.json").read_bytes()))
 
 

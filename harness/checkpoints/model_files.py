@@ -8,20 +8,9 @@ from pathlib import Path
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 MODULE_FOLDER = re.compile(r"(\w+_)?\d+_\w+")
 """How sentence-transformers names the folder of a module, such as 1_Pooling."""
-_LOADED = (
-    *WEIGHT_SUFFIXES,
-    ".json",
-    ".model",
-    ".jinja",
-    ".py",
-    ".tiktoken",
-    ".spm",
-    ".bpe",
-    ".vocab",
-    ".codes",
-    "vocab.txt",
-    "merges.txt",
-)
+_SMALL = (".json", ".model", ".jinja", ".py", ".tiktoken", ".spm", ".bpe", ".vocab", ".codes")
+SMALL_SUFFIXES = (*_SMALL, ".txt")
+_LOADED = (*WEIGHT_SUFFIXES, *_SMALL, "vocab.txt", "merges.txt")
 
 
 def model_files(folder: Path) -> list[Path]:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from harness.checkpoints.checkpoint import rope_of
+
 _LIMIT = re.compile(r"(window|window_size|window_length|chunk_size|local_attention)$")
 _NAMES = {"sliding_window": "window", "attention_chunk_size": "attention chunk"}
 
@@ -19,7 +21,7 @@ def config_lengths(config: Mapping[str, Any]) -> dict[str, int]:
     }
     if not config.get("use_sliding_window", True):
         found.pop("window", None)
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope = rope_of(config)
     is_dynamic = rope.get("rope_type", rope.get("type")) == "dynamic"
     if is_dynamic or "long_factor" in rope or rope.get("llama_4_scaling_beta"):
         key = "max_position_embeddings" if is_dynamic else "original_max_position_embeddings"

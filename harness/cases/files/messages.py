@@ -109,14 +109,13 @@ class Message(_Nested):
     @model_validator(mode="after")
     def _calls_are_whole(self) -> Message:
         calls = self.others.get("tool_calls", [])
-        functions = (
-            [c.get("function") if isinstance(c, dict) else None for c in calls]
-            if isinstance(calls, list)
-            else [None]
-        )
-        if not all(isinstance(function, dict) and "name" in function for function in functions):
+        if not (isinstance(calls, list) and all(map(_names_a_function, calls))):
             raise InputError(
                 "'tool_calls' must be a list such as "
                 '[{"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}].'
             )
         return self
+
+
+def _names_a_function(call: Any) -> bool:
+    return isinstance(call, dict) and isinstance(call.get("function"), dict) and "name" in call["function"]

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
-from harness.cases.clips import with_video_marks
+from harness.cases.clips import check_marks, with_video_marks
 from harness.cases.files.fields import Row
 from harness.cases.files.messages import Message
 from harness.cases.files.values import TO_IGNORE
@@ -30,7 +30,7 @@ def with_marks(text: str, count: int) -> str:
     """`text` with a mark for each of `count` images: its own marks, or else new ones at the start."""
     if IMAGE_MARK not in text:
         return IMAGE_MARK * count + text
-    _check_marks(text.count(IMAGE_MARK), count)
+    check_marks(text.count(IMAGE_MARK), count)
     return text
 
 
@@ -124,14 +124,6 @@ def _check_text(row: Row) -> None:
         raise InputError("The text holds half of a surrogate pair, such as \\ud83d. Remove it.") from None
 
 
-def _check_marks(marks: int, images: int) -> None:
-    if marks != images:
-        raise InputError(
-            f"The prompt has {marks} {IMAGE_MARK} mark{'s' * (marks != 1)} for {images} "
-            f"image{'s' * (images != 1)}. Give one mark for each image, or none to put the images first."
-        )
-
-
 def _message(role: str, text: str) -> Message:
     return Message.model_validate({"role": role, "content": text})
 
@@ -189,7 +181,7 @@ def _conversation(
     flat = [_flatten(message, folder) for message in messages]
     open_marks = sum(picture is None for _, pictures in flat for picture in pictures)
     if open_marks:
-        _check_marks(open_marks, len(listed))
+        check_marks(open_marks, len(listed))
     else:
         first = [message.role for message in messages].index("user")
         (start, *rest), pictures = flat[first]
@@ -209,13 +201,12 @@ def _with_videos(
     listed = [reference for cell in cells for reference in _split(cell, folder)]
     parts = [part for message in messages for part in message.content]
     turns = with_video_marks(turns, len(listed), sum(part.is_video and not part.video for part in parts))
-    places = [
-        place
-        for part in parts
-        for place in (
-            [part.video] if part.is_video else [None] * (part.text or "").count(VIDEO_TAG) * bool(listed)
-        )
-    ]
+    places: list[str | None] = []
+    for part in parts:
+        if part.is_video:
+            places.append(part.video)
+        elif listed:
+            places += [None] * (part.text or "").count(VIDEO_TAG)
     if None not in places:
         first = next(at for at, turn in enumerate(turns) if turn.role == "user")
         earlier = sum(turn.text.count(VIDEO_MARK) for turn in turns[:first])

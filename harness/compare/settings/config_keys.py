@@ -17,9 +17,12 @@ IDLE = re.compile(
     r"|attn_implementation|do_sample|temperature|top_p|max_length|num_beams|mask_(time|feature)_\w+"
 )
 """For training, or for how a result is computed and not what it is."""
+SETS_LAYER_TYPES = re.compile(
+    r"use_sliding_window|max_window_layers|sliding_window_pattern|full_attention_interval"
+)
 SEEN_ELSEWHERE = re.compile(
     r"architectures|model_type|tie_word_embeddings|vocab_size|\w+_token_(id|index)|\w+ion_config|id2label"
-    r"|use_sliding_window|max_window_layers|sliding_window_pattern|full_attention_interval"
+    rf"|{SETS_LAYER_TYPES.pattern}"
 )
 """Where one of these acts, another setting differs too, or the prompts do, or every logprob does."""
 SHAPE = re.compile(
@@ -31,12 +34,6 @@ SCALE = re.compile(r"\w*(multiplier|scale|scalar|scaling_factor|bias|interleave)
 READ_BY_ENGINE = ("sliding_window", "attention_chunk_size", "is_causal", "head_dtype")
 """vLLM applies these to any model, whether or not its code mentions them."""
 CONTEXTS = ("max_position_embeddings", "n_positions", "max_target_positions", "seq_length", "max_seq_len")
-SET_LAYER_TYPES = (
-    "use_sliding_window",
-    "max_window_layers",
-    "sliding_window_pattern",
-    "full_attention_interval",
-)
 ROPE_DEFAULTS = {
     "rope_type": "default",
     "partial_rotary_factor": 1.0,

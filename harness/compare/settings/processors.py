@@ -20,8 +20,8 @@ def with_causes(
     """A small difference is put down to the resize back end only where no setting explains it."""
     if finding.code != "pixel_values" or not request.images or not (reference and candidate):
         return finding
-    ours, theirs = (_settings(side, request) for side in (reference, candidate))
-    differing = differing_settings(ours, theirs)
+    expected, actual = (_settings(side, request) for side in (reference, candidate))
+    differing = differing_settings(expected, actual)
     found = [
         Remark("processor_setting", {"name": name.removeprefix(PREFIX), "reference": one, "candidate": other})
         for name, one, other in differing
@@ -30,10 +30,11 @@ def with_causes(
     about_resizing = ("resize_back_end", "both_follow") if found else ("resize_back_end",)
     remarks = [remark for remark in finding.remarks if remark.code not in about_resizing]
     if not found and len(remarks) < len(finding.remarks):
-        if BACK_END not in ours.keys() & theirs.keys():
+        if BACK_END not in expected.keys() & actual.keys():
             found = [Remark("resize_back_end")]
-        elif ours[BACK_END] != theirs[BACK_END]:
-            found = [Remark("other_back_end", {"reference": ours[BACK_END], "candidate": theirs[BACK_END]})]
+        elif expected[BACK_END] != actual[BACK_END]:
+            back_ends = {"reference": expected[BACK_END], "candidate": actual[BACK_END]}
+            found = [Remark("other_back_end", back_ends)]
         elif any(reference.packages.get(name) != candidate.packages.get(name) for name in RESIZERS):
             found = [Remark("other_resizer")]
     return replace(finding, remarks=[*found, *remarks])

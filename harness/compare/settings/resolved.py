@@ -207,29 +207,21 @@ class _Sides:
     @cached_property
     def _touched(self) -> set[str]:
         """The keys that the sides were told differently, in their files or by overrides."""
-        files = [config.get("stated") for config in self._configs]
-        told = [
-            {
-                **((own if all(files) else None) or next(filter(None, files), {})),
-                **config.get("overrides", {}),
-            }
-            for own, config in zip(files, self._configs, strict=True)
-        ]
+        files = [config.get("stated", {}) for config in self._configs]
+        if not all(files):  # One side's files then stand for both.
+            files = [files[0] or files[1] or {}] * 2
+        told = ({**own, **c.get("overrides", {})} for own, c in zip(files, self._configs, strict=True))
         touched = _unequal(*told)
         aliases = {k: v for config in self._configs for k, v in config.get("aliases", {}).items()}
         touched |= {aliases[key] for key in touched & aliases.keys()}
-        return touched | ({"layer_types"} if touched & {*keys.SET_LAYER_TYPES} else set())
+        return touched | ({"layer_types"} if any(map(keys.SETS_LAYER_TYPES.fullmatch, touched)) else set())
 
     @cached_property
     def _processor_arguments(self) -> set[str]:
         """Those that the sides were given differently."""
         given = (side.arguments for side in (self.reference, self.candidate))
-        return _unequal(
-            *(
-                {**a.get("processor", {}), **(a.get("engine", {}).get("mm_processor_kwargs") or {})}
-                for a in given
-            )
-        )
+        both = ((a.get("processor", {}), a.get("engine", {}).get("mm_processor_kwargs") or {}) for a in given)
+        return _unequal(*({**of_processor, **of_engine} for of_processor, of_engine in both))
 
     @cached_property
     def _processor_touched(self) -> set[str]:

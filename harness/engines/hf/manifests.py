@@ -67,13 +67,10 @@ class Manifest:
 
     def save(self, read: Stamps, names: set[str], variables: Mapping[str, str]) -> bool:
         """Add what a worker read. False if that has changed since, or the manifest no longer holds."""
-        inside = f"{self.model}/"
-        fresh = {p: known for p, known in read.items() if (p.removeprefix(inside) or "./") not in self.files}
+        fresh = {p: known for p, known in read.items() if self._name(p) not in self.files}
         digests = self._digests_in_latest() if len(fresh) > FEW else {}
         added = {
-            p.removeprefix(inside) or "./": digests[p]
-            if digests.get(p, [None])[0] == known
-            else [known, _content(p)]
+            self._name(p): digests[p] if digests.get(p, [None])[0] == known else [known, _content(p)]
             for p, known in fresh.items()
         }
         if first_change(read) or not self.holds(variables):
@@ -85,16 +82,15 @@ class Manifest:
         with FileLock(self.path.with_name("lock")):
             if self.path.exists():  # Another run may have added entries that rest on further files.
                 stored = json.loads(self.path.read_bytes())
-                if _contradict(stored["files"], self.files) or _contradict(
-                    stored["variables"], self.variables
-                ):
+                files, values = stored["files"], stored["variables"]
+                if _contradict(files, self.files) or _contradict(values, self.variables):
                     return False
-                self.files, self.variables = (
-                    stored["files"] | self.files,
-                    stored["variables"] | self.variables,
-                )
+                self.files, self.variables = files | self.files, values | self.variables
             write_atomic(self.path, json.dumps({"files": self.files, "variables": self.variables}).encode())
         return True
+
+    def _name(self, path: str) -> str:
+        return path.removeprefix(f"{self.model}/") or "./"
 
     def _digests_in_latest(self) -> dict[str, list[Any]]:
         """Another model's manifest has read nearly the same thousands of files."""

@@ -33,15 +33,12 @@ _REPLACING_CONFIG = {"trust_remote_code", "hf_overrides", "hf_config_path", "con
 _DECLARATION = re.compile(r"^    (\w+): ", re.MULTILINE)
 
 
-def _may_object(side: Side, jobs: Sequence[Job] = ()) -> bool:
-    """False for most checks, which then spend no time on looking through an environment."""
-    has_arguments = side.engine_args or side.processor_args or any(job.request.processor_args for job in jobs)
-    return bool(has_arguments or (not side.trust_remote_code and _own_classes(side.checkpoint)))
-
-
 def refuse_foreseen(engine: LocalEngine, side: Side, jobs: Sequence[Job] = ()) -> Contents | None:
     """Gives what the engine's environment holds, if it had cause to look and that is built."""
-    if not (_may_object(side, jobs) and (contents := contents_of(engine.backend, engine.where))):
+    has_arguments = side.engine_args or side.processor_args or any(job.request.processor_args for job in jobs)
+    # False for most checks, which then spend no time on looking through an environment.
+    may_object = has_arguments or _untrusted_classes(side)
+    if not (may_object and (contents := contents_of(engine.backend, engine.where))):
         return None
     if is_vllm := side.can(Capability.ENGINE_ARGS):
         _refuse_engine_args(side, contents)
@@ -61,9 +58,7 @@ def is_in_doubt(side: Side, contents: Contents) -> bool:
     names = _names([side.processor_args]) if _has_processor(side) else set()
     if names and names - _declared(side.checkpoint, contents):
         return True
-    classes = (
-        set() if side.trust_remote_code or not _has_plain_loader(side) else _own_classes(side.checkpoint)
-    )
+    classes = _untrusted_classes(side) if _has_plain_loader(side) else set()
     return not all(mentions(contents.files("transformers", _AUTO), name) for name in classes)
 
 
@@ -111,9 +106,10 @@ def _refuse_untrusted(side: Side, contents: Contents, is_vllm: bool) -> None:
         raise needs_trust(side.checkpoint.name)
 
 
-def _own_classes(checkpoint: Checkpoint) -> set[str]:
-    """The names of the classes that the checkpoint brings code for."""
-    return set(re.findall(r'\.(\w+?)(?:Fast)?"', _auto_maps(checkpoint)))
+def _untrusted_classes(side: Side) -> set[str]:
+    """The names of the classes that the checkpoint brings code for, unless that code may run."""
+    maps = "" if side.trust_remote_code else _auto_maps(side.checkpoint)
+    return set(re.findall(r'\.(\w+?)(?:Fast)?"', maps))
 
 
 def _auto_maps(checkpoint: Checkpoint) -> str:

@@ -162,11 +162,7 @@ def _single(data: dict[str, Any]) -> Iterator[Fields]:
     """The fields of each rollout of a row. A response or a batch holds several."""
     data = _FORM.unwrapped(data)
     for name in ("choices", "outputs"):
-        if (
-            isinstance(outputs := data.get(name), list)
-            and outputs
-            and all(isinstance(o, dict) for o in outputs)
-        ):
+        if _is_list_of(dict, outputs := data.get(name, [])) and outputs:
             shared = {key: value for key, value in data.items() if key != name}
             for output in outputs:
                 yield from _single({**shared, **{k: v for k, v in output.items() if v is not None}})
@@ -177,22 +173,15 @@ def _single(data: dict[str, Any]) -> Iterator[Fields]:
         remedy = "A vLLM server gives them for return_token_ids and logprobs. For requests, use --cases."
         raise InputError(f"The row has no {missing[0]!r}. {_SHAPE} {remedy}")
     prompts, completions = (from_cell(fields[name]) for name in _IDS)
-    if not (isinstance(completions, list) and all(isinstance(each, list) for each in completions)):
+    if not _is_list_of(list, completions):
         yield found
         return
-    prompts = (
-        prompts if isinstance(prompts, list) and all(isinstance(p, list) for p in prompts) else [prompts]
-    )
+    prompts = prompts if _is_list_of(list, prompts) else [prompts]
     columns = [
         name for name in fields if name.endswith(("_mask", "logprobs", "token_ids")) and name != _IDS[0]
     ]
-    if (
-        len(completions) % len(prompts)
-        or "images" in fields
-        or any(
-            not isinstance(fields[name], list) or len(fields[name]) != len(completions) for name in columns
-        )
-    ):
+    is_even = all(isinstance(fields[n], list) and len(fields[n]) == len(completions) for n in columns)
+    if len(completions) % len(prompts) or "images" in fields or not is_even:
         raise InputError(
             "The batch's lists do not line up, or it has images. Put each rollout in its own row."
         )
@@ -201,6 +190,10 @@ def _single(data: dict[str, Any]) -> Iterator[Fields]:
         yield found._replace(
             values={**fields, **own, _IDS[0]: prompts[at * len(prompts) // len(completions)]}
         )
+
+
+def _is_list_of(kind: type, value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, kind) for item in value)
 
 
 def _own_logprob(entry: Any, token: Any, listed: Any) -> Any:

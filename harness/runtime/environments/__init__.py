@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -15,7 +16,6 @@ from harness.core.errors import EngineError, InputError
 from harness.runtime.devices import has_nvidia_gpu
 from harness.runtime.environments import probe
 from harness.runtime.environments.contents import Contents
-from harness.runtime.environments.libstdcxx import newer_libstdcxx, too_old
 from harness.runtime.environments.recipes import (
     COMMUNITY_BUILD,
     LOCKED,
@@ -25,10 +25,12 @@ from harness.runtime.environments.recipes import (
     parse_version,
     vllm_recipe,
 )
-from harness.runtime.environments.store import environments_folder, provide, provided
+from harness.runtime.environments.store import environments_folder, provide, provided, run_installer
 
 _PACKAGES = {"hf": "transformers", "vllm": "vllm"}
 _PROBE_SECONDS = 60
+_LIBSTDCXX = "libstdcxx>=14"
+_LIBRARIES = ("libstdc++.so.6", "libgcc_s.so.1")
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,9 @@ def resolve_environment(kind: str, where: str | None, say: Callable[[str], None]
     needed = facts["glibcxx_needed"]
     if needed <= facts["glibcxx"]:
         return Environment(python)
-    variables = newer_libstdcxx(needed, say)
+    variables = _newer_libstdcxx(needed, say)
     if _probe(python, package, variables)["glibcxx"] < needed:
-        raise too_old(needed)
+        raise _too_old(needed)
     return Environment(python, variables)
 
 
@@ -130,6 +132,42 @@ def _built(kind: str, version: str, say: Callable[[str], None]) -> Path:
         install(recipe, folder)
 
     return provide(recipe.name, recipe.identity(), "bin/python", build, say) / "bin" / "python"
+
+
+def _newer_libstdcxx(needed: int, say: Callable[[str], None]) -> dict[str, str]:
+    """The variables under which a process loads conda-forge's libstdc++, which is installed on first use.
+
+    Some builds of vLLM need a newer one than the system has. Debian 12's is too old for 0.8.5.
+    """
+
+    def build(folder: Path) -> None:
+        conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+        if conda is None:
+            raise _too_old(needed)
+        say(f"This vLLM needs GLIBCXX_3.4.{needed}. Installing conda-forge's libstdcxx, about 25 MB.")
+        prefix = folder / "conda"
+        folder.mkdir()
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        run_installer(
+            [conda, "create", "--yes", "--prefix", prefix, *channel, _LIBSTDCXX], "install libstdcxx"
+        )
+        # Only these two are kept: the package's OpenMP runtime must not take the place of torch's.
+        for library in _LIBRARIES:
+            shutil.copyfile(prefix / "lib" / library, folder / library)
+        shutil.rmtree(prefix)
+
+    folder = provide("libstdcxx", f"{_LIBSTDCXX}\n", _LIBRARIES[0], build, say)
+    # Unlike LD_PRELOAD, this takes a path with spaces in it.
+    folders = [str(folder), os.environ.get("LD_LIBRARY_PATH")]
+    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
+
+
+def _too_old(needed: int) -> EngineError:
+    return EngineError(
+        f"This build of vLLM needs GLIBCXX_3.4.{needed}, and the libstdc++ found here is older. "
+        "Put micromamba, mamba or conda on PATH, so that conda-forge's libstdcxx can be installed, "
+        "or set LD_PRELOAD to the path of a newer libstdc++.so.6."
+    )
 
 
 def _probe(python: Path, package: str, variables: dict[str, str]) -> dict[str, Any]:

@@ -127,14 +127,7 @@ def install(recipe: Recipe, folder: Path) -> None:
     uv, purpose = _find_uv(), f"build {recipe.name}"
     run_installer([uv, "venv", "--no-project", "--relocatable", "--python", recipe.python, folder], purpose)
     # Without bytecode, importing vLLM takes over twice as long wherever Python may not write its own.
-    pip: list[str | Path] = [
-        uv,
-        "pip",
-        "install",
-        "--compile-bytecode",
-        "--python",
-        folder / "bin" / "python",
-    ]
+    pip = [uv, "pip", "install", "--compile-bytecode", "--python", str(folder / "bin" / "python")]
     if recipe.lock:
         run_installer([*pip, "--require-hashes", "--no-deps", "--requirements", recipe.lock], purpose)
         return

@@ -45,9 +45,8 @@ class Ledger:
         get_code = SourceFileLoader.get_code
 
         def noting(loader: SourceFileLoader, name: str) -> Any:
-            self._note(
-                loader.path
-            )  # Python may open only its bytecode, and a failed import leaves no module.
+            # Python may open only its bytecode, and a failed import leaves no module.
+            self._note(loader.path)
             return get_code(loader, name)
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:

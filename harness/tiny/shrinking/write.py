@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.checkpoints.checkpoint import Checkpoint
-from harness.checkpoints.hub_files import SMALL_SUFFIXES
+from harness.checkpoints.model_files import SMALL_SUFFIXES
 from harness.core.errors import InputError
 from harness.core.files import write_json
 from harness.tiny.shared.tokenizer import chat_template, write_tokenizer
