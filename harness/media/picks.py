@@ -15,14 +15,13 @@ from harness.media.video import some_frames
 
 def parted_frames(job: Job, pair: Pair) -> list[list[np.ndarray]]:
     """For each side, the first frame that is not the other's. Nothing, if they picked the same."""
-    for (path, ours), (_, theirs) in zip(picks(job, pair.reference), picks(job, pair.candidate), strict=True):
-        if numbers := first_difference(ours, theirs):
+    sides = zip(picks(job, pair.reference), picks(job, pair.candidate), strict=True)
+    for (path, reference), (_, candidate) in sides:
+        if numbers := first_difference(reference, candidate):
             frames = [some_frames(path, 1, [number]) for number in numbers]
-            return (
-                [[np.moveaxis(np.asarray(one[0], np.float32), -1, 0)] for one in frames]
-                if all(frames)
-                else []
-            )
+            if not all(frames):
+                return []
+            return [[np.moveaxis(np.asarray(one[0], np.float32), -1, 0)] for one in frames]
     return []
 
 
