@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from harness.core.errors import InputError
-from harness.families.chameleon import recipe as chameleon
+from harness.families import chameleon, qwen2_vl
 from harness.families.llava import recipe as llava
 from harness.families.llava import recipe_text as llava_text
-from harness.families.openvla import recipe as prismatic
-from harness.families.qwen2_vl import recipe as qwen2_vl
+from harness.families.openvla import family as prismatic
 from harness.families.shared import edges
 
 FIGURES = Path(__file__).parents[1] / "data" / "figures.jsonl"

@@ -11,9 +11,11 @@ from harness.core.errors import InputError
 from harness.families.shared import loading
 from harness.survey.run import CASES
 from harness.tiny import write_tiny
-from harness.tiny.shrinking import default_config, shrink_config, table, text_model_types, variants_of
+from harness.tiny.shrinking import table
 from harness.tiny.shrinking.classes import resolve
-from harness.tiny.shrinking.rope import THRESHOLD
+from harness.tiny.shrinking.config import THRESHOLD, shrink_config
+from harness.tiny.shrinking.defaults import default_config, text_model_types
+from harness.tiny.shrinking.variants import variants_of
 from harness.tiny.shrinking.weights import probe
 
 

@@ -18,8 +18,7 @@ from harness.families import family_for
 from harness.families.shared import loading
 from harness.tiny import write_tiny
 from harness.tiny.shrinking.classes import resolve
-from harness.tiny.vision import MODEL_TYPES, write_vision
-from harness.tiny.vision.catalogue import DESCRIPTIONS
+from harness.tiny.vision import DESCRIPTIONS, MODEL_TYPES, write_vision
 from harness.tiny.vision.from_checkpoint import shrink_vision_config
 
 QUICK = ("gemma3", "gemma4", "qwen3_vl_moe")

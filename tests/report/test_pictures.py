@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from harness.cases.assets import IMAGE_ASSETS
-from harness.families.qwen2_vl.recipe import Patcher
+from harness.families.qwen2_vl import Patcher
 from harness.media.pictures import pixel_views, unpatched
 
 QWEN = {"patch_size": 14, "merge_size": 2, "temporal_patch_size": 2}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -55,7 +56,7 @@ def load(folder: str, dtype: torch.dtype, asked: loading.Asked) -> tuple[Any, An
     config, processor = native_config(stored), _processor(folder)
     if not asked.weights:
         return config, processor, None
-    renamed = {native_name(name): value for name, value in read_weights(folder).items()}
+    renamed = {rename(name, _RENAMES): value for name, value in read_weights(folder).items()}
     if lacking := [name for name in (PROJECTION, SHARED) if name not in renamed]:
         raise ValueError(f"the checkpoint has nothing for {lacking[0]}. Check that it is a whole Florence-2")
     renamed[PROJECTION] = renamed[PROJECTION].T.contiguous()
@@ -72,8 +73,8 @@ def load(folder: str, dtype: torch.dtype, asked: loading.Asked) -> tuple[Any, An
     return config, processor, model.to(loading.device()).eval()
 
 
-def native_name(name: str) -> str:
-    for pattern, replacement in _RENAMES:
+def rename(name: str, rules: Iterable[tuple[str, str]]) -> str:
+    for pattern, replacement in rules:
         name = re.sub(pattern, replacement, name)
     return name
 

@@ -24,7 +24,7 @@ class Llava(Family):
 
     name = "llava"
     model_types: ClassVar[tuple[str, ...]] = ("llava",)
-    tiny_writer = "harness.tiny.families.llava:write_llava"
+    tiny_writer = "harness.tiny.vision:write_llava"
 
     def prompt(self, turns: Sequence[Turn]) -> str | None:
         if self.checkpoint.has_chat_template:
@@ -86,7 +86,7 @@ class LlavaNext(Llava):
 
     name = "llava-next"
     model_types: ClassVar[tuple[str, ...]] = ("llava_next",)
-    tiny_writer = "harness.tiny.families.llava:write_llava_next"
+    tiny_writer = "harness.tiny.vision:write_llava_next"
 
     def recipe(self, image: Image.Image, processor_args: Mapping[str, Any]) -> Prepared | None:
         tower = self._tower(processor_args)
@@ -153,7 +153,7 @@ class LlavaOnevision(LlavaNext):
     recipe_takes_several = False
     batches_videos = False
     model_types = ("llava_onevision",)
-    tiny_writer = "harness.tiny.families.llava:write_llava_onevision"
+    tiny_writer = "harness.tiny.vision:write_llava_onevision"
 
     def prompt(self, turns: Sequence[Turn]) -> str | None:
         return None if self.checkpoint.has_chat_template else forms.chatml(turns, f"{IMAGE_MARK}\n")

@@ -1,1 +1,1 @@
-"""What several families have in common: prompt forms, image steps, loading, and tiny checkpoints' parts."""
+"""What several families have in common: prompt forms, image steps and loading."""

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from harness.core.files import write_json
 from harness.tiny.shared.text import text_config
 from harness.tiny.shared.tokenizer import PLAIN_ADDED, write_tokenizer
-from harness.tiny.shared.weights import write_model
+from harness.tiny.shared.weights import as_saved, save_weights, start_model
 
 SIDE = 64
 CODES = 64
@@ -46,10 +45,7 @@ def write_chameleon(folder: Path, seed: int) -> None:
             "num_embeddings": CODES,
         },
     }
-    write_model(folder, config, vocabulary, seed, adjust=_adjust)
-
-
-def _adjust(model: Any) -> None:
+    model = start_model(folder, config, vocabulary, seed)
     # Among codes of unequal length, the shortest few would be nearest to almost every cell.
     codebook = model.model.vqmodel.quantize.embedding.weight.data
     codebook /= codebook.norm(dim=1, keepdim=True)
@@ -57,3 +53,4 @@ def _adjust(model: Any) -> None:
     for layer in model.model.layers:
         layer.self_attn.q_norm.weight.data *= 2
         layer.self_attn.k_norm.weight.data *= 2
+    save_weights(folder, as_saved(model))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 import transformers
 
 from harness.core.files import write_json
-from harness.families.florence2.reference import FEATURE_SOURCES, PROJECTION, native_config
+from harness.families.florence2.reference import FEATURE_SOURCES, PROJECTION, native_config, rename
 from harness.tiny.shared.text import HEAD_SIZE, HIDDEN_SIZE
 from harness.tiny.shared.tokenizer import BOS, EOS, UNK, write_tokenizer
 from harness.tiny.shared.weights import SHARPNESS, normal, quieten, randomise, save_weights
@@ -104,7 +103,7 @@ def write_florence2(folder: Path, seed: int) -> None:
     # The places stay likely, since the output has to keep such special tokens.
     quieten(model.lm_head.weight, [i for i in vocabulary.special_ids if i < vocabulary.ids[PLACES[0]]])
     weights = {**model.state_dict(), PROJECTION: model.get_parameter(PROJECTION).detach().T}
-    stored = {_microsoft_name(name): value.clone() for name, value in weights.items()}
+    stored = {rename(name, _RENAMES): value.clone() for name, value in weights.items()}
     save_weights(folder, {**stored, "language_model.final_logits_bias": torch.zeros(1, len(vocabulary.ids))})
 
 
@@ -114,9 +113,3 @@ def _adjust(model: Any, seed: int) -> None:
     gain = SHARPNESS / HIDDEN_SIZE**0.5
     norm.weight.data *= gain * normal("signs", norm.weight.shape, seed).sign()
     norm.bias.data *= gain
-
-
-def _microsoft_name(name: str) -> str:
-    for pattern, replacement in _RENAMES:
-        name = re.sub(pattern, replacement, name)
-    return name

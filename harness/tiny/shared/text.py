@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from harness.core.errors import InputError
 from harness.tiny.shared.tokenizer import CONTEXT, Vocabulary, chat_template, write_tokenizer
-from harness.tiny.shared.weights import write_model
+from harness.tiny.shared.weights import as_saved, save_weights, start_model
 
 HIDDEN_SIZE = 128
 HEAD_SIZE = 32
@@ -52,7 +52,8 @@ def write_text_model(folder: Path, model_type: str, seed: int = 0, **config_over
     """Write a model that takes Llama's config. Overrides go into config.json as given."""
     folder.mkdir(parents=True, exist_ok=True)
     vocabulary = write_tokenizer(folder, template=chat_template(), as_qwen=model_type == "qwen2")
-    write_model(folder, text_config(model_type, vocabulary, **config_overrides), vocabulary, seed)
+    model = start_model(folder, text_config(model_type, vocabulary, **config_overrides), vocabulary, seed)
+    save_weights(folder, as_saved(model))
 
 
 def write_llama(folder: Path, seed: int) -> None:

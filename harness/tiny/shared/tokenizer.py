@@ -72,13 +72,8 @@ def chat_template(
     template = _CHAT_TEMPLATE
     if video:
         template = template.replace("IMAGE", "VIDEO if part['type'] == 'video' else IMAGE")
-    for name, text in {
-        "START": start,
-        "OPEN": opening,
-        "CLOSE": close,
-        "IMAGE": image,
-        "VIDEO": video,
-    }.items():
+    texts = {"START": start, "OPEN": opening, "CLOSE": close, "IMAGE": image, "VIDEO": video}
+    for name, text in texts.items():
         template = template.replace(name, json.dumps(text))
     return template
 
@@ -141,18 +136,3 @@ def write_tokenizer(
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     bos, eos, pad = (ids[config[f"{name}_token"]] for name in ("bos", "eos", "pad"))
     return Vocabulary(ids, [ids[token] for token in specials], bos, eos, pad)
-
-
-def write_qwen_tokenizer(folder: Path, special: Sequence[str], image: str, video: str = "") -> Vocabulary:
-    """As Qwen's: turns in ChatML, and no BOS. The template puts `image` at the place of each image."""
-    start, end = "<|im_start|>", "<|im_end|>"
-    template = chat_template(image=image, video=video, start="", opening=start, close=end)
-    return write_tokenizer(
-        folder,
-        special=[start, end, *special],
-        form="$A",
-        template=template,
-        as_qwen=True,
-        eos_token=end,
-        tokenizer_class="Qwen2Tokenizer",
-    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import tempfile
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,19 +62,8 @@ def save_weights(folder: Path, weights: Mapping[str, torch.Tensor]) -> None:
     path.chmod(folder.stat().st_mode & 0o666)
 
 
-def write_model(
-    folder: Path,
-    config: Mapping[str, Any],
-    vocabulary: Vocabulary,
-    seed: int,
-    *,
-    rename: Callable[[str], str] = str,
-    adjust: Callable[[Any], None] | None = None,
-) -> None:
-    """Write the configs and the weights of the Transformers class that `config["architectures"]` names.
-
-    `adjust` may change the randomised model, and `rename` the names under which it is saved.
-    """
+def start_model(folder: Path, config: Mapping[str, Any], vocabulary: Vocabulary, seed: int) -> Any:
+    """Write the configs. The model, of the class that `config["architectures"]` names, is left to save."""
     write_json(folder / "config.json", {"torch_dtype": "float32", **config})
     write_json(folder / "generation_config.json", vocabulary.token_config)
     with torch.random.fork_rng(devices=[]):
@@ -85,9 +74,7 @@ def write_model(
     if head is model.get_input_embeddings().weight:
         _break_echo(model, seed)
     quieten(head, vocabulary.special_ids)
-    if adjust:
-        adjust(model)
-    save_weights(folder, {rename(name): value for name, value in as_saved(model).items()})
+    return model
 
 
 def _break_echo(model: Any, seed: int) -> None:

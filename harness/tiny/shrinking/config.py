@@ -10,12 +10,13 @@ from harness.tiny.shared.text import HEAD_SIZE, HIDDEN_SIZE
 from harness.tiny.shared.tokenizer import CONTEXT
 from harness.tiny.shrinking.classes import Config, declared, resolve
 from harness.tiny.shrinking.layers import fewer_layers
-from harness.tiny.shrinking.rope import THRESHOLD, shrink_rope, whole_fraction
 from harness.tiny.shrinking.table import exceptions_for
 
 HEADS = HIDDEN_SIZE // HEAD_SIZE
 WINDOW = 24
 """Shorter than any prompt in a chat template, and no multiple of a KV-cache block."""
+THRESHOLD = 64
+"""The length at which a scaled rope changes its behaviour. A prompt of two lines passes it."""
 MIXER_HEADS = 8
 
 _WIDTH = (
@@ -61,9 +62,10 @@ _SIZES = {
 """The most that a field may be, by its name. The first pattern that matches counts."""
 _HEAD_SIZES = ("head_dim", "swa_head_dim", "global_head_dim")
 _DERIVED = ("qk_head_dim", "attention_head_dim", "attention_hidden_size", "kv_channels", "num_query_groups")
-_DROPPED = ("quantization_config", "compression_config", "auto_map", "dtype", "torch_dtype", "_name_or_path")
+DROPPED = ("quantization_config", "compression_config", "auto_map", "dtype", "torch_dtype", "_name_or_path")
 _EXTRA_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _ROPES = ("rope_parameters", "rope_scaling")
+_ORIGINAL = "original_max_position_embeddings"
 
 
 def shrink_config(config: Mapping[str, Any]) -> Config:
@@ -73,7 +75,7 @@ def shrink_config(config: Mapping[str, Any]) -> Config:
     ids are left as they are.
     """
     model_type = config["model_type"]
-    given = {name: value for name, value in config.items() if name not in _DROPPED}
+    given = {name: value for name, value in config.items() if name not in DROPPED}
     resolved = resolve(given).to_dict()
     defaults, exceptions = declared(model_type), exceptions_for(model_type)
     full = {**defaults, **given}
@@ -87,7 +89,7 @@ def shrink_config(config: Mapping[str, Any]) -> Config:
     head_size = small.get("qk_rope_head_dim") or small.get("head_dim") or HEAD_SIZE
     for name in _ROPES:
         if small.get(name):
-            small[name] = shrink_rope(full[name], head_size, small.get("partial_rotary_factor") or 1.0)
+            small[name] = _shrink_rope(full[name], head_size, small.get("partial_rotary_factor") or 1.0)
     # A default that the source did not spell out stays unspelled, unless it had to change.
     return {
         name: value
@@ -113,7 +115,7 @@ def _narrowed(name: str, value: Any, full: Mapping[str, Any]) -> Any:
     if isinstance(value, list | tuple):
         return [_narrowed(name, item, full) for item in value]
     if name == "partial_rotary_factor" and value:
-        return whole_fraction(value)
+        return _whole_fraction(value)
     if not isinstance(value, int) or isinstance(value, bool):
         return value
     heads = _first(full, _HEADS)
@@ -129,7 +131,7 @@ def _narrowed(name: str, value: Any, full: Mapping[str, Any]) -> Any:
         return min(value, 8)  # A group must leave the router a choice.
     if name == "rotary_dim":
         head = full.get("head_dim") or usual
-        return int(_narrowed("head_dim", head, full) * whole_fraction(value / head))
+        return int(_narrowed("head_dim", head, full) * _whole_fraction(value / head))
     most = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)), value)
     is_exact = re.fullmatch(f"{_WIDTH}|{_HEADS}|{_CONTEXT}|mamba_d_head", name)
     return most if is_exact else min(value, most)
@@ -138,3 +140,32 @@ def _narrowed(name: str, value: Any, full: Mapping[str, Any]) -> Any:
 def _first(config: Mapping[str, Any], pattern: str) -> int | None:
     found = (value for name, value in config.items() if re.fullmatch(pattern, name))
     return next((value for value in found if isinstance(value, int)), None)
+
+
+def _shrink_rope(rope: Mapping[str, Any], head_size: int, fraction: float) -> Config:
+    """`rope` may hold one set of parameters for each kind of layer. `fraction` of a head is rotated."""
+    small: Config = {
+        name: _shrink_rope(value, head_size, fraction) if isinstance(value, dict) else value
+        for name, value in rope.items()
+    }
+    if small.get("partial_rotary_factor"):
+        fraction = small["partial_rotary_factor"] = _whole_fraction(small["partial_rotary_factor"])
+    pairs = int(head_size * fraction) // 2
+    if _ORIGINAL in small:
+        small[_ORIGINAL] = THRESHOLD
+    if "max_position_embeddings" in small:
+        small["max_position_embeddings"] = CONTEXT
+    if small.get("rope_type", small.get("type")) == "yarn":
+        # vLLM takes the longest context to be the original one times the factor.
+        small.update({_ORIGINAL: THRESHOLD, "factor": CONTEXT / THRESHOLD})
+    for name in small.keys() & {"short_factor", "long_factor"}:
+        small[name] = [small[name][at * len(small[name]) // pairs] for at in range(pairs)]
+    if sections := small.get("mrope_section"):
+        rest = [max(1, section * pairs // sum(sections)) for section in sections[1:]]
+        small["mrope_section"] = [pairs - sum(rest), *rest]
+    return small
+
+
+def _whole_fraction(fraction: float) -> float:
+    """The nearest quarter, which gives a small head a whole number of pairs to rotate."""
+    return max(1, round(4 * fraction)) / 4

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import pkgutil
+from functools import partial
 from pathlib import Path
 
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.errors import InputError
-from harness.tiny.vision.catalogue import DESCRIPTIONS, FAMILY_WRITERS
+from harness.tiny.vision import gemma, llava, others, qwen, tiled
 
-__all__ = ["MODEL_TYPES", "write_vision"]
-
-MODEL_TYPES: dict[str, str] = {
-    **{name: architecture for name, (architecture, _) in FAMILY_WRITERS.items()},
-    **{name: description.architecture for name, description in DESCRIPTIONS.items()},
-}
+DESCRIPTIONS = (
+    llava.DESCRIPTIONS | gemma.DESCRIPTIONS | qwen.DESCRIPTIONS | tiled.DESCRIPTIONS | others.DESCRIPTIONS
+)
+MODEL_TYPES = {name: description.architecture for name, description in DESCRIPTIONS.items()}
 """The architecture of each `model_type` that can be written from its name alone."""
 
 
@@ -31,9 +29,14 @@ def write_vision(source: str | Checkpoint, folder: Path, seed: int) -> None:
         from harness.tiny.vision.from_checkpoint import write_shrunk
 
         write_shrunk(source, MODEL_TYPES[model_type], folder, seed)
-    elif source in DESCRIPTIONS:
+    else:
         from harness.tiny.vision.from_description import write_described
 
         write_described(source, DESCRIPTIONS[source], folder, seed)
-    else:
-        pkgutil.resolve_name(f"harness.tiny.families.{FAMILY_WRITERS[source][1]}")(folder, seed)
+
+
+# For the families to name as their `tiny_writer`.
+write_llava = partial(write_vision, "llava")
+write_llava_next = partial(write_vision, "llava_next")
+write_llava_onevision = partial(write_vision, "llava_onevision")
+write_qwen2_vl = partial(write_vision, "qwen2_vl")

@@ -31,6 +31,7 @@ TEXT = {
     "max_position_embeddings": 4096,
     "rope_theta": 10000.0,
 }
+FAMILY_TEXT = {**TEXT, "rms_norm_eps": 1e-5, "tie_word_embeddings": False}
 TOWER = {
     "hidden_size": TOWER_WIDTH,
     "intermediate_size": 2 * TOWER_WIDTH,
@@ -56,7 +57,7 @@ class Description:
     image: str
     """What the chat template writes for an image. Empty if the model has no template."""
     processor: Mapping[str, Any]
-    """processor_config.json."""
+    """processor_config.json. Empty if the checkpoint has none."""
     image_processor: Mapping[str, Any] | None = None
     """preprocessor_config.json, which newer checkpoints nest in `processor`."""
     video_processor: Mapping[str, Any] | None = None
@@ -73,3 +74,5 @@ class Description:
     """Whether the tokenizer puts BOS before a text."""
     chatml: bool = False
     """Whether it has Qwen's tokenizer and turns."""
+    family_weights: bool = False
+    """Whether its weights are drawn as the families' are, and not as a shrunk model's."""

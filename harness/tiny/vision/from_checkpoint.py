@@ -10,10 +10,9 @@ from typing import Any
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.errors import InputError
 from harness.tiny.shrinking.classes import Config, resolve
-from harness.tiny.shrinking.config import shrink_config
+from harness.tiny.shrinking.config import DROPPED, shrink_config
 from harness.tiny.shrinking.write import copy_tokenizer, never_generated
 from harness.tiny.vision.description import EXPERT_WIDTH, GLM_OCR_MLP, HEAD, TOWER_WIDTH, WIDTH
-from harness.tiny.vision.layers import depth_key, fewer_tower_layers, fewest_decoder_layers
 from harness.tiny.vision.weights import write_model
 
 _HEADS = TOWER_WIDTH // HEAD
@@ -30,7 +29,7 @@ _PROJECTOR_SIZES = {
     "hidden_size|projection_dim": WIDTH,
     "alignment_intermediate_size|projector_hidden_size": 3 * WIDTH,
 }
-_DROPPED = ("quantization_config", "compression_config", "auto_map", "dtype", "torch_dtype", "_name_or_path")
+_INDEX_LISTS = ("fullatt_block_indexes", "deepstack_visual_indexes")
 _DERIVED = ("qformer_config",)
 """Both engines make it again from the tower's width."""
 
@@ -54,10 +53,10 @@ def shrink_vision_config(config: Mapping[str, Any]) -> Config:
         raise InputError(
             f"This {config['model_type']} has no vision_config. Give a checkpoint that takes images."
         )
-    outer, depths = fewer_tower_layers(resolved)
+    outer, depths = _fewer_tower_layers(resolved)
     small = _kept(config) | _resized(resolved, _PROJECTOR_SIZES) | outer
     small["vision_config"] = _narrow_tower(config, resolved, "vision_config") | depths
-    if key := depth_key(resolved.get("audio_config") or {}):
+    if key := _depth_key(resolved.get("audio_config") or {}):
         small["audio_config"] = _narrow_tower(config, resolved, "audio_config") | {key: 1}
     # Older configs have the text model's fields at the top, and some have them in both places.
     if is_flat := "num_attention_heads" in config:
@@ -69,7 +68,7 @@ def shrink_vision_config(config: Mapping[str, Any]) -> Config:
 
 
 def _kept(config: Mapping[str, Any]) -> Config:
-    return {name: value for name, value in config.items() if name not in (*_DROPPED, *_DERIVED)}
+    return {name: value for name, value in config.items() if name not in (*DROPPED, *_DERIVED)}
 
 
 def _resized(config: Mapping[str, Any], sizes: Mapping[str, int]) -> Config:
@@ -94,7 +93,7 @@ def _narrow_tower(config: Mapping[str, Any], resolved: Mapping[str, Any], name: 
 
 def _shrink_text(text: Mapping[str, Any], resolved: Mapping[str, Any]) -> Config:
     small = shrink_config({**text, "model_type": resolved["text_config"]["model_type"]})
-    if (fewest := fewest_decoder_layers(resolved)) > small.get("num_hidden_layers", fewest):
+    if (fewest := _fewest_decoder_layers(resolved)) > small.get("num_hidden_layers", fewest):
         small["num_hidden_layers"] = fewest
         if kinds := small.get("layer_types"):
             small["layer_types"] = (kinds * fewest)[:fewest]
@@ -103,3 +102,65 @@ def _shrink_text(text: Mapping[str, Any], resolved: Mapping[str, Any]) -> Config
     if small["model_type"] == "glm_ocr_text":
         small["intermediate_size"] = GLM_OCR_MLP
     return small
+
+
+def _depth_key(tower: Mapping[str, Any]) -> str | None:
+    return next((name for name in ("num_hidden_layers", "depth") if name in tower), None)
+
+
+def _fewer_tower_layers(config: Mapping[str, Any]) -> tuple[Config, Config]:
+    """The fields that change in the whole config, and in the vision tower's.
+
+    The tower keeps its first and last layers, one that sees the whole image, and each that gives features.
+    """
+    tower = config["vision_config"]
+    if (key := _depth_key(tower)) is None:
+        return {}, {}
+    depth, pairs = tower[key], config.get("deepstack_layer_map") or []
+    named = {
+        name: config[name] for name in ("vision_feature_layer", "spatial_vision_layer") if name in config
+    }
+    features = [
+        *(layer for layer, _ in pairs),
+        *(layer for value in named.values() for layer in _listed(value)),
+    ]
+
+    def last_run(feature: int) -> int:
+        """A feature layer counts the layers that have run, or if negative goes back from all of them."""
+        return feature % (depth + 1) - 1
+
+    whole, stacked = (tower.get(name) or [] for name in _INDEX_LISTS)
+    kept = sorted({0, depth - 1, *whole[:1], *stacked, *map(last_run, features)} - {-1})
+
+    def renumbered(feature: Any) -> Any:
+        if isinstance(feature, list):
+            return [renumbered(one) for one in feature]
+        return -1 - sum(index > last_run(feature) for index in kept)
+
+    outer = {name: renumbered(value) for name, value in named.items()}
+    if pairs:
+        targets = _decoder_targets(config)
+        outer["deepstack_layer_map"] = [[renumbered(layer), targets.index(to)] for layer, to in pairs]
+        outer["spatial_target_layers"] = [targets.index(to) for to in config["spatial_target_layers"]]
+    lists = {
+        name: [at for at, index in enumerate(kept) if index in tower[name]]
+        for name in _INDEX_LISTS
+        if tower.get(name)
+    }
+    return outer, {key: len(kept), **lists}
+
+
+def _fewest_decoder_layers(config: Mapping[str, Any]) -> int:
+    """How many it takes for the text to see each set of features that is added between them."""
+    stacked = config["vision_config"].get("deepstack_visual_indexes") or []
+    # Qwen adds a set after a layer, and Granite before one.
+    return max(len(stacked) + 1, len(_decoder_targets(config)))
+
+
+def _decoder_targets(config: Mapping[str, Any]) -> list[int]:
+    pairs = config.get("deepstack_layer_map") or []
+    return sorted({*(to for _, to in pairs), *(config.get("spatial_target_layers") or [])})
+
+
+def _listed(value: int | list[int]) -> list[int]:
+    return value if isinstance(value, list) else [value]

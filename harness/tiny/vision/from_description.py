@@ -8,8 +8,9 @@ from typing import Any
 
 from harness.core.files import write_json
 from harness.tiny.shared.tokenizer import BOS, PLAIN_ADDED, Vocabulary, chat_template, write_tokenizer
+from harness.tiny.shared.weights import start_model
 from harness.tiny.vision.description import Description
-from harness.tiny.vision.weights import write_model
+from harness.tiny.vision.weights import save_as_published, write_model
 
 _TURN_START, _TURN_END = "<|im_start|>", "<|im_end|>"
 
@@ -27,8 +28,11 @@ def write_described(model_type: str, description: Description, folder: Path, see
         config["text_config"] = _with_vocabulary(config["text_config"], vocabulary)
     else:
         config = _with_vocabulary(config, vocabulary)
-    write_json(folder / "generation_config.json", vocabulary.token_config)
-    write_model(folder, config, vocabulary.special_ids, seed)
+    if description.family_weights:
+        save_as_published(folder, start_model(folder, config, vocabulary, seed))
+    else:
+        write_json(folder / "generation_config.json", vocabulary.token_config)
+        write_model(folder, config, vocabulary.special_ids, seed)
 
 
 def _with_vocabulary(text: Mapping[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
@@ -63,12 +67,12 @@ def _write_tokenizer(description: Description, folder: Path) -> Vocabulary:
 
 
 def _write_processor(description: Description, folder: Path) -> None:
-    owner = {"processor_class": description.processor["processor_class"]}
+    owner = {key: value for key, value in description.processor.items() if key == "processor_class"}
     files = {
         "processor_config.json": description.processor,
         "preprocessor_config.json": description.image_processor,
         "video_preprocessor_config.json": description.video_processor,
     }
     for name, settings in files.items():
-        if settings is not None:
+        if settings:
             write_json(folder / name, {**owner, **settings})

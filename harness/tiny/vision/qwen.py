@@ -8,6 +8,7 @@ from typing import Any
 from harness.tiny.vision.description import (
     CLIP_COLOURS,
     EXPERT_WIDTH,
+    FAMILY_TEXT,
     GLM_OCR_MLP,
     HALVES,
     HEAD,
@@ -48,6 +49,37 @@ def _patches(patch: int) -> dict[str, Any]:
     size = {"shortest_edge": 4 * token, "longest_edge": 144 * token}
     return {**CLIP_COLOURS, "size": size, "patch_size": patch, "temporal_patch_size": 2, "merge_size": 2}
 
+
+_PATCHES = {"patch_size": PATCH, "temporal_patch_size": 2}
+_QWEN2_TOWER = {"depth": 2, "embed_dim": TOWER_WIDTH, "num_heads": 2, "mlp_ratio": 2, "spatial_merge_size": 2}
+QWEN2_VL = Description(
+    "Qwen2VLForConditionalGeneration",
+    config={
+        **FAMILY_TEXT,
+        "vision_start_token_id": "<|vision_start|>",
+        "vision_end_token_id": "<|vision_end|>",
+        "vision_token_id": "<|vision_pad|>",
+        "image_token_id": "<|image_pad|>",
+        "video_token_id": "<|video_pad|>",
+        "hidden_act": "silu",
+        "rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]},
+        "vision_config": {**_QWEN2_TOWER, **_PATCHES, "hidden_size": WIDTH},
+    },
+    image=_IMAGE,
+    video=_VIDEO,
+    processor={},
+    image_processor={
+        **CLIP_COLOURS,
+        **_PATCHES,
+        "processor_class": "Qwen2VLProcessor",
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "min_pixels": 4 * 28 * 28,
+        "max_pixels": 144 * 28 * 28,
+        "merge_size": 2,
+    },
+    chatml=True,
+    family_weights=True,
+)
 
 QWEN2_5_VL = Description(
     "Qwen2_5_VLForConditionalGeneration",
@@ -235,6 +267,7 @@ HUNYUAN_VL = Description(
 
 DESCRIPTIONS = {
     "hunyuan_vl": HUNYUAN_VL,
+    "qwen2_vl": QWEN2_VL,
     "qwen2_5_vl": QWEN2_5_VL,
     "qwen3_vl": _qwen3("qwen3_vl", "Qwen3VL", _QWEN3_TEXT, _DEEPSTACK_TOWER),
     "qwen3_vl_moe": _qwen3(

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from harness.core.files import write_json
 from harness.tiny.shared.weights import as_saved, normal, save_weights
 from harness.tiny.shrinking.weights import build
@@ -21,7 +19,7 @@ def write_model(folder: Path, config: Mapping[str, Any], special_ids: Sequence[i
     """Write config.json and the weights."""
     model = build(config, special_ids, seed, "AutoModelForImageTextToText")
     _close_bounds(model, seed)
-    save_weights(folder, _as_published(as_saved(model), model.config))
+    save_as_published(folder, model)
     write_json(folder / "config.json", {**config, "torch_dtype": "float32"})
 
 
@@ -33,11 +31,12 @@ def _close_bounds(model: Any, seed: int) -> None:
             buffer.copy_(buffer.sign() * bound * (1 + 0.1 * normal(name, [1], seed).item()))
 
 
-def _as_published(weights: dict[str, torch.Tensor], config: Any) -> dict[str, torch.Tensor]:
+def save_as_published(folder: Path, model: Any) -> None:
     """Transformers 5 reads the published form of these weights, but saves one that vLLM cannot read."""
-    if config.vision_config.model_type.startswith(("clip", "siglip")):
+    weights = as_saved(model)
+    if model.config.vision_config.model_type.startswith(("clip", "siglip")):
         level = re.compile(r"(?<=vision_tower\.)(?!vision_model\.)")
-        return {level.sub("vision_model.", name): value for name, value in weights.items()}
-    if config.model_type == "qwen3_vl_moe":
-        return {name: value.mT if ".experts." in name else value for name, value in weights.items()}
-    return weights
+        weights = {level.sub("vision_model.", name): value for name, value in weights.items()}
+    elif model.config.model_type == "qwen3_vl_moe":
+        weights = {name: value.mT if ".experts." in name else value for name, value in weights.items()}
+    save_weights(folder, weights)

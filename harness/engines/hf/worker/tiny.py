@@ -7,9 +7,9 @@ from transformers.models.auto import modeling_auto
 
 from harness.core.errors import InputError
 from harness.tiny import write_tiny
-from harness.tiny.shrinking import text_model_types, variants_of
-from harness.tiny.shrinking.defaults import require_text_model
+from harness.tiny.shrinking.defaults import require_text_model, text_model_types
 from harness.tiny.shrinking.pooling import FORMS, architecture_for
+from harness.tiny.shrinking.variants import variants_of
 from harness.tiny.vision import MODEL_TYPES
 
 _WITH_MEDIA = {"vision": "IMAGE_TEXT_TO_TEXT", "other": "MULTIMODAL_LM SPEECH_SEQ_2_SEQ"}

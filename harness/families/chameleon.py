@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from harness.core.case import IMAGE_MARK, Turn
 from harness.families.base import Family, Prepared
-from harness.families.chameleon.recipe import prepare
 from harness.families.shared import edges
 from harness.families.shared.settings import recipe_settings
+from harness.families.shared.steps import LANCZOS, centre_crop, normalise
 
 
 class Chameleon(Family):
@@ -54,3 +55,16 @@ class Chameleon(Family):
     @property
     def _side(self) -> int:
         return self._vq.get("resolution", 512)
+
+
+def prepare(image: Image.Image, side: int = 512) -> np.ndarray:
+    """The VQ-GAN's input: (3, side, side) in [-1, 1]."""
+    scale = side / min(image.size)
+    resized = _on_white(image).resize((round(scale * image.width), round(scale * image.height)), LANCZOS)
+    return normalise(centre_crop(resized, (side, side)), [0.5] * 3, [0.5] * 3)
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    values = np.asarray(image.convert("RGBA"))
+    opacity = values[..., 3:] / 255
+    return Image.fromarray(((1 - opacity) * 255 + opacity * values[..., :3]).astype(np.uint8))

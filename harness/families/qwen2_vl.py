@@ -1,25 +1,30 @@
-"""Qwen2-VL's recipe: the grid of patches, the placeholders, and the labels of a conversation."""
+"""Qwen2-VL and Qwen2.5-VL, which share a recipe: patches, placeholders, and a conversation's labels."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from harness.core.case import IMAGE_MARK
+from harness.core.case import IMAGE_MARK, Turn
 from harness.core.errors import InputError
+from harness.families.base import Family, Prepared
 from harness.families.shared import edges
+from harness.families.shared.forms import chatml
+from harness.families.shared.settings import flat_args, recipe_settings
 from harness.families.shared.steps import BICUBIC, CLIP_MEAN, CLIP_STD, Size, normalise
 
 IMAGE_PAD = "<|image_pad|>"
+IMAGE = f"<|vision_start|>{IMAGE_PAD}<|vision_end|>"
 IGNORED = -100
 WIDEST_RATIO = 200
 """The authors refuse an image that is more elongated."""
 
+_LIMITS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -80,6 +85,42 @@ class Patcher:
     def _fit(self, size: Size) -> str:
         area = math.prod(self._rounded(size)) * self.cell**2
         return "shrink" if area > self.max_pixels else "grow" if area < self.min_pixels else "keep"
+
+
+_SETTINGS = [field.name for field in fields(Patcher)]
+
+
+class Qwen2VL(Family):
+    name = "qwen2-vl"
+    model_types = ("qwen2_vl", "qwen2_5_vl")
+    tiny_writer = "harness.tiny.vision:write_qwen2_vl"
+
+    def prompt(self, turns: Sequence[Turn]) -> str | None:
+        return None if self.checkpoint.has_chat_template else chatml(turns, IMAGE)
+
+    def recipe(self, image: Image.Image, processor_args: Mapping[str, Any]) -> Prepared | None:
+        patcher = self._patcher(processor_args)
+        if patcher is None or max(image.size) > WIDEST_RATIO * min(image.size):
+            return None
+        return Prepared(patcher.pixels(image), patcher.placeholders(image.size))
+
+    def edge_sizes(self, processor_args: Mapping[str, Any]) -> list[tuple[int, int]]:
+        return (self._patcher(processor_args) or self._patcher({}) or Patcher()).edge_sizes()
+
+    def _patcher(self, processor_args: Mapping[str, Any]) -> Patcher | None:
+        config = _one_spelling(self.checkpoint.image_processor_config)
+        settings = recipe_settings(config, _one_spelling(flat_args(processor_args)), [*_SETTINGS, "size"])
+        if settings is None:
+            return None
+        return Patcher(**{key: settings[key] for key in _SETTINGS if key in settings})
+
+
+def _one_spelling(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The limits on pixels go by two names. A user's must win over the checkpoint's under either."""
+    size = settings.get("size")
+    size = size if isinstance(size, Mapping) else {}
+    limits = {key: settings.get(key) or size.get(key) or size.get(edge) for key, edge in _LIMITS.items()}
+    return {**settings, **{key: value for key, value in limits.items() if value}}
 
 
 def image_paths(sample: Mapping[str, Any]) -> list[str]:

@@ -1,1 +1,0 @@
-"""Qwen2-VL and Qwen2.5-VL."""
