@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 
 from harness.cli.checks import check, record, survey
+from harness.cli.flags import outputs_in
 from harness.cli.output import BAD_INPUT, COULD_NOT_RUN, INTERRUPTED, show
 from harness.cli.tools import doctor, envs, report, tiny, warm
 from harness.core.errors import EngineError, InputError
@@ -86,8 +87,7 @@ def _retire_results(words: list[str]) -> dict[str, Path]:
     from harness.report.saving import retire
 
     given = command.make_context("", words[1:], resilient_parsing=True, ignore_unknown_options=True).params
-    paths = {kind: path for kind in ("json", "html") if (path := given.get(f"{kind}_path"))}
-    for path in paths.values():
-        if path.resolve() != Path(given.get("known") or "").resolve():
-            retire(path)
-    return paths
+    outputs = outputs_in(given)
+    for path in outputs.values():
+        retire(path, given.get("known"))
+    return outputs

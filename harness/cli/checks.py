@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.cli.flags import FILE, GroupedCommand, declared_flags
+from harness.cli.flags import FILE, GroupedCommand, declared_flags, outputs_in
 from harness.cli.output import INTERRUPTED, show
 from harness.core.errors import InputError
-from harness.core.options import FLAGS, Options, given_options
+from harness.core.options import Options, given_options
 from harness.core.signals import undisturbed
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 @declared_flags("check")
 @click.option("--json", "json_path", type=FILE, metavar="FILE", help="Save the result as JSON.")
 @click.option("--html", "html_path", type=FILE, metavar="FILE", help="Save a report as one HTML file.")
-def check(model: str, json_path: Path | None, html_path: Path | None, **values: Any) -> int:
+def check(model: str, **values: Any) -> int:
     """Compare two engines on MODEL, a Hub name or a folder.
 
     ENGINE is hf, vllm, hf@VERSION, vllm@VERSION, vllm@path/to/python, the URL of a vLLM server, or a
@@ -43,26 +43,21 @@ def check(model: str, json_path: Path | None, html_path: Path | None, **values: 
 
     Exits with 0 if they are equivalent, 1 if they differ, 2 on bad input, and 3 if there is no verdict.
     """
-    from harness.report.saving import check_writable
+    from harness.report.saving import check_outputs
     from harness.running.check import Interrupted, run_check
 
-    options = Options(model, **given_options(values))
-    inputs = options.files
-    for path, option in ((json_path, "--json"), (html_path, "--html")):
-        if path:
-            check_writable(path, option, spared=inputs)
-            inputs.append(path)
+    options, outputs = Options(model, **given_options(values)), outputs_in(values)
+    check_outputs(outputs, spared=options.files)
     if options.watch:
         from harness.running.watch import watch
 
-        outputs = [path for path in (json_path, html_path) if path]
-        watch(options, lambda result: _publish(result, json_path, html_path), show, outputs)
+        watch(options, lambda result: _publish(result, outputs), show, list(outputs.values()))
     try:
         result = run_check(options)
     except Interrupted as interrupted:
-        _publish(interrupted.result, json_path, html_path)
+        _publish(interrupted.result, outputs)
         return INTERRUPTED
-    _publish(result, json_path, html_path)
+    _publish(result, outputs)
     return result.exit_code
 
 
@@ -110,38 +105,31 @@ def record(model: str, out: Path, engine: str | None, force: bool, **values: Any
 )
 @click.option("--json", "json_path", type=FILE, metavar="FILE", help="Save the rows as JSON.")
 @click.option("--html", "html_path", type=FILE, metavar="FILE", help="Save them as one HTML file.")
-def survey(model_types: tuple[str, ...], **values: Any) -> int:
+def survey(
+    model_types: tuple[str, ...], kind: str | None, variants: bool | None, jobs: int | None, **values: Any
+) -> int:
     """Check every architecture that both engines have, or those named, on tiny checkpoints.
 
     Nothing is downloaded. Exits with 1 if anything differs that --known does not list, and otherwise with 3
     if a row that it does not list has no verdict.
     """
-    from harness.report.saving import check_writable
+    from harness.report.saving import check_outputs
     from harness.survey.command import run_survey
 
-    options, spared = given_options(values), [values["known"]]
-    for option in ("json", "html"):
-        if path := values[f"{option}_path"]:
-            check_writable(path, f"--{option}", spared=spared)
-            spared.append(path)
-    own = {name: value for name, value in values.items() if name not in FLAGS or name == "known"}
-    shown: list[str] = []
-    try:
-        return run_survey(model_types, options, shown.append, **own)
-    finally:  # Only once the files are written, since the terminal may be gone.
-        for text in shown:
-            show(text)
+    options, outputs, known = given_options(values), outputs_in(values), values["known"]
+    check_outputs(outputs, spared=[known])
+    return run_survey(
+        model_types, options, outputs, show, known=known, kind=kind, variants=variants, jobs=jobs
+    )
 
 
-def _publish(result: Result, json_path: Path | None, html_path: Path | None) -> None:
-    from harness.report.saving import save_html, save_json
+def _publish(result: Result, outputs: dict[str, Path]) -> None:
+    from harness.report.saving import save
 
     try:
         with undisturbed():
-            if json_path:
-                save_json(result, json_path)
-            if html_path:
-                save_html([result], html_path)
+            for kind, path in outputs.items():
+                save(result, path, kind)
     except OSError as error:
         result.verdict = "error"
         result.errors.append(

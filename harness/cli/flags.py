@@ -14,6 +14,11 @@ from harness.core.options.uses import Group
 FILE = click.Path(path_type=Path)
 
 
+def outputs_in(values: Mapping[str, Any]) -> dict[str, Path]:
+    """The files that a command is to write, by their kind."""
+    return {kind: path for kind in ("json", "html") if (path := values.get(f"{kind}_path"))}
+
+
 def declared_flags(name: str) -> Callable[[Any], Any]:
     """A decorator for the command that is called `name`."""
 

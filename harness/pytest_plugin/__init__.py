@@ -1,1 +1,1 @@
-"""The pytest plugin. pytest loads `hooks`, which imports the other modules only when they are needed."""
+"""The pytest plugin. pytest loads `hooks`, which imports the heavy modules only when they are needed."""

@@ -11,8 +11,7 @@ import pytest
 from harness.core.errors import InputError
 from harness.core.files import digest
 from harness.engines.registry import engine_named
-from harness.pytest_plugin.display import SWEPT, sweep_id
-from harness.pytest_plugin.placement import plain_id
+from harness.pytest_plugin.placement import SWEPT, parameters_of, plain_id, sweep_id
 
 
 def is_baseline_folder(reference: Any) -> bool:
@@ -44,7 +43,7 @@ def _filename(test: str, check: int) -> str:
 
 def _numbered_ids(item: pytest.Item) -> list[str]:
     """What the test's id may have been in releases that wrote `size_factors3` for `0.25-0.5-1`."""
-    value = getattr(getattr(item, "callspec", None), "params", {}).get(SWEPT)
+    value = parameters_of(item).get(SWEPT)
     if (readable := sweep_id(value)) is None:
         return []
     numbers = [

@@ -79,18 +79,16 @@ class Parity:
         result.notes[:0] = [caveat] if caveat else []
         config, suffix = self._item.config, "" if self._checks == 1 else f"_{self._checks}"
         in_full = config.getoption("parity_json") or config.getoption("parity_html")
-        entry: dict[str, Any] = {
+        entry = {
             "test": plain_id(self._item.nodeid),
             "headline": headline(result),
             "text": str(result),
-        }
-        entry |= {
             "verdict": result.verdict,
-            "stage": result.stage,
             "outcome": outcome(result),
             "caveat": caveat,
+            "result": result.to_json() if in_full else None,
         }
-        self._results.append(json.dumps({**entry, "result": result.to_json() if in_full else None}))
+        self._results.append(json.dumps(entry))
         figures: dict[str, Any] = {"model": result.model, "verdict": result.verdict, "stage": result.stage}
         if result.figures and result.allowance:
             figures |= {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Generator
@@ -13,6 +14,7 @@ import pytest
 
 from harness.core.errors import InputError
 from harness.core.options import FLAGS, given_options
+from harness.pytest_plugin import placement
 from harness.vllm_compat.pytest_run import STRICT_VARIABLE, pytest_options
 
 if TYPE_CHECKING:
@@ -53,8 +55,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """CUDA reads its list of GPUs once, so a worker takes its own before any conftest or test is imported."""
     if place := os.environ.pop(PLACE_VARIABLE, None):
-        from harness.pytest_plugin import placement
-
         early_config.stash[placement.PLACE] = place
         if _asks_for_survey(early_config) or placement.mentions(early_config, ENGINE_FIXTURES):
             placement.take_share(early_config)
@@ -86,30 +86,16 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if _asks_for_survey(config):
-        from harness.known.entries import read_known
+    try:
+        if _asks_for_survey(config):
+            from harness.known.entries import read_known
 
-        config.addinivalue_line("markers", SURVEY)
-        try:
+            config.addinivalue_line("markers", SURVEY)
             read_known(config.getoption("parity_known"))
-        except InputError as error:
-            raise pytest.UsageError(str(error)) from None
+        config.stash[OPTIONS] = _checked_options(config)
+    except InputError as error:
+        raise pytest.UsageError(str(error)) from None
     config.addinivalue_line("markers", "core_model: a model that every run of CI checks on real engines")
-    values = {field: config.getoption(f"parity_{field}") for field in FLAGS}
-    files = {name: config.getoption(f"parity_{name}") for name in ("json", "html")}
-    config.stash[OPTIONS] = {}
-    if any(value is not None and value is not False for value in [*values.values(), *files.values()]):
-        from harness.pytest_plugin.fixture import validate
-        from harness.report.saving import retire
-
-        for path in filter(None, () if hasattr(config, "workerinput") else files.values()):
-            if Path(path).resolve() != Path(values["known"] or "").resolve():
-                retire(Path(path))
-        try:
-            config.stash[OPTIONS] = given_options(values)
-            validate(config.stash[OPTIONS], {} if hasattr(config, "workerinput") else files)
-        except InputError as error:
-            raise pytest.UsageError(str(error)) from None
     _tell_runners(config)
     if config.stash[OPTIONS].get("keep_warm"):
         from harness.runtime.pool import shared_pool
@@ -123,6 +109,21 @@ def pytest_configure(config: pytest.Config) -> None:
         from harness.pytest_plugin.summary import Summary
 
         config.pluginmanager.register(Summary(config), "vllm-parity-summary")
+
+
+def _checked_options(config: pytest.Config) -> dict[str, Any]:
+    values = {field: config.getoption(f"parity_{field}") for field in FLAGS}
+    files = {name: config.getoption(f"parity_{name}") for name in ("json", "html")}
+    if all(value is None or value is False for value in [*values.values(), *files.values()]):
+        return {}
+    from harness.pytest_plugin.fixture import validate
+    from harness.report.saving import retire
+
+    files = {} if hasattr(config, "workerinput") else files
+    for path in filter(None, files.values()):
+        retire(Path(path), values["known"])
+    validate(options := given_options(values), files)
+    return options
 
 
 def _tell_runners(config: pytest.Config) -> None:
@@ -143,9 +144,7 @@ def _tell_runners(config: pytest.Config) -> None:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes(config: pytest.Config, specs: list[Any]) -> None:
-    from harness.pytest_plugin.placement import places
-
-    for spec, place in zip(specs, places(specs), strict=True):
+    for spec, place in zip(specs, placement.places(specs), strict=True):
         spec.env[PLACE_VARIABLE] = place
 
 
@@ -162,11 +161,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_make_parametrize_id(config: pytest.Config, val: object, argname: str) -> str | None:
-    if not config.stash.get(NAMING_OURS, False):
-        return None
-    from harness.pytest_plugin.display import SWEPT, sweep_id
-
-    return sweep_id(val) if argname == SWEPT else None
+    is_swept = config.stash.get(NAMING_OURS, False) and argname == placement.SWEPT
+    return placement.sweep_id(val) if is_swept else None
 
 
 @pytest.hookimpl(wrapper=True)
@@ -175,18 +171,13 @@ def pytest_collection_modifyitems(
 ) -> Generator[None, None, None]:
     """Groups are marked before xdist reads them, and shards are cut after -m and -k have had their say."""
     ours = [item for item in items if ENGINE_FIXTURES & set(getattr(item, "fixturenames", ()))]
-    shard = config.getoption("parity_shard")
-    if not ours and not shard:
-        return (yield)
-    from harness.pytest_plugin import placement
-
     for item in ours:
         item.stash[placement.MODEL] = placement.model_of(item)
     if ours and hasattr(config, "workerinput"):
         placement.take_share(config)
         placement.mark_groups(ours)
     yield
-    if shard:
+    if shard := config.getoption("parity_shard"):
         placement.keep_shard(config, items, shard)
 
 
@@ -195,12 +186,20 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     """Results ride on the report as JSON, which is how they reach the controller from any xdist worker."""
     report = yield
     if item.stash.get(RESULTS, None):
-        from harness.pytest_plugin.display import shorten_crash_line
-
         report.parity_results = item.stash[RESULTS][:]
         item.stash[RESULTS].clear()
-        shorten_crash_line(report, item.config)
+        _shorten_crash_line(report, item.config)
     return report
+
+
+def _shorten_crash_line(report: Any, config: pytest.Config) -> None:
+    """In CI and under -vv, the short summary repeats a failure's whole message. Leave it the first line."""
+    crash = getattr(report.longrepr, "reprcrash", None)
+    if crash is None or config.getoption("tbstyle", "auto") in ("no", "line"):
+        return  # No traceback has shown the rest.
+    first = crash.message.partition("\n")[0]
+    if any(first.endswith(json.loads(entry)["headline"]) for entry in report.parity_results):
+        crash.message = first
 
 
 @pytest.fixture

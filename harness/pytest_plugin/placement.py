@@ -1,4 +1,4 @@
-"""Which worker and which shard runs a test, and with which devices. xdist does the scheduling."""
+"""A test's id, which worker and shard runs it, and with which devices. xdist does the scheduling."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ PLACE = pytest.StashKey[str]()
 MODEL = pytest.StashKey[str]()
 """As `model_of` gives it. A test is no safe key: pytest 8 hashes it by its node id, which xdist rewrites."""
 GROUP_PREFIX = "parity-"
+ENGINE_CALLS = ("parity.check", "vllm_runner", "hf_runner")
 MODEL_PARAMETERS = ("model", "model_name", "model_id", "model_path", "checkpoint")
+SWEPT = "size_factors"
 
 
 def plain_id(nodeid: str) -> str:
@@ -27,30 +29,35 @@ def plain_id(nodeid: str) -> str:
     return re.sub(rf"@{GROUP_PREFIX}[\w.-]*$", "", nodeid)
 
 
+def sweep_id(value: object) -> str | None:
+    """`0.25-0.5-1` for a list of size factors, and None for anything else."""
+    if not isinstance(value, list | tuple) or not all(type(factor) in (int, float) for factor in value):
+        return None
+    return "-".join(f"{factor:g}" for factor in value) or "no-image"
+
+
+def parameters_of(item: pytest.Item) -> dict[str, Any]:
+    return getattr(getattr(item, "callspec", None), "params", {})
+
+
 def model_of(item: pytest.Item) -> str:
     """The model that a test will ask for, as far as can be told before it runs. Failing that, its file."""
-    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    parameters = parameters_of(item)
     function: Any = getattr(item, "function", None)
     known = {**getattr(function, "__globals__", {}), **parameters}
     found = [parameters.get(name) for name in MODEL_PARAMETERS]
     with suppress(OSError, TypeError, SyntaxError):
         for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
-            if (
-                isinstance(node, ast.Call)
-                and node.args
-                and ast.unparse(node.func) in ("parity.check", "vllm_runner", "hf_runner")
-            ):
-                first = node.args[0]
-                found.append(
-                    first.value if isinstance(first, ast.Constant) else known.get(ast.unparse(first))
-                )
+            if isinstance(node, ast.Call) and node.args and ast.unparse(node.func) in ENGINE_CALLS:
+                name = node.args[0]
+                found.append(name.value if isinstance(name, ast.Constant) else known.get(ast.unparse(name)))
     return next((str(model) for model in found if isinstance(model, str | Path)), _file_of(item))
 
 
 def mark_groups(items: Sequence[pytest.Item]) -> None:
     for item in items:
         if not item.get_closest_marker("xdist_group"):
-            dtype = getattr(getattr(item, "callspec", None), "params", {}).get("dtype", "")
+            dtype = parameters_of(item).get("dtype", "")
             # Only the name's end, since a folder may lie elsewhere on each worker and their ids must agree.
             name = re.sub(r"[^\w.-]+", "_", f"{Path(item.stash[MODEL]).name} {dtype}".strip())
             item.add_marker(pytest.mark.xdist_group(GROUP_PREFIX + name))

@@ -63,11 +63,8 @@ class Summary:
         from harness.report.terminal import printable
 
         terminalreporter.section("vllm-parity")
-        for line in [
-            *(f"{entry['headline']} ({entry['test']})" for entry in self._entries),
-            self._counts(),
-            *self._lines,
-        ]:
+        headlines = [f"{entry['headline']} ({entry['test']})" for entry in self._entries]
+        for line in [*headlines, self._counts(), *self._lines]:
             terminalreporter.line(printable(line))
 
     def _counts(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,8 +25,17 @@ def check_writable(path: Path, option: str, spared: Sequence[object] = ()) -> No
         raise InputError(f"{path} cannot be written. Give {option} a file in a folder that you can write to.")
 
 
-def retire(path: Path) -> None:
+def check_outputs(outputs: Mapping[str, Path], spared: Sequence[object]) -> None:
+    """`outputs` has a command's files by their kind, `json` or `html`. Neither may replace the other."""
+    for kind, path in outputs.items():
+        check_writable(path, f"--{kind}", spared)
+        spared = [*spared, path]
+
+
+def retire(path: Path, known: str | None = None) -> None:
     """Replace an earlier run's result by one with no verdict, so that it is never taken for this run's."""
+    if path.resolve() == Path(known or "").resolve():
+        return
     with suppress(OSError, ValueError):
         if not path.is_file():
             return
@@ -43,12 +52,15 @@ def save_unfinished(path: Path, kind: str) -> None:
     """For a run that was interrupted before it had a result. A file that is there has been retired."""
     unfinished = Result("", errors=["The run was interrupted before it had checked anything."])
     with suppress(OSError):
-        if path.exists():
-            return
-        if kind == "json":
-            save_json(unfinished, path)
-        else:
-            save_html([unfinished], path)
+        if not path.exists():
+            save(unfinished, path, kind)
+
+
+def save(result: Result, path: Path, kind: str) -> None:
+    if kind == "json":
+        save_json(result, path)
+    else:
+        save_html([result], path)
 
 
 def save_json(result: Result, path: Path) -> None:

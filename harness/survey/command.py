@@ -25,14 +25,13 @@ INTERRUPTED = 130
 def run_survey(
     model_types: Sequence[str],
     options: Mapping[str, Any],
+    outputs: Mapping[str, Path],
     show: Callable[[str], None],
     *,
     known: str | None,
     kind: str | None,
     variants: bool | None,
     jobs: int | None,
-    json_path: Path | None,
-    html_path: Path | None,
 ) -> int:
     """Gives the exit code. What has finished is kept if it is interrupted."""
     read_known(known)
@@ -40,12 +39,10 @@ def run_survey(
     say("Asking the engines what they have")
     with shared_pool().keeping_warm(options.get("keep_warm", False)):
         listed = catalogue(model_types, kind, options, pools=True)
-    runnable = sum(not row.reason for row in listed)
     with_variants = bool(model_types) if variants is None else variants
     try:
-        for done, some in enumerate(
-            survey(listed, with_variants, options, jobs or default_jobs(runnable)), 1
-        ):
+        jobs = jobs or default_jobs(sum(not row.reason for row in listed))
+        for done, some in enumerate(survey(listed, with_variants, options, jobs), 1):
             for one in some:
                 found.append(Surveyed(mark(one.row, known), one.result))
                 if one.row.status != "left out":
@@ -60,13 +57,15 @@ def run_survey(
     found.sort(key=lambda one: (one.row.model_type, one.row.variant or ""))
     rows = [one.row for one in found]
     verdict = report.verdict_of(rows) if finished else "error"
-    show(report.as_text(rows, verdict, known))
-    if json_path:
-        lines = ",\n".join(json.dumps(plain(row)) for row in rows)
-        head = f'{{"format": {FORMAT}, "verdict": "{verdict}", "architectures": ['
-        write_atomic(json_path, f"{head}\n{lines}\n]}}\n".encode())
-    if html_path:
-        write_atomic(html_path, report.as_html(found, verdict, known).encode(errors="replace"))
+    try:
+        if path := outputs.get("json"):
+            lines = ",\n".join(json.dumps(plain(row)) for row in rows)
+            head = f'{{"format": {FORMAT}, "verdict": "{verdict}", "architectures": ['
+            write_atomic(path, f"{head}\n{lines}\n]}}\n".encode())
+        if path := outputs.get("html"):
+            write_atomic(path, report.as_html(found, verdict, known).encode(errors="replace"))
+    finally:  # Only once the files are written, since the terminal may be gone.
+        show(report.as_text(rows, verdict, known))
     return {"equivalent": 0, "different": 1, "error": 3}[verdict] if finished else INTERRUPTED
 
 

@@ -20,7 +20,6 @@ import psutil
 
 from harness.core.errors import EngineError, InputError
 from harness.core.options import Options
-from harness.core.result import Result
 from harness.core.survey import Row, Surveyed
 from harness.engines.hf.engine import TINY, HfEngine
 from harness.engines.local.capacity import GIB
@@ -86,19 +85,14 @@ def _check(listed: Row, options: Mapping[str, Any]) -> Surveyed:
         finally:
             shared_pool().stop_idle()
     # The folder is gone, so each command begins by writing it again.
-    writes = f"vllm-parity tiny type:{listed.model_type} {name}" + (
-        f" --variant {variant}" if variant else ""
-    )
+    flag = f" --variant {variant}" if variant else ""
+    writes = f"vllm-parity tiny type:{listed.model_type} {name}{flag}"
     text = json.dumps(result.to_json()).replace(json.dumps(folder)[1:-1], name)
     result = read_result(json.loads(text.replace("vllm-parity check ", f"{writes} && vllm-parity check ")))
     row = row_of(result, listed.model_type)
     row = replace(row, variant=variant, kind=listed.kind, architecture=listed.architecture)
     row = replace(row, versions=listed.versions | row.versions, device=row.device or listed.device)
-    return Surveyed(replace(row, seconds=round(time.monotonic() - began, 1)), _readable(result))
-
-
-def _readable(result: Result) -> Result:
-    return ReadableResult(**vars(result))
+    return Surveyed(replace(row, seconds=round(time.monotonic() - began, 1)), ReadableResult(**vars(result)))
 
 
 def _timeout(options: Mapping[str, Any]) -> float:
