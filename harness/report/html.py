@@ -21,7 +21,7 @@ from harness.report import closeness, lead, subject, view, wording
 from harness.report.wording import pooling
 
 STYLES = ("base.css", "summary.css", "cases.css")
-SCRIPTS = ("dom.js", "links.js", "charts.js", "tokens.js", "grid.js", "cases.js", "pooling.js", "main.js")
+SCRIPTS = ("dom.js", "links.js", "charts.js", "tokens.js", "grid.js", "cases.js", "main.js")
 
 
 def render_html(results: Sequence[Result]) -> str:

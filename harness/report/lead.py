@@ -50,15 +50,15 @@ def outputs(case: CaseResult, names: tuple[str, str]) -> dict[str, tuple[str, st
     if case.reference_own_text is None or case.candidate_text is None or case.stage == "text":
         return {}
     # If an output ends inside a character, a streaming decoder holds the bytes back and others mark them.
-    ours, theirs = (text.rstrip("\ufffd") for text in (case.reference_own_text, case.candidate_text))
-    parting = common_length(ours, theirs)
-    start = 0 if ours == theirs else max(0, parting - BEFORE)
+    reference, candidate = case.reference_own_text.rstrip("\ufffd"), case.candidate_text.rstrip("\ufffd")
+    parting = common_length(reference, candidate)
+    start = 0 if reference == candidate else max(0, parting - BEFORE)
 
     def cut(text: str) -> tuple[str, str]:
         shown = "..." * (start > 0) + text[start : start + SHOWN] + "..." * (len(text) > start + SHOWN)
-        shared = len(shown) if ours == theirs else parting - start + 3 * (start > 0)
+        shared = len(shown) if reference == candidate else parting - start + 3 * (start > 0)
         return shown[:shared], shown[shared:]
 
-    if ours == theirs:
-        return {f"{names[0]} would write the same:": cut(ours)}
-    return {f"{names[0]} would write:": cut(ours), f"{names[1]} wrote:": cut(theirs)}
+    if reference == candidate:
+        return {f"{names[0]} would write the same:": cut(reference)}
+    return {f"{names[0]} would write:": cut(reference), f"{names[1]} wrote:": cut(candidate)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from harness.core.result import STAGES, Finding, Result
+from harness.report.wording import place
 
 TOKENIZER_CODES = ("tokenizer_ids", "tokenizer_text")
 """With these findings the engines agree with each other, and tokenizer.json gives something else."""
@@ -14,7 +15,9 @@ def outcome(result: Result) -> str:
 
 
 def at_stage(result: Result) -> str:
-    return f"{'beside a known difference ' if result.passes else ''}at stage {result.stage}"
+    """Such as `at stage model, decoder layer 17`."""
+    where = f", {place(result.location)}" if result.location else ""
+    return f"{'beside a known difference ' if result.passes else ''}at stage {result.stage}{where}"
 
 
 def is_about_tokenizer(result: Result) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from harness.core.result import (
     STAGES,
@@ -18,7 +18,7 @@ from harness.core.result import (
 from harness.report.closeness import closeness_rows, gate_words, quantised_run_words
 from harness.report.lead import outputs, shown_findings
 from harness.report.subject import at_stage, outcome, sides
-from harness.report.wording import ONLY_DECODING, UNCONFIRMED, aligned, place, same_ids_only, side_names
+from harness.report.wording import ONLY_DECODING, UNCONFIRMED, aligned, same_ids_only, side_names
 from harness.report.wording.pooling import model_lines
 
 FINDINGS_SHOWN = 3
@@ -79,15 +79,27 @@ def render(result: Result) -> str:
 
 
 def headline(result: Result) -> str:
-    title = outcome(result).upper()
-    if result.verdict == "different":
-        title += f" {at_stage(result)}" + (f", {place(result.location)}" if result.location else "")
-    elif result.verdict == "equivalent" and not result.stages["model"].checked:
+    title = _verdict(result)
+    if result.verdict == "equivalent" and not result.stages["model"].checked:
         title += f" in {' and '.join(stage for stage in STAGES if result.stages[stage].checked)} only"
     title += gate_words(result)
     if refused := sum(case.outcome == "refused" for case in result.cases):
         title += f" ({refused} of {len(result.cases)} cases refused by both sides)"
     return one_line(f"{title}: {', '.join(filter(None, [result.model, sides(result), result.dtype]))}")
+
+
+def movement(earlier: Sequence[Result], result: Result) -> str:
+    """For `--watch`. The error is set against the last one measured, which may precede a failed check."""
+    was, now = _verdict(earlier[-1]), _verdict(result)
+    words = f"Since the last check: still {now}" if was == now else f"Since the last check: {was} -> {now}"
+    if not result.figures:
+        return words
+    before = next((f"{one.figures.mean:.2g} -> " for one in reversed(earlier) if one.figures), "")
+    return f"{words}; mean error {before}{result.figures.mean:.2g}{'' if result.pooling else ' nats'}"
+
+
+def _verdict(result: Result) -> str:
+    return outcome(result).upper() + (f" {at_stage(result)}" if result.verdict == "different" else "")
 
 
 def how_it_ran(setup: Setup) -> str:

@@ -206,8 +206,6 @@ def _result_data(result: Result, pictures: dict[str, int]) -> dict[str, Any]:
     )
     explanation, rollouts = result.explanation, result.rollouts
     return {
-        "reference": visible(label(result.reference, "reference")),
-        "candidate": visible(label(result.candidate, "candidate")),
         "names": [*map(visible, side_names(result))],
         "allowed": {"mean": result.allowance.mean, "worst": result.allowance.worst}
         if result.allowance

@@ -24,9 +24,8 @@ from harness.core.options import Options
 from harness.core.progress import say
 from harness.core.result import Result
 from harness.core.secrets import hide
-from harness.report.movement import movement
 from harness.report.saving import retire
-from harness.report.terminal import ReadableResult, printable
+from harness.report.terminal import ReadableResult, movement, printable
 from harness.running.check import run_check
 from harness.runtime.scratch import spool
 from harness.runtime.warm import KEPT_FOR

@@ -13,7 +13,7 @@ from harness.core.errors import InputError
 from harness.core.options import Options
 from harness.core.result import Figures, Result
 from harness.pytest_plugin.fixture import validate
-from harness.report.movement import movement
+from harness.report.terminal import movement
 from harness.running import watched
 
 

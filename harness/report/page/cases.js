@@ -39,13 +39,19 @@ function pixelViews({ names }, { views, gap }) {
   return figures.length > 0 && titled("Pixels that reached the model", html("div", { class: "pixels" }, figures), remark);
 }
 
+const titledText = (title, text) => text !== null && titled(title, html("pre", {}, text));
+
+// A pooling model writes nothing, so a case shows both sides' outputs in brief.
+function pooledOutputs({ names }, { reference_text: reference, candidate_text: candidate }) {
+  return html("div", { class: "pair" }, titledText(`${names[0]} gives`, reference), titledText(`${names[1]} gives`, candidate));
+}
+
 function texts({ names }, { reference_text: reference, reference_own_text: own, candidate_text: candidate, ids, findings }) {
-  const side = (title, text) => text !== null && titled(title, html("pre", {}, text));
-  const pair = (title, text) => html("div", { class: "pair" }, side(title, text), side(`${names[1]} wrote`, candidate));
+  const pair = (title, text) => html("div", { class: "pair" }, titledText(title, text), titledText(`${names[1]} wrote`, candidate));
   const written = own !== null && pair(`${names[0]} would write`, own);
   if (findings.some(({ stage }) => stage === "text")) return [written, pair(`${names[0]} reads the same ids as`, reference)];
   if (written || candidate === null) return written;
-  if (reference === null || findings.some(({ stage }) => stage === "sampling")) return side(`${names[1]} wrote`, candidate);
+  if (reference === null || findings.some(({ stage }) => stage === "sampling")) return titledText(`${names[1]} wrote`, candidate);
   const summary = html("summary", {}, "Text of these tokens, which both sides decode alike");
   return html("details", { class: "fold", ...(ids.length ? {} : { open: "" }) }, summary, html("pre", {}, candidate));
 }

@@ -12,7 +12,6 @@ from typing import Any
 from harness.compare.pairing import common_length
 from harness.core.result import IN_PROMPT, Finding, Location, Remark, Result, StageSummary
 from harness.report.wording import pooling
-from harness.report.wording.known import KNOWN_SENTENCES
 from harness.report.wording.video import VIDEO_SENTENCES, spell_frames
 
 CELLS_NAMED = 12
@@ -27,7 +26,8 @@ EXCERPTS = {
     "tokenizer_text": ("tokenizer.json", "Transformers"),
 }
 """The findings that quote both sides, each with the sides' names if those are not the engines'."""
-_PARTING = "part at token {position} (lengths: {ours} {reference_length}, {theirs} {candidate_length})"
+_LENGTHS = "lengths: {reference_name} {reference_length}, {candidate_name} {candidate_length}"
+_PARTING = f"part at token {{position}} ({_LENGTHS})"
 _BOS = "BOS: the {side}'s prompt has one more {token:token} at its start."
 _NOT_BEST = "token {position}: the {side} chose {token:token}, which is {size:.3g} nats below"
 ONLY_DECODING = "this means only that the same ids decode alike"
@@ -49,26 +49,26 @@ RIVALS = {
 
 SENTENCES = {
     **VIDEO_SENTENCES,
-    **KNOWN_SENTENCES,
-    # Findings. `ours` and `theirs` are the names of the reference and the candidate.
+    # Findings. `reference_name` and `candidate_name` come from `side_names`.
     "refusal": "the {side} refuses this input and the {other} takes it: {words}",
     "adapter_refused": "the {side} refuses the adapter: {words}",
     "gate": "the {figure:figure} is {size:.4g}, and --{gate} is {limit:.6g}",
     "decode_gate": "in decode steps alone, the {figure:figure} is {size:.4g}, and --{gate} is {limit:.6g}",
     "decode_loss": "in decode steps, the KL is {size:.4g} nats, where --max-perplexity-ratio {limit:.6g} "
     "allows {allowed:.2g}. The perplexity itself covers only prefill",
-    "setting": "the setting {name} differs, which can change the output: {ours} {reference:setting}, "
-    "{theirs} {candidate:setting}",
+    "setting": "the setting {name} differs, which can change the output: {reference_name} "
+    "{reference:setting}, {candidate_name} {candidate:setting}",
     "prompt": f"the prompts {_PARTING}",
     "encoder_prompt": f"the encoder's prompts {_PARTING}",
-    "pixel_shapes": "the tensors' shapes differ: {ours} {reference:shapes}, {theirs} {candidate:shapes}",
-    "pixel_values": "{count:,} of {total:,} values differ, the worst by {size:.3g}: {ours} {reference:.4g}, "
-    "{theirs} {candidate:.4g}",
+    "pixel_shapes": "the tensors' shapes differ: {reference_name} {reference:shapes}, {candidate_name} "
+    "{candidate:shapes}",
+    "pixel_values": "{count:,} of {total:,} values differ, the worst by {size:.3g}: {reference_name} "
+    "{reference:.4g}, {candidate_name} {candidate:.4g}",
     "code_count": "the two sides make different numbers of image tokens",
     "codes": "{size:.0f} of {total} VQ-GAN tokens of image {image} differ, at (row, column) {cells:cells}",
     "not_finite": "token {position}: the {sides:sides} gave NaN or infinity",
-    "logprobs": "token {position} {token:token}{own:instead}: {ours} {reference:logprob}, {theirs} "
-    "{candidate:logprob}",
+    "logprobs": "token {position} {token:token}{own:instead}: {reference_name} {reference:logprob}, "
+    "{candidate_name} {candidate:logprob}",
     "rollouts_mean": "the mean error of all tokens is {size:.2g} nats, which is more than is allowed",
     "processed_level": "the processed logprobs of its tokens are typically {size:.2g} nats from the "
     "reference's, so they are normalised over other tokens",
@@ -80,7 +80,7 @@ SENTENCES = {
     "forbidden": "token {position}: the candidate chose {token:token}, which the request rules out",
     "draws": "the {count} choices do not fit the requests' sampling, at odds of 10^{power:.0f} to 1. Of the "
     "rules tried, they fit best with {rival:rival}",
-    "stop": "{theirs} {candidate:ending}, and {ours} {reference:ending}",
+    "stop": "{candidate_name} {candidate:ending}, and {reference_name} {reference:ending}",
     "text": "the same ids read differently",
     "tokenizer_ids": "Transformers' tokenizer and the checkpoint's tokenizer.json part at token {position}",
     "tokenizer_text": "the same ids read differently by Transformers' tokenizer and the checkpoint's "
@@ -132,9 +132,11 @@ SENTENCES = {
     "resize_back_end": "A side's processor settings could not be read, so check its resample and image_mean. "
     "If they agree, it may be the resize back end: torchvision and Pillow round a level or two apart. "
     "--processor-arg backend=pil tells if that is it.",
-    "processor_setting": "The image processors' {name} differs: {ours} {reference}, {theirs} {candidate}.",
-    "other_back_end": "The resize back end, most likely: {ours} uses {reference} and {theirs} {candidate}, "
-    "which round a level or two apart. --processor-arg backend=pil tells if that is it.",
+    "processor_setting": "The image processors' {name} differs: {reference_name} {reference}, "
+    "{candidate_name} {candidate}.",
+    "other_back_end": "The resize back end, most likely: {reference_name} uses {reference} and "
+    "{candidate_name} {candidate}, which round a level or two apart. --processor-arg backend=pil tells if "
+    "that is it.",
     "other_resizer": "The two sides have other versions of Pillow or torchvision, which may resize a level "
     "or two apart.",
     "transparency": "Transparency: vLLM blends it onto white, and most processors of Transformers drop it.",
@@ -234,6 +236,26 @@ SENTENCES = {
     "vLLM's attention, cache, loading, inputs and sampling, and is no second opinion on the model's code.",
     "same_engine": "Both sides are the same engine with the same settings, so this shows only that it "
     "repeats itself.",
+    # Differences that have been seen before.
+    "only_base": "The adapters agree, and only requests with no adapter differ. On a CPU, vLLM 0.32.0 gives "
+    "those the adapter in its last slot. If that is the cause, a max_loras above the number of adapters "
+    "avoids it.",
+    "last_slot": "This request has no adapter, and runs while adapters fill all of vLLM's LoRA slots.",
+    "known": "This model has a known difference, which may be all or part of what was found: {title}. See "
+    "{name} in docs/known-differences.md.",
+    "recognised": "A known difference: {title}. See {name} in docs/known-differences.md. --known default "
+    "accepts it, and fails on any other.",
+    "uneven_videos": "A known fault may be the cause: vLLM 0.32.0 crashes on a batch of {family} whose "
+    "videos have different numbers of frames. Serving with max_num_seqs=1 avoids it, and so does giving "
+    "every video as many frames.",
+    "not_listed": "--known does not list {count} of the {total} findings, or lists them with another size or "
+    "place. Once you understand them, save this check with --json and give that file as --known.",
+    "gate_not_listed": "--known accepts no failed gate. To accept more, change the gate's limit.",
+    "known_but_unearned": "Every difference is known, but the rest of the check earns no pass: {why}",
+    "model_unjudged": "The model stage has no verdict. Use --dtype float32, or state a --tolerance.",
+    "new_baseline": "This run recorded a baseline of {recorded} and checked it against itself. It was not "
+    "compared with {other}, so the baseline keeps any fault that it has now. To compare, run the tests "
+    "without --parity-record.",
     **pooling.SENTENCES,
     "quoted": "{words}",
     "change": "{name}: {old:setting} -> {new:setting}",
@@ -246,7 +268,7 @@ def sentence(remark: Remark, tokens: Mapping[int, str] | None = None, size: floa
 
 def in_words(finding: Finding, tokens: Mapping[int, str], names: tuple[str, str] = ROLES) -> Finding:
     """The finding with its sentences. `tokens` has the text of each id, and `names` are `side_names`."""
-    named = {"ours": names[0], "theirs": names[1]}
+    named = {"reference_name": names[0], "candidate_name": names[1]}
     facts = {"own": None, **finding.facts, "position": finding.position, "size": finding.size, **named}
     said = sentence(Remark(facts.get("as_in_output", finding.code), facts), tokens, finding.size)
     lines, excerpts = ["prompt " * (finding.code == IN_PROMPT) + said], {}
@@ -262,8 +284,8 @@ def in_words(finding: Finding, tokens: Mapping[int, str], names: tuple[str, str]
 
 def side_names(result: Result) -> tuple[str, str]:
     """The shortest names that tell the reference from the candidate."""
-    if (ours := result.reference) and (theirs := result.candidate):
-        for names in ((ours.engine, theirs.engine), (ours.label, theirs.label)):
+    if (reference := result.reference) and (candidate := result.candidate):
+        for names in ((reference.engine, candidate.engine), (reference.label, candidate.label)):
             if all(names) and names[0] != names[1]:
                 return names
     return ROLES

@@ -9,12 +9,14 @@ from harness.core.result import Allowance, Figures, PooledFigures
 
 SENTENCES = {
     "vector": "{place:row}the vectors are {size:.2g} of the reference's length apart, at a cosine of "
-    "{cosine:.6f} (lengths: {ours} {reference:.6g}, {theirs} {candidate:.6g})",
-    "score": "{place:row}the score: {ours} {reference:.7g}, {theirs} {candidate:.7g}",
-    "label_score": "{place:row}label {label}: {ours} {reference:.7g}, {theirs} {candidate:.7g}",
-    "pooled_shape": "the outputs' shapes differ: {ours} {reference:shapes}, {theirs} {candidate:shapes}",
+    "{cosine:.6f} (lengths: {reference_name} {reference:.6g}, {candidate_name} {candidate:.6g})",
+    "score": "{place:row}the score: {reference_name} {reference:.7g}, {candidate_name} {candidate:.7g}",
+    "label_score": "{place:row}label {label}: {reference_name} {reference:.7g}, {candidate_name} "
+    "{candidate:.7g}",
+    "pooled_shape": "the outputs' shapes differ: {reference_name} {reference:shapes}, {candidate_name} "
+    "{candidate:shapes}",
     "pooled_not_finite": "{place:row}the {sides:sides} gave NaN or infinity",
-    "token_count": "the numbers of tokens differ: {ours} {reference}, {theirs} {candidate}",
+    "token_count": "the numbers of tokens differ: {reference_name} {reference}, {candidate_name} {candidate}",
     "only_length": "They point the same way, and differ in scale, as when one side does not normalise.",
     "not_truncated": "sentence-transformers cuts long text, and vLLM refuses it unless the request has "
     '"truncate_prompt_tokens": -1.',

@@ -12,10 +12,10 @@ _RATES = "as {reference[fps]:.5g} frames a second in the reference and {candidat
 
 VIDEO_SENTENCES = {
     # Findings.
-    "frames": "the sides take other frames of video {video}, first where {ours} has frame {parting[0]} and "
-    "{theirs} {parting[1]}" + _TAKEN,
-    "frame_step": "the model is told other times for video {video}, in seconds a step: {ours} "
-    "{reference[step]:.4g}, {theirs} {candidate[step]:.4g}",
+    "frames": "the sides take other frames of video {video}, first where {reference_name} has frame "
+    "{parting[0]} and {candidate_name} {parting[1]}" + _TAKEN,
+    "frame_step": "the model is told other times for video {video}, in seconds a step: {reference_name} "
+    "{reference[step]:.4g}, {candidate_name} {candidate[step]:.4g}",
     # Their causes.
     "other_frames": "The sides take other frames of video {video}." + _TAKES,
     "other_times": f"Video {{video}} is timed {_RATES}.{_TAKES}",
