@@ -31,10 +31,8 @@ def report() -> str:
     try:
         vllm, gpus = _vllm(), _gpus()
     except EngineError as error:
-        vllm, gpus = (
-            ("vllm", "not examined, since the build that it needs depends on the GPUs"),
-            [("GPU", str(error))],
-        )
+        vllm = ("vllm", "not examined, since the build that it needs depends on the GPUs")
+        gpus = [("GPU", str(error))]
     sections: dict[str, list[_Row]] = {
         "Software": [
             ("vllm-parity", _version("vllm-parity") or "not installed"),
@@ -136,11 +134,7 @@ def _gpus() -> list[_Row]:
 
 
 def _caches(environments_size: int) -> list[_Row]:
-    rows: list[_Row] = [("environments", f"{decimal(environments_size)} in {environments_folder()}")]
-    for label, folder in (
-        ("references", cache_folder() / "references"),
-        ("logs", cache_folder() / "logs"),
-        ("Hub models", Path(hub.HF_HUB_CACHE)),
-    ):
-        rows.append((label, f"{decimal(folder_size(folder))} in {folder}"))
-    return rows
+    folders = {name: cache_folder() / name for name in ("references", "logs")}
+    folders["Hub models"] = Path(hub.HF_HUB_CACHE)
+    rows = [(label, f"{decimal(folder_size(folder))} in {folder}") for label, folder in folders.items()]
+    return [("environments", f"{decimal(environments_size)} in {environments_folder()}"), *rows]

@@ -67,9 +67,7 @@ class Cause:
 
     def was_seen_with(self, row: Row) -> bool:
         versions = {role: name.replace("vllm server ", "vllm ") for role, name in row.versions.items()}
-        return self.device in (None, row.device) and _has_versions(
-            self.versions, replace(row, versions=versions)
-        )
+        return self.device in (None, row.device) and _has_versions(self.versions, versions)
 
 
 @dataclass(frozen=True)
@@ -145,7 +143,7 @@ class Known:
                 and entry.device in (None, row.device)
                 and entry.implementation in (None, row.implementation)
                 and (entry.kind != "vision" or any(case.images for case in result.cases))
-                and _has_versions(entry.versions, row)
+                and _has_versions(entry.versions, row.versions)
                 and _has_reason(entry, row)
                 and _may_be_same_place(entry, row)
                 and cause.needs is not None
@@ -249,12 +247,9 @@ def _mismatches(entry: Row, cause: Cause, row: Row) -> Iterator[str]:
             yield f"without this row's `{symptom.code}` at stage {symptom.stage}"
     is_measured = row.stage == "model" or any(found.stage == "model" for found in row.findings or ())
     if is_measured and not cause.any_size and not _is_same_size(entry.mean_error, row.mean_error):
-        yield (
-            "with no `mean_error`"
-            if entry.mean_error is None
-            else f"with a mean error of {entry.mean_error:.2g}"
-        )
-    if not _has_versions(entry.versions, row):
+        mean = entry.mean_error
+        yield "with no `mean_error`" if mean is None else f"with a mean error of {mean:.2g}"
+    if not _has_versions(entry.versions, row.versions):
         yield f"for {' against '.join(entry.versions.values())}"
 
 
@@ -295,9 +290,9 @@ def _may_be_same_place(entry: Row, row: Row) -> bool:
     return not (listed and found) or _is_same_place(replace(listed, layer=None), replace(found, layer=None))
 
 
-def _has_versions(versions: Mapping[str, str], row: Row) -> bool:
+def _has_versions(versions: Mapping[str, str], found: Mapping[str, str]) -> bool:
     for role, listed in versions.items():
-        engine, _, version = row.versions.get(role, "").partition(" ")
+        engine, _, version = found.get(role, "").partition(" ")
         try:
             is_within = (_range(listed) or SpecifierSet()).contains(Version(version), prereleases=True)
         except InvalidVersion:

@@ -53,13 +53,8 @@ def load(
         make = getattr(sentence_transformers, wrapper)
         model = make(name, device=loading.device(), model_kwargs=arguments, **source)
     else:
-        model = _model(
-            name,
-            config,
-            auto_cls or loading.model_class(config, source["trust_remote_code"]),
-            source,
-            arguments,
-        )
+        auto_cls = auto_cls or loading.model_class(config, source["trust_remote_code"])
+        model = _model(name, config, auto_cls, source, arguments)
     # A processor that the checkpoint's own code brings need have no file of settings.
     has_processor = any(folder.glob("*processor_config.json")) or source["trust_remote_code"]
     if processor is None and has_processor:

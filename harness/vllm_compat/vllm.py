@@ -40,10 +40,9 @@ class VllmRunner(VllmDriver):
     ) -> None:
         """`default_torch_num_threads` changes nothing: it guards against a hang in the test's own process."""
         name = model_named(model, model_name)
+        tokenizer = name if tokenizer_name is None else str(tokenizer_name)
         named = {
-            "tokenizer": None
-            if tokenizer_name is None or str(tokenizer_name) == name
-            else str(tokenizer_name),
+            "tokenizer": None if tokenizer == name else tokenizer,
             "max_model_len": max_model_len,
             "max_num_seqs": max_num_seqs,
             "tensor_parallel_size": None if tensor_parallel_size == 1 else tensor_parallel_size,
@@ -72,9 +71,8 @@ class VllmRunner(VllmDriver):
         **kwargs: Any,
     ) -> Any:
         """For each prompt, its samples as ids and as texts, each with the prompt in front."""
-        results = self._outputs(
-            "generate", self.get_inputs(prompts, images, videos, audios), sampling_params, **kwargs
-        )
+        inputs = self.get_inputs(prompts, images, videos, audios)
+        results = self._outputs("generate", inputs, sampling_params, **kwargs)
         samples = [
             (
                 [[*(result.prompt_token_ids or ()), *one.token_ids] for one in result.outputs],
@@ -98,9 +96,8 @@ class VllmRunner(VllmDriver):
         **kwargs: Any,
     ) -> list[Any]:
         """`(token_ids, text, logprobs)` of each prompt's last sample. What is asked of the prompt follows."""
-        results = self._outputs(
-            "generate", self.get_inputs(prompts, images, videos, audios), sampling_params, **kwargs
-        )
+        inputs = self.get_inputs(prompts, images, videos, audios)
+        results = self._outputs("generate", inputs, sampling_params, **kwargs)
         return [
             _output(result, include_prompt_token_ids, result.prompt_logprobs is not None)
             for result in results
@@ -206,9 +203,8 @@ class VllmRunner(VllmDriver):
     ) -> list[tuple[list[list[int]], list[str]]]:
         """For each prompt, its beams as ids and as texts, best first."""
         search = Made("vllm.sampling_params:BeamSearchParams", beam_width=beam_width, max_tokens=max_tokens)
-        results = self._outputs(
-            "beam_search", self.get_inputs(prompts, images, videos, audios), search, **kwargs
-        )
+        inputs = self.get_inputs(prompts, images, videos, audios)
+        results = self._outputs("beam_search", inputs, search, **kwargs)
         return [([beam.tokens for beam in r.sequences], [beam.text for beam in r.sequences]) for r in results]
 
     def embed(
