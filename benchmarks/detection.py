@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import re
 import sys
 import tempfile
 import warnings
@@ -21,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import harness
+from benchmarks.block_faults import BLOCK_FAULTS
 from benchmarks.evidence import Store
 from benchmarks.faults import FAULTS, Fault, where_found
 from benchmarks.healthy import healthy_results
@@ -29,7 +31,7 @@ from benchmarks.lora_faults import LORA_FAULTS
 from benchmarks.pooling_faults import POOLING_FAULTS
 from benchmarks.video_faults import VIDEO_FAULTS
 
-EVERY_FAULT = (*FAULTS, *HIDDEN_FAULTS, *LORA_FAULTS, *POOLING_FAULTS, *VIDEO_FAULTS)
+EVERY_FAULT = (*FAULTS, *HIDDEN_FAULTS, *LORA_FAULTS, *POOLING_FAULTS, *VIDEO_FAULTS, *BLOCK_FAULTS)
 OTHER_RULES = ("top 5", "worst 0.06", "mean 0.1")
 CLEAR_OF_NOISE = 1.5
 CASE_CLEAR_OF_NOISE = 3
@@ -100,7 +102,7 @@ def run_faults(faults: list[Fault], dtype: str, models: Path, store: Store) -> I
         caught = result.stage == fault.stage
         by_case = max((case.mean_error or 0) / (case.noise or math.inf) for case in result.cases)
         is_clear = (ratio >= CLEAR_OF_NOISE or by_case >= CASE_CLEAR_OF_NOISE) and result.verdict != "error"
-        required = dtype == "float32" or fault.stage != "model" or is_clear
+        required = dtype == "float32" or fault.stage != "model" or is_clear or "x 1.01" in fault.name
         counts.update([name for name, failed in others.items() if failed])
         counts.update(
             {
@@ -112,10 +114,10 @@ def run_faults(faults: list[Fault], dtype: str, models: Path, store: Store) -> I
         )
         if required and not caught:
             yield f"{fault.name} in {dtype} was not caught at stage {fault.stage}: {result}"
-        if explain:
+        if explain or (place and fault.stage == "model" and fault.where != "model"):
             counts["placed" if place == fault.where else "placed wrongly" if place else "unsure"] += 1
             if place not in (fault.where, None):
-                yield f"{fault.name} was placed at {place}: {result.explanation.summary}"
+                yield f"{fault.name} was placed at {place}: {result}"
         passed = "missed" if required else "below the noise"
         found = result.stage or ("no verdict" if result.verdict == "error" else passed)
         marks = ("caught" if failed else "-" for failed in others.values())
@@ -167,7 +169,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=["faults", "healthy"])
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
-    parser.add_argument("--match", default="", help="only faults and models whose name holds this")
+    parser.add_argument("--match", default="", help="a regular expression for the names of faults and models")
     parser.add_argument("--seed", type=int, default=1, help="for the healthy runs' prompts and images")
     evidence = parser.add_mutually_exclusive_group()
     evidence.add_argument("--save", type=Path, metavar="DIR", help="keep each run's evidence here")
@@ -177,7 +179,7 @@ def main() -> int:
     shortfalls: list[str] = []
     with tempfile.TemporaryDirectory() as folder:
         if arguments.part != "healthy":
-            faults = [f for f in EVERY_FAULT if arguments.match in f"{f.name} {f.model}"]
+            faults = [f for f in EVERY_FAULT if re.search(arguments.match, f"{f.name} {f.model}")]
             for dtype in [arguments.dtype] if arguments.dtype else ["float32", "bfloat16"]:
                 shortfalls += run_faults(faults, dtype, Path(folder), store)
         if arguments.part != "faults":

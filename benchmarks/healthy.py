@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -14,18 +15,24 @@ from benchmarks.models import model_path
 from harness.cases.assets import IMAGE_ASSETS, PAGE, PHOTOS
 
 DTYPES = ("float32", "bfloat16", "float16")
+_DENSE = "llama qwen2 qwen3 mistral phi3 olmo2 granite llava qwen2-vl"
+_FURTHER = "gemma3_text phi gpt2 gpt_neox opt starcoder2 glm4 falcon cohere nemotron_h idefics3 qwen3_vl"
+_EXPERTS = "qwen2_moe olmoe granitemoeshared glm4_moe deepseek_v2:rope_yarn deepseek_v3:rope_yarn"
 RUNS = {
     "SmolLM2": (4, 6, 3),
     "GPT-2": (3, 4, 0),
-    "SmolVLM": (2, 3, 0),
-    "tiny gemma2": (25, 50, 0),
-    **{f"tiny {name}": (20, 40, 20) for name in ("llama", "qwen2", "qwen3", "mistral", "phi3", "olmo2")},
-    **{f"tiny {name}": (20, 40, 20) for name in ("granite", "llava", "qwen2-vl")},
+    "Pythia": (0, 3, 3),
+    "SmolVLM": (2, 1, 0),
+    "tiny gemma2": (25, 30, 0),
+    **{f"tiny {name}": (20, 25, 15) for name in _DENSE.split()},
+    **{f"tiny {name}": (0, 20, 0) for name in _FURTHER.split()},
     **{f"tiny {name}": (30, 30, 10) for name in ("mixtral", "qwen3-moe")},
     "tiny gpt-oss": (30, 30, 0),
+    **{f"tiny {name}": (0, 30, 5) for name in _EXPERTS.split()},
+    **{f"tiny {name}": (0, 20, 0) for name in ("qwen3_next", "granitemoehybrid")},
 }
-"""In each dtype. vLLM refuses Gemma 2 in float16, and the other two take minutes in it on a CPU."""
-VISION = ("SmolVLM", "tiny llava", "tiny qwen2-vl")
+"""In each dtype. vLLM refuses some in float16, and larger ones take minutes in it on a CPU."""
+VISION = ("SmolVLM", "tiny llava", "tiny qwen2-vl", "tiny idefics3", "tiny qwen3_vl")
 FORMS = (
     "Explain {} to {}.", "Write a story about {} for {}.", "List five facts on {} that would surprise {}.",
     "Draft a long letter about {} to {}.", "Give the history of {}, as told to {}.",
@@ -66,7 +73,7 @@ def healthy_results(
 ) -> Iterator[tuple[str, str, list[Any]]]:
     for name, counts in RUNS.items():
         for dtype, runs in zip(DTYPES, counts, strict=True):
-            if runs and dtype in dtypes and match in name:
+            if runs and dtype in dtypes and re.search(match, name):
                 choose, results = random.Random(f"{seed} {name} {dtype}"), []
                 for run in range(runs):
                     options = {"dtype": dtype, "no_cache": True, **fresh_cases(name, choose)}

@@ -11,6 +11,7 @@ REAL = {
     "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "SmolVLM": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "GPT-2": "openai-community/gpt2",
+    "Pythia": "EleutherAI/pythia-70m",
     "Whisper": "openai/whisper-tiny",
     "MiniLM": "sentence-transformers/all-MiniLM-L6-v2",
     "E5": "intfloat/e5-small-v2",
@@ -36,10 +37,10 @@ TINY_TEXT: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def model_path(name: str, folder: Path) -> str:
-    """`name` is a key above, `tiny FAMILY` or `tiny TYPE, task TASK`. Tiny ones are kept in `folder`."""
+    """`name` is a key above, `tiny FAMILY`, `tiny TYPE:VARIANT` or `tiny TYPE, task TASK`."""
     if name in REAL:
         return REAL[name]
-    path = folder / name.replace(",", "").replace(" ", "-")
+    path = folder / name.replace(",", "").replace(" ", "-").replace(":", "-")
     if not path.exists():
         if name in TINY_TEXT:
             from harness.tiny.shared.text import write_text_model
@@ -48,6 +49,9 @@ def model_path(name: str, folder: Path) -> str:
         elif ", task " in name:
             model_type, task = name.removeprefix("tiny ").split(", task ")
             write_tiny(f"type:{model_type}", path, variant=task)
+        elif ":" in name:
+            model_type, variant = name.removeprefix("tiny ").split(":")
+            write_tiny(f"type:{model_type}", path, variant=variant)
         else:
             write_tiny(name.removeprefix("tiny "), path)
     return str(path)

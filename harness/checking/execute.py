@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from harness.checking.blocks import BlockRun
 from harness.checking.observe import Observer
 from harness.checking.plan import CheckPlan
 from harness.checking.rounding import NoiseMeter
@@ -139,6 +140,8 @@ class Executor:
         if plan.measures_noise:
             meter = NoiseMeter(plan, self.session, self.progress)
             evidence.noise, evidence.unmeasured = meter.for_run(evidence)
+        if plan.method.runs_model and not plan.follows:
+            evidence.blocks = BlockRun(plan, self.session, self.progress).gather(evidence)
         if evidence.terms.probes_media:
             self.probe(
                 plan,

@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from harness.compare.adapters import left_out, refused_adapter
+from harness.compare.blocks.verdict import judge_blocks
 from harness.compare.frames import frame_notes, frames_taken, with_frames
-from harness.compare.guards import ROUTED_CODES, unexplained_noise
+from harness.compare.guards import ROUTED_CODES, routed_noise, unexplained_noise
 from harness.compare.inputs import case_prompt_finding, tokenizer_findings
 from harness.compare.judgement import Judgement, leading_stage, quoted
 from harness.compare.noise import Limit, choose_allowance, own_noise
@@ -63,8 +64,10 @@ def judge(evidence: Evidence) -> Judgement:
             _judge_case(judgement, seen, evidence, errors.get(job.index), limits.get(job.index))
         else:
             judgement.case_errors[number] = Remark("not_reached")
-    if result.figures and evidence.prompts:
-        _judge_prompts(judgement, evidence, evidence.prompts)
+    in_prompts = (
+        _judge_prompts(judgement, evidence, evidence.prompts) if result.figures and evidence.prompts else {}
+    )
+    judge_blocks(judgement, evidence, errors, in_prompts)
     judgement.errors += map(quoted, evidence.incidents)
     method.judge_whole(judgement, evidence, errors)
     # Where the logprobs differ, the draws would seem to as well.
@@ -76,6 +79,7 @@ def judge(evidence: Evidence) -> Judgement:
     _judge_settings(judgement, evidence)
     if doubt:
         _withdraw(judgement, doubt)
+    _add_block_finding(judgement)
 
     _summarise_stages(result, evidence)
     method.summarise(result, evidence)
@@ -156,7 +160,7 @@ def _judge_case(
         )
 
 
-def _judge_prompts(judgement: Judgement, evidence: Evidence, prompts: Evidence) -> None:
+def _judge_prompts(judgement: Judgement, evidence: Evidence, prompts: Evidence) -> dict[int, Errors]:
     """The prompts' own tokens are judged apart, so that neither they nor the outputs dilute the other."""
     result = judgement.result
     method, numbers = METHODS[prompts.terms.method], {job.index: at for at, job in enumerate(evidence.jobs)}
@@ -182,6 +186,19 @@ def _judge_prompts(judgement: Judgement, evidence: Evidence, prompts: Evidence) 
             case.verdict, case.stage = "different", min("model", case.stage or "model", key=STAGES.index)
     if refusal:
         judgement.notes.append(Remark("prompts_refused", {"words": refusal}))
+    return errors
+
+
+def _add_block_finding(judgement: Judgement) -> None:
+    """Where the logprobs differ too, it is one fault, and the block is its cause."""
+    result, block = judgement.result, judgement.block_finding
+    shown = [finding for finding in result.findings if finding.stage == "model" and finding.code != SETTING]
+    if block is None:
+        return
+    for finding in shown:
+        finding.remarks += [Remark("from_block", block.facts), *block.remarks]
+    if not shown:
+        result.findings.insert(0, block)
 
 
 def _judge_settings(judgement: Judgement, evidence: Evidence) -> None:
@@ -207,11 +224,14 @@ def _withdraw(judgement: Judgement, doubt: Remark) -> None:
             case.stage = next((finding.stage for finding in result.findings if finding.case == number), None)
             if case.stage is None:
                 case.verdict, judgement.case_errors[number] = "error", Remark("may_be_routing")
-    result.stages["model"] = StageSummary(detail="no verdict")
+    if judgement.block_finding:
+        result.stages["model"].differing = 0
+    else:
+        result.stages["model"] = StageSummary(detail="no verdict")
+        (judgement.notes if result.findings else judgement.errors).append(doubt)
     result.stages["sampling"].differing = sum(
         f.stage == "sampling" and f.code != SETTING for f in result.findings
     )
-    (judgement.notes if result.findings else judgement.errors).append(doubt)
 
 
 def _is_cut(seen: Observation) -> bool:
@@ -241,6 +261,8 @@ def _summarise_stages(result: Result, evidence: Evidence) -> None:
             elif summary.status != "differs":
                 summary.status, summary.detail = "differs", "in a setting, though no case showed it"
     result.stage = leading_stage(result.findings)
+    if result.stage != "model":
+        result.location = None
 
 
 def _notes(evidence: Evidence) -> Iterator[Remark]:
@@ -278,9 +300,9 @@ def shortfall_of(
         return unexplained_noise(evidence, is_pass=False)
     distinct = list({observed[index].job.request.key(): observed[index] for index in errors}.values())
     method = METHODS[evidence.terms.method]
-    objection = next(
-        filter(None, (guard(evidence, distinct, result.allowance) for guard in method.guards)), None
-    )
+    is_routed = result.blocks and result.blocks.routes_matched
+    guards = [guard for guard in method.guards if not (is_routed and guard is routed_noise)]
+    objection = next(filter(None, (guard(evidence, distinct, result.allowance) for guard in guards)), None)
     return (
         objection or unexplained_noise(evidence, is_pass=True) or method.undecided(evidence, errors, result)
     )

@@ -16,12 +16,12 @@ from harness.core.job import Job
 from harness.core.options import Options
 from harness.engines.base import Capability, Engine, Preset, Side
 from harness.engines.hf.engine import HfEngine
+from harness.engines.hf.fitting import float32_fits, must_stream
 from harness.engines.registry import find_engine
 from harness.engines.sides import (
     default_candidate,
     default_dtype,
     find_families,
-    float32_fits,
     make_side,
     require_live,
 )
@@ -168,32 +168,37 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
 
     dtype = default_dtype(options, candidate_family, recorded.dtype)
     tested = given = replace(side(candidate, candidate_family, dtype), served_name=served or "")
+    streams = method.runs_model and must_stream(family, kind.task, options.reference_bytes, tested.dtype)
+    has_room = streams or float32_fits(family)
     if reference and not one_sided:
         is_exact = Capability.NOISE in reference.capabilities
-        given = side(
-            reference, family, "float32" if is_exact and float32_fits(family) else tested.dtype, is_exact
-        )
+        given = side(reference, family, "float32" if is_exact and has_room else tested.dtype, is_exact)
+        given = replace(given, streamed=is_exact and streams)
     notes += _set_aside(options, [given, tested], kind.carried(jobs))
     notes += hub_notes(family.checkpoint, candidate_family.checkpoint)
     notes += [] if one_sided else _candidate_notes(options, tested)
     notes += kind.review(brief, jobs, given, tested)
-    exact = _float32_reference(given, family, told, kind.task)
+    exact = _float32_reference(given, family, told, kind.task, has_room, streams)
+    if streams:
+        notes.append("Transformers was read from the checkpoint's files a layer at a time, to save memory.")
     return CheckPlan(options, method, family, tuple(jobs), given, tested, *exact, tuple(notes))
 
 
 def _float32_reference(
-    reference: Side, family: Family, options: Options, task: str
+    reference: Side, family: Family, options: Options, task: str, has_room: bool, streams: bool
 ) -> tuple[Side | None, str]:
     """The side, or why there can be none. It is started only if it is used."""
     if reference.can(Capability.NOISE) and reference.dtype == "float32":
         return reference, ""
     if not family.checkpoint.weight_bytes:
         return None, "the checkpoint's weights are not on this machine"
-    if not float32_fits(family):
+    if not has_room:
         return None, "a float32 reference does not fit in memory"
     engine = reference.engine if reference.can(Capability.NOISE) else HfEngine()
     try:
-        return make_side(engine, family, "float32", options, cached=True, task=task), ""
+        return replace(
+            make_side(engine, family, "float32", options, cached=True, task=task), streamed=streams
+        ), ""
     except InputError as error:
         return None, str(error).partition(". ")[0]
     except EngineError:

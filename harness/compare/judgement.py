@@ -20,6 +20,22 @@ class Judgement:
     case_notes: dict[int, Remark] = field(default_factory=dict)
     """These two are by the case's number."""
 
+    block_finding: Finding | None = None
+    """The first block that differs."""
+
+    def drop(self, findings: Sequence[Finding]) -> None:
+        """Take back findings of cases, which then agree unless they have others."""
+        result = self.result
+        result.findings = [kept for kept in result.findings if not any(kept is one for one in findings)]
+        for finding in findings:
+            assert finding.stage
+            assert finding.case is not None
+            result.stages[finding.stage].differing -= 1
+            case = result.cases[finding.case]
+            case.stage = next((kept.stage for kept in result.findings if kept.case == finding.case), None)
+            if case.verdict == "different" and case.stage is None:
+                case.verdict = "equivalent"
+
     def fail_case(self, number: int, why: Remark) -> None:
         self.result.cases[number].verdict, self.case_errors[number] = "error", why
         self.errors.append(Remark("in_case", {"name": self.result.cases[number].name, "why": why}))

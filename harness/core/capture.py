@@ -13,6 +13,7 @@ from harness.core.trace import Trace
 ALONE = " alone"
 """Ends the name of a captured layer's output without its residual. Some of vLLM's layers return a residual
 that they have already added."""
+LOGITS = "head//logits"
 HIDDEN, POOLED = "head//norm", "pooler//output"
 """The captured points of a pooling model's last hidden states and of its pooled vector."""
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from harness.core.blocks import BlockEvidence
 from harness.core.files import write_atomic
 from harness.core.job import Job
 from harness.core.result import Finding, Setup
@@ -63,6 +64,11 @@ class Terms:
     def noisy_dtype(self) -> str:
         """The dtype whose rounding limits what can be seen."""
         return coarser(self.dtype, self.reference_dtype)
+
+    @property
+    def judges_blocks(self) -> bool:
+        """In float32 the logprobs show all that blocks could. What is meant to differ only gets a table."""
+        return self.dtype != "float32" and not (self.gates or self.requantised) and self.tolerance is None
 
 
 @dataclass(frozen=True)
@@ -167,6 +173,7 @@ class Evidence:
     """By case index, one engine's logprobs along the case's tokens with its adapter, and without."""
     prompts: Evidence | None = None
     """Of a further small plan, which scores the prompts of some cases. Its jobs have their indices."""
+    blocks: BlockEvidence | None = None
     failure: str | None = None
     """What ended the run early."""
     incidents: list[str] = field(default_factory=list)

@@ -226,6 +226,37 @@ class Location:
 
 
 @dataclass
+class Block:
+    """One block's error on the input that the candidate gave it, as a share of what the block adds."""
+
+    location: Location | None = None
+    error: Number = math.nan
+    """From Transformers in float32, for the middle token."""
+    noise: float | None = None
+    """The same for Transformers in the candidate's 16 bits."""
+    differs: bool = False
+
+
+@dataclass
+class Blocks:
+    """What was seen of a local vLLM block by block."""
+
+    judged: Count = 0
+    """0 where the candidate is meant to differ, as under a gate. They are then only measured."""
+    differing: Count = 0
+    cases: Count = 0
+    tokens: Count = 0
+    decode_steps: Count = 0
+    unseen: list[Location] = field(default_factory=list)
+    """The blocks that only the logprobs cover."""
+    on_eager_twin: bool = False
+    """The candidate is compiled. The logprobs are its own, and the blocks those of an eager twin."""
+    routes_matched: bool = False
+    """Each token went to the reference's experts or, on a near tie, to others, and matched for those."""
+    table: list[Block] = field(default_factory=list)
+
+
+@dataclass
 class Point:
     """The relative error of the activations at one place in the model."""
 
@@ -318,6 +349,7 @@ class Result:
     """As `allowance`, for the prompts' own tokens, where those were compared."""
     prompt_figures: Figures | None = None
     """As `figures`, for the same tokens."""
+    blocks: Blocks | None = None
     rollouts: RolloutFigures | None = None
     pooling: PooledFigures | None = None
     gates: dict[str, float] = field(default_factory=dict)

@@ -16,6 +16,7 @@ from harness.core.capture import Capture
 from harness.core.result import Explanation
 from harness.core.rope import drift_left_out
 from harness.core.trace import Target
+from harness.diagnose.blocks import by_blocks, is_within
 from harness.diagnose.conditions import Conditions, find_conditions
 from harness.diagnose.confirm import confirmed
 from harness.diagnose.locate import Placement, errors_between, locate, rms, row_errors
@@ -33,8 +34,17 @@ def explain(retrier: Retrier) -> None:
         summary = f"The sides part at the {result.stage} stage, over all cases, so no module is named."
         if found := [f.message for f in result.findings if f.stage == result.stage and f.code == SETTING]:
             summary = f"No single case differs, so no module is named. But {'; and '.join(found)}."
+        placement = by_blocks(result) or Placement(summary)
         command, reproduced = reproduction(retrier, retrier.finding_of(None))
-        result.explanation = Explanation(summary, reproduce=command, reproduced=reproduced)
+        result.explanation = Explanation(
+            placement.summary,
+            None,
+            placement.points,
+            placement.first,
+            placement.evidence,
+            command,
+            reproduced,
+        )
         result.explanation.bug_report = bug_report(result, result.explanation)
         return
     number = retrier.worst_cases()[0]
@@ -48,11 +58,15 @@ def explain(retrier: Retrier) -> None:
         )
     elif result.stage == "model" and finding.code != "adapter_refused":
         placement = inquiry.place()
+        # A block that differs on vLLM's own input is at fault, and needs no trial. A trial may add the step.
+        if (sure := by_blocks(result)) and not is_within(placement.location, sure.location):
+            placement = sure
     else:
         placement = Placement(
             f"The sides part at the {result.stage} stage, so no module is named. {inquiry.job.name}: "
             f"{finding.message}"
         )
+    placement = placement if placement.location else by_blocks(result) or placement
     summary = " ".join([*inquiry.conditions.causes, placement.summary])
     explanation = Explanation(summary, number, placement.points, placement.first)
     explanation.evidence = [*placement.evidence, *inquiry.settings(placement), *inquiry.conditions.evidence]
@@ -138,7 +152,7 @@ class Inquiry:
                 other = inspect(reference, [job], target, focus=point)
             else:
                 other = inspect(self.candidate, batch, None, focus=point)
-            if other.trace.output_ids != target.output_ids:
+            if other.trace.output_ids != target.output_ids or float32.streamed:
                 return None
             logprobs = [list(row.items()) for row in other.trace.logprobs.rows()]
             asked = {"point": point, "focus": other.focus, "threshold": threshold, "logprobs": logprobs}

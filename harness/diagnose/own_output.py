@@ -13,6 +13,8 @@ def add_own_output(retrier: Retrier) -> None:
     result, reference, worst = retrier.result, retrier.plan.reference, retrier.worst_cases()
     if not worst or result.stage == "text" or not reference.can(Capability.GENERATE):
         return
+    if reference.streamed:  # It would read the whole checkpoint for each token.
+        return
     case, job = result.cases[worst[0]], retrier.plan.jobs[worst[0]]
     if case.reference_own_text is not None or None in (case.reference_text, case.candidate_text):
         return

@@ -48,6 +48,8 @@ class Capability(Enum):
     """It shows the image and audio tensors that reach the model."""
     ACTIVATIONS = auto()
     """It shows what each layer computes."""
+    BLOCKS = auto()
+    """It writes the stream between its blocks, for an engine with `NOISE` to follow."""
     ENGINE_ARGS = auto()
     """It takes vLLM's engine arguments."""
     APPLY_MODEL = auto()
@@ -94,6 +96,8 @@ class Side:
     """Which of a server's models it is, if the user said."""
     task: str = "auto"
     """What it is started for: see `core.tasks.engine_task`. A runner leaves it at `auto`."""
+    streamed: bool = False
+    """It reads each layer from the checkpoint's files when that runs, and holds no other."""
     without_plugin: str = ""
     """One of vLLM's plugins, which is turned off to see whether it causes a difference."""
 
@@ -175,6 +179,10 @@ class Session(ABC):
     def inspect(self, jobs: Sequence[Job], target: Target | None, spool: Path, **how: Any) -> Capture:
         """A capture with a `focus` on one point, or with a `trial` of another side's focus."""
         raise EngineError("This engine cannot look inside a layer.")
+
+    def blocks(self, jobs: Sequence[Job], **how: Any) -> list[dict[str, Any]]:
+        """Its part in judging block by block. See `checking.blocks`."""
+        raise EngineError("This engine shows no blocks.")
 
     def apply_model(self, function: Callable[[Any], Any]) -> list[Any]:
         raise EngineError("This engine does not hand out its model.")

@@ -14,14 +14,12 @@ from harness.core.errors import InputError, needs_trust
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.engines.base import Capability, Engine, Side
-from harness.engines.hf.engine import HfEngine
-from harness.engines.local.capacity import Capacity
 from harness.engines.local.engine import LocalEngine
 from harness.engines.local.foreseen import refuse_foreseen
 from harness.engines.vllm.engine import VllmEngine
 from harness.engines.worker.settings import package_versions
 from harness.families import Family, family_for
-from harness.runtime.devices import has_nvidia_gpu, total_memory
+from harness.runtime.devices import has_nvidia_gpu
 
 
 def find_families(
@@ -117,11 +115,6 @@ def make_side(
     if isinstance(engine, LocalEngine):
         refuse_foreseen(engine, side, jobs)
     return engine.accept(side, jobs)
-
-
-def float32_fits(family: Family) -> bool:
-    engine = HfEngine()
-    return engine.memory(Side(engine, family, "float32"), Capacity()) < 0.9 * total_memory()
 
 
 def require_live(engine: Engine) -> Engine:

@@ -219,6 +219,7 @@ def row_of(result: Result, model_type: str) -> Row:
         reason=reason.partition("\nThe end of its log")[0] or None,
         mean_error=mean if math.isfinite(mean) else None,
         findings=symptoms(result),
+        dtype=result.dtype,
         implementation=candidate.facts.implementation if candidate else None,
         device=None if candidate is None else "cpu" if candidate.device == "cpu" else "gpu",
         versions={role: f"{setup.engine} {setup.version}" for role, setup in sides.items() if setup},

@@ -59,6 +59,8 @@ class Row:
     seconds: float = 0.0
     findings: list[Symptom] | None = None
     """Every kind of difference, at every stage. None is for files that were saved without them."""
+    dtype: str = ""
+    """The candidate's. It is bfloat16 for a type that vLLM cannot run in float32."""
 
     def implies(self, symptom: Symptom) -> bool:
         """For a row with no `findings`: whether its `stage` stands for this one."""

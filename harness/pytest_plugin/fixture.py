@@ -17,7 +17,7 @@ from harness.core.secrets import hide
 from harness.engines.registry import find_engine
 from harness.pytest_plugin.baselines import baseline_path, find_baseline, is_baseline_folder
 from harness.pytest_plugin.placement import plain_id
-from harness.report.saving import check_writable
+from harness.report.saving import check_outputs
 from harness.report.subject import outcome
 from harness.report.terminal import ReadableResult, headline
 from harness.report.wording import sentence
@@ -123,6 +123,4 @@ def validate(options: Mapping[str, Any], files: Mapping[str, str | None]) -> Non
     for side in ("reference", "candidate"):
         if side in options and not (side == "reference" and is_baseline_folder(options[side])):
             find_engine(options[side], scratch_folder())
-    for name, path in files.items():
-        if path:
-            check_writable(Path(path), f"--parity-{name}", spared=asked.files)
+    check_outputs({name: Path(path) for name, path in files.items() if path}, asked.files, "--parity-")

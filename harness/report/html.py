@@ -17,7 +17,7 @@ import jinja2
 from markupsafe import Markup
 
 from harness.core.result import Result
-from harness.report import closeness, lead, subject, view, wording
+from harness.report import blocks, closeness, lead, subject, view, wording
 from harness.report.wording import pooling
 
 STYLES = ("base.css", "summary.css", "cases.css")
@@ -40,6 +40,7 @@ def render_page(name: str, results: Sequence[Result], **context: Any) -> str:
     return template.render(
         **context,
         view=view,
+        blocks=blocks,
         closeness=closeness,
         wording=wording,
         lead=lead,

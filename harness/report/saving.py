@@ -18,23 +18,26 @@ from harness.core.serial import plain
 
 def check_writable(path: Path, option: str, spared: Sequence[object] = ()) -> None:
     """Find out before a long run that its output has nowhere to go, or would replace a `spared` file."""
-    if any(isinstance(other, str | Path) and Path(other).resolve() == path.resolve() for other in spared):
+    if any(
+        isinstance(other, str | Path) and Path(other).expanduser().resolve() == path.resolve()
+        for other in spared
+    ):
         raise InputError(f"{option} would replace {path}, which this command also uses. Name another file.")
     existing = next(folder for folder in path.resolve().parents if folder.exists())
     if (path.exists() and not path.is_file()) or not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InputError(f"{path} cannot be written. Give {option} a file in a folder that you can write to.")
 
 
-def check_outputs(outputs: Mapping[str, Path], spared: Sequence[object]) -> None:
+def check_outputs(outputs: Mapping[str, Path], spared: Sequence[object], prefix: str = "--") -> None:
     """`outputs` has a command's files by their kind, `json` or `html`. Neither may replace the other."""
     for kind, path in outputs.items():
-        check_writable(path, f"--{kind}", spared)
+        check_writable(path, prefix + kind, spared)
         spared = [*spared, path]
 
 
 def retire(path: Path, known: str | None = None) -> None:
     """Replace an earlier run's result by one with no verdict, so that it is never taken for this run's."""
-    if path.resolve() == Path(known or "").resolve():
+    if path.resolve() == Path(known or "").expanduser().resolve():
         return
     with suppress(OSError, ValueError):
         if not path.is_file():

@@ -15,6 +15,7 @@ from harness.core.result import (
     Setup,
     Stage,
 )
+from harness.report.blocks import block_lines, block_table
 from harness.report.closeness import closeness_rows, gate_words, quantised_run_words
 from harness.report.lead import outputs, shown_findings
 from harness.report.subject import at_stage, outcome, sides
@@ -48,6 +49,10 @@ def render(result: Result) -> str:
             lines += _stage(result, stage)
     if result.rollouts and result.rollouts.tokens:
         lines += _rollouts(result.rollouts)
+    if result.blocks and (
+        not result.blocks.judged or (result.candidate and result.candidate.facts.quantisation)
+    ):
+        lines += block_table(result.blocks)
     if result.quantised_run:
         lines += _labelled("The quantised checkpoint", quantised_run_words(result))
     if result.allowance and result.figures and not result.gates:
@@ -156,10 +161,11 @@ def _stage(result: Result, stage: Stage) -> Iterator[str]:
         ).rstrip()
     if stage == "model":
         yield from (f"{INDENT}{name} {value} ({basis})" for name, value, basis in closeness_rows(result))
+        yield from (INDENT + line for line in (block_lines(result.blocks) if result.blocks else ()))
     shown = shown_findings(result, stage, 1 if stage == "model" and not result.gates else FINDINGS_SHOWN)
     for rank, finding in enumerate(shown):
         said = {cause for earlier in shown[:rank] for cause in earlier.causes}
-        is_worst = rank == 0 and finding.size and finding.code != "gate"
+        is_worst = rank == 0 and finding.size and finding.code not in ("gate", "block")
         yield from _finding(
             result, finding, "known: " if finding.known else "worst: " if is_worst else "", said
         )

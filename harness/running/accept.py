@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from harness.checking.judge import shortfall_of
+from harness.compare.blocks.verdict import BLOCK
 from harness.compare.pairing import common_length
 from harness.core.errors import InputError
 from harness.core.evidence import Evidence
@@ -125,6 +126,8 @@ def _same_model(old: Result, new: Result) -> bool:
 def _is_repeated(finding: Finding, result: Result, old: Result) -> bool:
     """Whether the earlier result has the same difference in the same case."""
     case = _case_of(finding, result)
+    if finding.stage == "model" and old.blocks and not _differing_blocks(result) <= _differing_blocks(old):
+        return False  # A second fault may be far too small for the logprobs to show.
     for listed in old.findings:
         before = _case_of(listed, old)
         if (listed.stage, _name(before)) != (finding.stage, _name(case)):
@@ -139,6 +142,11 @@ def _is_repeated(finding: Finding, result: Result, old: Result) -> bool:
         if finding.stage != "model" or _same_errors(case, before, result):
             return True
     return False
+
+
+def _differing_blocks(result: Result) -> set[tuple[object, ...]]:
+    places = (row.location for row in (result.blocks.table if result.blocks else ()) if row.differs)
+    return {(place.part, place.layer, place.block) for place in places if place}
 
 
 def _case_of(finding: Finding, result: Result) -> CaseResult | None:
@@ -175,6 +183,11 @@ def _covered(
     entry: Row, cause: Cause, findings: Sequence[Finding], result: Result, scene: Scene
 ) -> list[Finding]:
     """Those that a survey's row accounts for. Its checkpoint and cases were others, so sizes are rough."""
+    if blocks := [finding for finding in findings if finding.code == BLOCK]:
+        # A row that is too small for 16 bits to show end to end may still show in blocks of its own kind.
+        where, places = entry.location, {(part, block) for part, _, block in _differing_blocks(result)}
+        is_small = result.allowance and (entry.mean_error or math.inf) < result.allowance.mean
+        return blocks if is_small and where and places == {(where.part, where.block)} else []
     row, limit = row_of(result, entry.model_type), -math.inf if cause.in_any_case else scene.limit(cause)
     cases = {
         number: case

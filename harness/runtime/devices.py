@@ -51,6 +51,13 @@ def gpu_memory() -> list[tuple[int, int]]:
     return [now[gpu.uuid] for gpu in gpus]
 
 
+def free_memory() -> int:
+    """The bytes that are free on all visible GPUs, or else in the RAM."""
+    import psutil
+
+    return sum(free for free, _ in gpu_memory()) or psutil.virtual_memory().available
+
+
 def total_memory() -> int:
     """The bytes of all visible GPUs, or else of the RAM."""
     return sum(gpu.total for gpu in visible_gpus()) or _ram("SC_PHYS_PAGES")

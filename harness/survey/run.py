@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import multiprocessing
 import os
+import re
 import signal
 import threading
 import time
@@ -20,6 +21,7 @@ import psutil
 
 from harness.core.errors import EngineError, InputError
 from harness.core.options import Options
+from harness.core.result import Result
 from harness.engines.hf.engine import TINY, HfEngine
 from harness.engines.local.capacity import GIB
 from harness.known.entries import row_of
@@ -45,6 +47,7 @@ CASES: dict[str, dict[str, Any]] = {
     "vision": {"size_factors": FACTORS, "only": PICTURES, "max_tokens": 12},
     "pooling": {"suite": "edge"},
 }
+_NO_FLOAT32 = re.compile(r"(?i)(requires|only supports?) .{0,20}(bf16|bfloat16)|no float32 kernels")
 DEFAULTS = {"explain": True, "no_cache": True, "timeout": 300.0}
 BYTES_A_JOB = 4 * GIB
 TYPES_A_JOB = 4
@@ -79,7 +82,7 @@ def _check(listed: Row, options: Mapping[str, Any]) -> Surveyed:
             task = {"task": variant} if listed.kind == "pooling" else {}
             # The survey sets its rows against what is known by itself.
             asked = {**CASES[listed.kind], **task, **DEFAULTS, **options, "known": None}
-            result = run_check(Options(folder, **asked))
+            result = _in_any_dtype(Options(folder, **asked))
         except (InputError, EngineError) as error:
             return _failed(listed, "It could not be checked", error)
         finally:
@@ -93,6 +96,16 @@ def _check(listed: Row, options: Mapping[str, Any]) -> Surveyed:
     row = replace(row, variant=variant, kind=listed.kind, architecture=listed.architecture)
     row = replace(row, versions=listed.versions | row.versions, device=row.device or listed.device)
     return Surveyed(replace(row, seconds=round(time.monotonic() - began, 1)), ReadableResult(**vars(result)))
+
+
+def _in_any_dtype(options: Options) -> Result:
+    """In bfloat16 if vLLM has no float32 for the type, and the user named no dtype."""
+    result = run_check(options)
+    if options.dtype != "auto" or not any(map(_NO_FLOAT32.search, result.errors)):
+        return result
+    tokens = options.max_tokens and 2 * options.max_tokens  # 16 bits need more positions.
+    again = run_check(replace(options, dtype="bfloat16", max_tokens=tokens))
+    return again if again.figures else result
 
 
 def _timeout(options: Mapping[str, Any]) -> float:

@@ -13,8 +13,9 @@ from harness.core.options import Options
 from harness.core.request import Request
 from harness.engines.base import Side
 from harness.engines.hf.engine import HfEngine
+from harness.engines.hf.fitting import float32_fits
 from harness.engines.local.capacity import GIB, Capacity
-from harness.engines.sides import default_dtype, float32_fits
+from harness.engines.sides import default_dtype
 from harness.engines.vllm.engine import VllmEngine
 from harness.families import family_for
 from harness.runtime.environments import Environment

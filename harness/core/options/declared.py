@@ -166,6 +166,12 @@ class Declared:
         uses.VERDICT, "On a difference, find the first module that differs.", record=False, repeated=False
     )
     no_cache: bool = switch(uses.RUNNING, "Neither read nor keep the reference's results.")
+    reference_memory: str | int | None = text(
+        uses.MEMORY,
+        "The most for the reference's weights, as in 200MB or 40GB. Beyond that it is read a layer at a "
+        "time. Default: what is free.",
+        "SIZE",
+    )
     timeout: float = option(
         900.0,
         uses.RUNNING,

@@ -18,6 +18,7 @@ from harness.core.options.values import (
     parse_counts,
     parse_dtype,
     parse_factors,
+    parse_size,
     quoted,
 )
 from harness.core.secrets import hide
@@ -64,6 +65,8 @@ class Options(Declared):
             raise InputError("A prompt is not text. Give conversations in a file, as `cases`.")
         settle(task=str(self.task).replace("_", "-"))
         self._refuse_blank_prompts()
+        if self.reference_memory is not None:
+            parse_size(self.reference_memory)
         if self.task not in TASKS:
             raise InputError(f"There is no task {self.task!r}. Choose one of {', '.join(TASKS)}.")
         if self.suite not in (None, "quick", "edge", "full"):
@@ -85,6 +88,10 @@ class Options(Declared):
             return
         if any(map(_is_blank, self.prompts[:1] if self.task == "score" else self.prompts)):
             raise InputError(BLANK_PROMPT)
+
+    @property
+    def reference_bytes(self) -> int | None:
+        return None if self.reference_memory is None else parse_size(self.reference_memory)
 
     @property
     def gates(self) -> dict[str, float]:

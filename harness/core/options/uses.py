@@ -52,3 +52,4 @@ KNOWN = Use(Group.VERDICT, ("generate", "pooling"), "accepts what an earlier che
 SANITIZER = Use(Group.VERDICT, ("generate",), "edits the text that a running candidate generates")
 
 RUNNING = Use(Group.RUNNING)
+MEMORY = Use(Group.RUNNING, ("generate",), "has the reference of a running candidate read a layer at a time")

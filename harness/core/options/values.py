@@ -6,6 +6,7 @@ import json
 import math
 import shlex
 from collections.abc import Iterable
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -38,6 +39,16 @@ def parse_counts(text: str) -> tuple[int, ...]:
         return tuple(int(part) for part in text.split(","))
     except ValueError:
         raise InputError(f"{text!r} is not a list of frame counts. Write it as 1,4,16.") from None
+
+
+def parse_size(size: object) -> int:
+    """In bytes."""
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    with suppress(ValidationError):
+        if (parsed := TypeAdapter(ByteSize).validate_python(size)) >= 1000:
+            return parsed
+    raise InputError(f"{size!r} is not a size for --reference-memory. Write it as 200MB or 40GB.")
 
 
 def parse_arguments(pairs: Iterable[str]) -> dict[str, Any]:

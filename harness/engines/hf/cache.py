@@ -105,6 +105,9 @@ class CachedSession(Session):
     def inspect(self, jobs: Sequence[Job], target: Target | None, spool: Path, **how: Any) -> Capture:
         return self._live.inspect(jobs, target, spool, **how)
 
+    def blocks(self, jobs: Sequence[Job], **how: Any) -> list[dict[str, Any]]:
+        return self._live.blocks(jobs, **how)
+
     def _through(
         self,
         jobs: Sequence[Job],

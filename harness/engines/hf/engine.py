@@ -13,7 +13,7 @@ from harness.core.extras import EXTRAS, require_extra
 from harness.core.job import Job
 from harness.engines.base import Capability, Session, Side
 from harness.engines.hf.cache import CachedSession, can_cache
-from harness.engines.local.capacity import Capacity
+from harness.engines.local.capacity import GIB, Capacity
 from harness.engines.local.engine import LocalEngine
 from harness.engines.local.foreseen import is_in_doubt, refuse_foreseen
 from harness.media.frames import is_frames
@@ -21,6 +21,8 @@ from harness.runtime.environments import contents_of
 from harness.runtime.pool import Footprint, Memory
 from harness.runtime.scratch import spool
 
+STREAMED_LAYERS = 3
+"""A head may be as large as this many layers."""
 TINY = "engines.hf.worker.tiny"
 """The module whose functions write tiny checkpoints."""
 
@@ -96,6 +98,10 @@ class HfEngine(LocalEngine):
                 finally:
                     cached.commit()
 
+    def memory(self, side: Side, capacity: Capacity) -> int:
+        whole = super().memory(side, capacity)
+        return min(whole, GIB + STREAMED_LAYERS * whole // side.checkpoint.layers) if side.streamed else whole
+
     def placement(self, footprint: Footprint, devices: Sequence[Memory]) -> dict[str, Any]:
         return {"gpus": list(footprint), "own_process": True}
 
@@ -108,6 +114,7 @@ class HfEngine(LocalEngine):
             "text_skips_processor": side.family.text_skips_processor,
             "loader": side.family.reference_loader,
             "trust_remote_code": side.trust_remote_code,
+            **({"streamed": True} if side.streamed else {}),
             **({"module": "harness.engines.hf.worker.pooling", "task": side.task} if _pools(side) else {}),
         }
 

@@ -257,6 +257,9 @@ class LocalSession(Session):
         trace, step = Trace.from_json(found["trace"]), Step(**found.get("step", {}))
         return Capture(values, modules, found["settings"], trace, found.get("focus", ""), step)
 
+    def blocks(self, jobs: Sequence[Job], **how: Any) -> list[dict[str, Any]]:
+        return [item for item in self._stream("blocks", requests=self._requests(jobs), **how) if item]
+
     def apply_model(self, function: Callable[[Any], Any]) -> list[Any]:
         pickled, search_path = pickles.dumps(function, [function]), self.engine.search_path
         self.hand_over()

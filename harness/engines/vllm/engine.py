@@ -34,6 +34,7 @@ class VllmEngine(LocalEngine):
     capabilities = LocalEngine.capabilities | {
         Capability.ENGINE_ARGS,
         Capability.APPLY_MODEL,
+        Capability.BLOCKS,
         Capability.CONSTRAINTS,
     }
 

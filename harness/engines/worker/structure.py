@@ -17,6 +17,7 @@ BLOCKS = {
 VISION = re.compile(r"vis(ion|ual)|featurizer|image|audio|(^|\.)encoder(\.|$)")
 PROJECTOR = re.compile(r"projector|connector|merger|resampler|mlp1|aligner")
 
+STACKS = ("vision", "encoder", "decoder")
 Named = tuple[str, Any]
 
 
@@ -90,3 +91,14 @@ def is_plain(layer: Layer) -> bool:
 
 def is_norm(module: Any) -> bool:
     return "norm" in type(module).__name__.lower()
+
+
+def is_bert(layer: Layer) -> bool:
+    """Its norms are inside its blocks, so its attention returns the stream itself."""
+    return hasattr(layer.module, "intermediate") and not layer.norms
+
+
+def epsilons(layer: Layer) -> list[float]:
+    """What the layer's own norms compute with, whatever the config says."""
+    found = (getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None) for norm in layer.norms)
+    return sorted({value for value in found if isinstance(value, float)})

@@ -41,6 +41,7 @@ class Asked:
     model_kwargs: dict[str, Any] | None = None
     unused: tuple[str, ...] = ()
     """How the names of weights begin that the checkpoint need not have."""
+    streamed: bool = False
 
 
 def device() -> str:
@@ -79,10 +80,16 @@ def plain_kernels(config: Any) -> dict[str, Any]:
 
 def _load_model(folder: str, config: Any, dtype: torch.dtype, asked: Asked) -> Any:
     arguments = {DTYPE_ARGUMENT: dtype, **plain_kernels(config)}
-    if len(asked.gpus) > 1:
+    loader = asked.auto_cls or model_class(config, asked.trust_remote_code)
+    if asked.streamed:
+        from harness.families.shared import streaming
+
+        place = torch.cuda.current_device() if device() == "cuda" else "cpu"
+        arguments.update(streaming.streaming_arguments(loader, config, place, asked.trust_remote_code))
+    elif len(asked.gpus) > 1:
         arguments.update(spread_over(asked.gpus))
     arguments.update(asked.model_kwargs or {})
-    model, report = (asked.auto_cls or model_class(config, asked.trust_remote_code)).from_pretrained(
+    model, report = loader.from_pretrained(
         folder, trust_remote_code=asked.trust_remote_code, output_loading_info=True, **arguments
     )
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(asked.unused)):
@@ -90,6 +97,8 @@ def _load_model(folder: str, config: Any, dtype: torch.dtype, asked: Asked) -> A
             f"the checkpoint lacks {len(missing)} weights that {type(model).__name__} needs, such as "
             f"{missing[0]}, and they would be random. Use a Transformers that reads its layout: hf@VERSION"
         )
+    if asked.streamed:
+        streaming.read_whole_layers(model)
     return (model if "device_map" in arguments else model.to(device())).eval()
 
 

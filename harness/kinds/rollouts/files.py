@@ -173,10 +173,10 @@ def _single(data: dict[str, Any]) -> Iterator[Fields]:
         remedy = "A vLLM server gives them for return_token_ids and logprobs. For requests, use --cases."
         raise InputError(f"The row has no {missing[0]!r}. {_SHAPE} {remedy}")
     prompts, completions = (from_cell(fields[name]) for name in _IDS)
-    if not _is_list_of(list, completions):
+    if not (completions and _is_list_of(list, completions)):
         yield found
         return
-    prompts = prompts if _is_list_of(list, prompts) else [prompts]
+    prompts = prompts if prompts and _is_list_of(list, prompts) else [prompts]
     columns = [
         name for name in fields if name.endswith(("_mask", "logprobs", "token_ids")) and name != _IDS[0]
     ]

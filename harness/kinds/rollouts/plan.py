@@ -14,8 +14,9 @@ from harness.core.evidence import Terms
 from harness.core.options import Options, refuse_inapplicable
 from harness.core.progress import Progress
 from harness.engines.base import Capability, Side
+from harness.engines.hf.fitting import float32_fits
 from harness.engines.registry import find_engine
-from harness.engines.sides import find_families, float32_fits, make_side
+from harness.engines.sides import find_families, make_side
 from harness.kinds.pooling.jobs import settle_task
 from harness.kinds.rollouts.files import Rollout, read_rollouts
 from harness.media.image import open_picture

@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.compare.pairing import common_length
 from harness.core.result import IN_PROMPT, Finding, Location, Remark, Result, StageSummary
-from harness.report.wording import pooling
+from harness.report.wording import blocks, pooling
 from harness.report.wording.video import VIDEO_SENTENCES, spell_frames
 
 CELLS_NAMED = 12
@@ -257,6 +257,7 @@ SENTENCES = {
     "compared with {other}, so the baseline keeps any fault that it has now. To compare, run the tests "
     "without --parity-record.",
     **pooling.SENTENCES,
+    **blocks.SENTENCES,
     "quoted": "{words}",
     "change": "{name}: {old:setting} -> {new:setting}",
 }
@@ -369,6 +370,7 @@ class _Speller(string.Formatter):
         return " + ".join("x".join(map(str, shape)) for shape in shapes)
 
     frames = staticmethod(spell_frames)
+    place = staticmethod(place)
 
     def cells(self, cells: Sequence[Sequence[int]]) -> str:
         return ", ".join(

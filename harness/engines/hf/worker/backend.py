@@ -19,11 +19,13 @@ from harness.core.request import Request
 from harness.core.trace import Logprobs, Target, Trace, save_array
 from harness.engines.hf.worker import adapters, video
 from harness.engines.hf.worker import inputs as hf_inputs
+from harness.engines.hf.worker.blocks import follow_case
 from harness.engines.hf.worker.described import described
 from harness.engines.hf.worker.draws import DrawScorer
 from harness.engines.hf.worker.rollouts import score_rollout
 from harness.engines.hf.worker.tokenizer_file import TokenizerFile
 from harness.engines.hf.worker.trial import run_trial
+from harness.engines.worker import structure
 from harness.engines.worker.focus import recorder_for
 from harness.engines.worker.precision import full_float32, perturbing
 from harness.engines.worker.settings import config_settings, processor_settings
@@ -142,6 +144,16 @@ class Backend:
                 found = recorder.finish(spool)
         return {**found, "trace": trace}
 
+    def blocks(
+        self, requests: list[Request], targets: list[Target], placeholders: list[int], **how: Any
+    ) -> Iterator[Any]:
+        [request], [target] = requests, targets
+        trace, inputs = self._prepare(request, None)
+        is_media = [bool(request.files) and token in placeholders for token in trace.prompt_ids]
+        is_known = any(is_media) or self.has_encoder or not request.files
+        run = partial(self._score, request, trace, inputs, target)
+        yield follow_case(self.model, structure.find(self.model), run, is_media if is_known else None, **how)
+
     def reload_model(self) -> None:
         self.model = None
         gc.collect()  # Two copies may not fit.
@@ -210,7 +222,8 @@ class Backend:
             yield codes
 
     def _on_device(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return hf_inputs.to_model(inputs, next(self.model.parameters()).device, self.dtype)
+        place = next(self.model.parameters()).device
+        return hf_inputs.to_model(inputs, loading.device() if place.type == "meta" else place, self.dtype)
 
     def _score(self, request: Request, trace: Trace, inputs: dict[str, Any], target: Target) -> Trace:
         tokens = target.output_ids

@@ -16,6 +16,7 @@ from harness.checkpoints.checkpoint import Checkpoint
 from harness.checkpoints.tasks import PoolingModel
 from harness.core.request import Request
 from harness.core.trace import Pooled, Trace
+from harness.engines.hf.worker.blocks import follow_case
 from harness.engines.hf.worker.described import described
 from harness.engines.hf.worker.trial import run_trial
 from harness.engines.worker.focus import Focus
@@ -125,6 +126,10 @@ class Backend:
                 found = recorder.finish(spool)
                 self._recorder = None
         return {**found, "trace": trace}
+
+    def blocks(self, requests: list[Request], targets: Any, placeholders: Any, **how: Any) -> Iterator[Any]:
+        parts = structure_of(self.whole, self.facts.is_encoder)
+        yield follow_case(self.whole, parts, lambda: self._trace(requests[0]), [], **how)
 
     def _trace(self, request: Request) -> Trace:
         try:

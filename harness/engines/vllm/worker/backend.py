@@ -16,6 +16,7 @@ from harness.core.trace import Target, Trace, save_array
 from harness.engines.vllm.worker import (
     adapters,
     api,
+    blocks,
     model,
     preload,
     probes,
@@ -153,6 +154,23 @@ class Backend:
             self.is_capturing = False
             found = api.on_workers(self.llm, probes.end_capture, spool)[0]
         return {**found, "trace": traces[0]}
+
+    def blocks(
+        self, requests: list[Request], folder: str, schedule: str, watched: list[int], towers: bool
+    ) -> Iterator[Any]:
+        """Run them, with the stream between the blocks written to `folder`. Nothing runs if it is hidden."""
+        batches = self.adapters.batches([(at, request, None) for at, request in enumerate(requests)])
+        order = [item[0] for batch in batches for item in batch]
+        names = {at: str(self.requests_made + order.index(at)) for at in watched}
+        self.is_capturing = True
+        try:
+            if api.on_workers(self.llm, blocks.begin, folder, list(names.values()), towers, False)[0]:
+                for item in self.generate(requests, None, schedule):
+                    is_watched = isinstance(item, tuple) and item[0] in names
+                    yield {"at": item[0], "name": names[item[0]], "trace": item[1]} if is_watched else None
+        finally:
+            self.is_capturing = False
+            api.on_workers(self.llm, blocks.end)
 
     def apply_model(self, function: str, search_path: list[str]) -> str:
         """A user's function crosses as a pickle, and so do its results. Traces never do."""

@@ -86,8 +86,8 @@ def encoder_queue(worker: Any) -> tuple[Any, str] | None:
 
 
 @contextmanager
-def watch_rows(worker: Any, name: str, tell: Callable[[slice], None]) -> Iterator[None]:
-    """After each step, `tell` which of the step's rows belonged to the request `name`."""
+def watch_rows(worker: Any, tell: Callable[[dict[str, slice]], None]) -> Iterator[None]:
+    """After each step, `tell` which of the step's rows belonged to each request, in their order."""
     runner = worker.model_runner
     if old.IN_USE and not old.shows_rows(runner):
         yield
@@ -96,15 +96,14 @@ def watch_rows(worker: Any, name: str, tell: Callable[[slice], None]) -> Iterato
 
     def watched(scheduled: Any, *args: Any, **kwargs: Any) -> Any:
         output = execute(scheduled, *args, **kwargs)
-        start, rows = 0, slice(0, 0)
+        start, rows = 0, {}
         # The older runner keeps one batch, and the newer makes one for each step.
         batch = getattr(runner, "input_batch", None) or getattr(
             runner.execute_model_state, "input_batch", None
         )
         for request in batch.req_ids if batch else ():
             count = scheduled.num_scheduled_tokens.get(request, 0)
-            if request.split("-")[0] == name:  # vLLM adds a random suffix.
-                rows = slice(start, start + count)
+            rows[request.split("-")[0]] = slice(start, start + count)  # vLLM adds a random suffix.
             start += count
         tell(rows)
         return output

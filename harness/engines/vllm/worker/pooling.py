@@ -15,7 +15,7 @@ from vllm.config import PoolerConfig
 
 from harness.core.request import Request
 from harness.core.trace import Pooled, Trace
-from harness.engines.vllm.worker import api, backend, old
+from harness.engines.vllm.worker import api, backend, blocks, old
 from harness.engines.vllm.worker import model as vllm_model
 from harness.engines.worker.focus import Focus
 from harness.engines.worker.pooling_activations import PoolingRecorder, structure_of
@@ -72,6 +72,14 @@ class Backend(backend.Backend):
         finally:
             found = api.on_workers(self.llm, _end_capture, spool)[0]
         return {**found, "trace": trace}
+
+    def blocks(self, requests: list[Request], folder: str, **_: Any) -> Iterator[Any]:  # type: ignore[override]
+        self._reset(requests)
+        try:
+            if api.on_workers(self.llm, blocks.begin, folder, None, False, self.is_encoder)[0]:
+                yield {"at": 0, "name": "", "trace": self._traces(requests[:1])[0]}
+        finally:
+            api.on_workers(self.llm, blocks.end)
 
     def _traces(self, requests: list[Request]) -> list[Trace]:
         """One input that vLLM turns down fails its whole call, so the call is then halved."""

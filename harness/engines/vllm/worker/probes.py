@@ -87,7 +87,9 @@ def begin_capture(worker: Any, name: str, point: str) -> None:
     if vllm_model.frozen_modules(vllm_model.model_of(worker)):
         raise ValueError("hooks see nothing inside a compiled model. Give it enforce_eager=true")
     recorder, undo = recorder_for(vllm_model.model_of(worker), point), ExitStack()
-    undo.enter_context(vllm_model.watch_rows(worker, name, recorder.keep_rows))
+    undo.enter_context(
+        vllm_model.watch_rows(worker, lambda rows: recorder.keep_rows(rows.get(name, slice(0, 0))))
+    )
     worker.parity_capture = recorder, undo
 
 

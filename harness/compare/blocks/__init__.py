@@ -1,0 +1,1 @@
+"""The `model` stage block by block. See docs/verdict.md."""

@@ -1,0 +1,57 @@
+"""Tells a fault from a point at which two engines only divide their work differently.
+
+A fault spoils the span that it is in. The next begins from vLLM's own values, and is sound again. But if
+vLLM's tensor at a point means something else, as when it adds a bias later, the spans on both sides of that
+point differ. They are then run again as one, and are cleared if that one agrees.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from harness.compare.blocks.rule import LEVEL, Tested
+from harness.core.blocks import Span
+
+NEARLY = 0.85
+"""The share of its limit at which a span counts against the point that it shares with one that differs."""
+GROSS = 8.0
+"""Times the noise. A smaller error between layers is never put down to a convention, since a fault in every
+layer would then be judged only end to end."""
+
+
+def suspects(tested: Sequence[Tested]) -> list[str]:
+    found = []
+    for before in tested:
+        for after in (one for one in tested if one.span.start == before.span.end):
+            least, most = sorted(_severity(one) for one in (before, after))
+            may_be = before.span.end.endswith("middle") or before.level > GROSS
+            if may_be and least > NEARLY and 1 < most < math.inf:
+                found.append(before.span.end)
+    return list(dict.fromkeys(found))
+
+
+def stream_scale(tested: Sequence[Tested]) -> float | None:
+    """A checkpoint whose whole stream is rescaled computes the same, and shows that in its embeddings."""
+    for one in tested:
+        if one.span.blocks == ["embedding//"] and one.differs and one.cause.test == "scale":
+            return max(1e-6, 1 + float(np.median(one.span.columns["scale"])))
+    return None
+
+
+def cleared(first: Sequence[Tested], joined: Sequence[Tested]) -> list[Span]:
+    """The first run's spans, with those that agree once they are joined replaced by the joined one."""
+    spans = [one.span for one in first]
+    for one in joined:
+        inside = [span for span in spans if set(span.blocks) <= set(one.span.blocks)]
+        agrees = one.errors.is_measured and (not one.differs if one.span.is_fine else one.level <= LEVEL)
+        if agrees and len(inside) > 1:
+            at = spans.index(inside[0])
+            spans = [*spans[:at], one.span, *(span for span in spans[at:] if span not in inside)]
+    return spans
+
+
+def _severity(one: Tested) -> float:
+    return max((test.severity for test in one.tests if test.test != "epsilon"), default=0.0)

@@ -1,0 +1,142 @@
+"""From the spans of a run to its result's blocks, finding and place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from harness.compare.blocks.rule import Excess, Tested, tested
+from harness.compare.guards import ROUTED_CODES
+from harness.compare.judgement import Judgement
+from harness.compare.values import Errors
+from harness.core.blocks import Span
+from harness.core.evidence import Evidence
+from harness.core.result import IN_PROMPT, Block, Blocks, Finding, Location, Remark
+
+BLOCK = "block"
+UNROUTED_SHARE = 0.75
+UNROUTED_FACTOR = 2.0
+"""A case with unknown routes agrees if this share of its positions is within twice the mean allowed."""
+
+
+def judge_blocks(
+    judgement: Judgement, evidence: Evidence, errors: Mapping[int, Errors], in_prompts: Mapping[int, Errors]
+) -> None:
+    """Adds the result's blocks and their first difference, and drops what a near tie explains."""
+    result, terms, found = judgement.result, evidence.terms, evidence.blocks
+    if found is None:
+        return
+    fine = [one for one in tested(found.spans, terms) if one.span.is_fine]
+    fine = [one for one in fine if one.errors.is_measured or not terms.judges_blocks]
+    if not fine:
+        if terms.judges_blocks and result.figures:
+            facts = {"why": Remark(found.unseen or "blocks_unmatched", {"words": found.words})}
+            judgement.notes.append(Remark("no_blocks", {**facts, "detectable": result.figures.detectable}))
+        return
+    differing = [one for one in fine if one.differs and terms.judges_blocks]
+    result.blocks = _summary(fine, differing, evidence)
+    if differing:
+        result.location, judgement.block_finding = _location(differing[0]), _finding(differing, evidence)
+    elif terms.judges_blocks and terms.has_experts and _has_all_routes(found.spans):
+        result.blocks.routes_matched = True
+        _excuse_routing(judgement, evidence, errors, in_prompts)
+
+
+def _summary(fine: Sequence[Tested], differing: Sequence[Tested], evidence: Evidence) -> Blocks:
+    assert evidence.blocks
+    seen = {block for one in fine for block in one.span.blocks}
+    named = dict.fromkeys(block for span in evidence.blocks.spans for block in span.blocks)
+    unseen = [_place(block) for block in named if block not in seen]
+    unseen += [] if "head//" in named else [Location("head")]
+    widest = max((one.span.columns for one in fine if "vision" not in one.span.end), key=_rows, default={})
+    return Blocks(
+        judged=len(seen) * evidence.terms.judges_blocks,
+        differing=len({block for one in differing for block in one.span.blocks}),
+        cases=len({case for one in fine for case in one.span.columns["case"].tolist()}),
+        tokens=_rows(widest),
+        decode_steps=int(np.count_nonzero(widest.get("decode", 0))),
+        unseen=[place for at, place in enumerate(unseen) if place not in unseen[:at]],
+        on_eager_twin=evidence.blocks.on_eager_twin,
+        table=[
+            Block(_location(one), *_shares(one), any(one is other for other in differing)) for one in fine
+        ],
+    )
+
+
+def _shares(one: Tested) -> tuple[float, float | None]:
+    error, noise = one.errors.shares
+    return error, noise if one.errors.is_measured else None
+
+
+def _rows(columns: Mapping[str, np.ndarray]) -> int:
+    return len(columns.get("error", ()))
+
+
+def _place(block: str) -> Location:
+    part, layer, kind = block.split("/")
+    return (
+        Location(part, int(layer), None if kind == "layer" else kind) if layer.isdigit() else Location(part)
+    )
+
+
+def _location(one: Tested) -> Location:
+    """Of blocks that run side by side, one is named only if its output alone explains the error."""
+    place, *others = map(_place, one.span.blocks)
+    cause = one.cause.test if one.differs else None
+    if others:
+        kinds = [place.block, *(other.block for other in others)]
+        block = {"sharpness": "attention", "gelu": "mlp", "tie": "mlp"}.get(cause or "", cause)
+        place = Location(place.part, place.layer, block if block in kinds else None)
+    return Location(place.part, place.layer, place.block, "router") if cause == "tie" else place
+
+
+def _finding(differing: Sequence[Tested], evidence: Evidence) -> Finding:
+    first, names = differing[0], {job.index: job.name for job in evidence.jobs}
+    cause = first.cause
+    facts = {"place": _location(first), "error": first.errors.shares[0], "noise": first.errors.shares[1]}
+    remarks = list(_remarks(cause, names))
+    if len(differing) > 1:
+        remarks.append(Remark("more_blocks", {"count": len(differing) - 1, "next": _location(differing[1])}))
+    return Finding(
+        "model", size=abs(cause.size), allowance=cause.allowed, code=BLOCK, facts=facts, remarks=remarks
+    )
+
+
+def _remarks(cause: Excess, names: Mapping[int, str]) -> Iterator[Remark]:
+    facts = {**cause.facts, "value": cause.size, "factor": 1 + cause.size, "allowed": cause.allowed}
+    facts["name"] = names.get(facts.get("case", -1))
+    is_a_block = cause.test in ("attention", "mlp", "mixer")
+    yield Remark("block_scale" if is_a_block else f"block_{cause.test}", facts)
+    if group := facts.get("group"):
+        yield Remark(f"block_in_{group}", facts)
+
+
+def _has_all_routes(spans: Sequence[Span]) -> bool:
+    routed = [span for span in spans if span.routes]
+    return any(span.is_fine and "tie" in span.columns for span in routed) and all(
+        span.routes == "seen" for span in routed
+    )
+
+
+def _excuse_routing(
+    judgement: Judgement, evidence: Evidence, errors: Mapping[int, Errors], in_prompts: Mapping[int, Errors]
+) -> None:
+    """The blocks agree and route only on near ties, so a case's larger errors may come from those."""
+    assert evidence.blocks
+    result, excused = judgement.result, []
+    for finding in result.findings:
+        if finding.code not in ROUTED_CODES or finding.case is None or not np.isfinite(finding.size or 0):
+            continue
+        index, is_prompt = evidence.jobs[finding.case].index, finding.code == IN_PROMPT
+        own, allowance = (in_prompts, result.prompt_allowance) if is_prompt else (errors, result.allowance)
+        is_retraced = index in evidence.blocks.retraced and not is_prompt
+        most = np.quantile(own[index].means, UNROUTED_SHARE)
+        if is_retraced or (allowance and most <= UNROUTED_FACTOR * allowance.mean):
+            excused.append((finding, is_retraced))
+    if excused:
+        judgement.drop([finding for finding, _ in excused])
+        for code, wanted in (("routes_retraced", True), ("routes_assumed", False)):
+            if some := [finding for finding, is_retraced in excused if is_retraced is wanted]:
+                facts = {"count": len({f.case for f in some}), "worst": max(f.size or 0 for f in some)}
+                judgement.notes.append(Remark(code, facts))
