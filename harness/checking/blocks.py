@@ -143,17 +143,24 @@ class BlockRun:
     def _follow_all(self, cases: Sequence[Tapped], evidence: Evidence) -> BlockEvidence:
         terms, found = evidence.terms, self._follow(cases, evidence)
         first = tested(found.spans, terms)
-        if terms.other_checkpoint and (scale := conventions.stream_scale(first)):
-            rescaled = self._follow(cases, evidence, scale=scale)
-            if rescaled.spans and not any(one.differs for one in tested(rescaled.spans, terms)):
-                return rescaled
+        if scales := conventions.stream_scales(first):
+            rescaled = self._follow(cases, evidence, scales=scales)
+            again = tested(rescaled.spans, terms)
+            if again and sum(one.differs for one in again) < sum(one.differs for one in first):
+                found, first = rescaled, again
+            else:
+                scales = {}
         if terms.judges_blocks and (suspects := conventions.suspects(first)):
-            joined = self._follow(cases, evidence, skipped=suspects)
+            joined = self._follow(cases, evidence, suspects, scales)
             return replace(found, spans=conventions.cleared(first, tested(joined.spans, terms)))
         return found
 
     def _follow(
-        self, cases: Sequence[Tapped], evidence: Evidence, skipped: Sequence[str] = (), scale: float = 1.0
+        self,
+        cases: Sequence[Tapped],
+        evidence: Evidence,
+        skipped: Sequence[str] = (),
+        scales: Mapping[str, float] | None = None,
     ) -> BlockEvidence:
         plan, folders = self.plan, [mkdtemp(dir=case.folder) for case in cases]
         marks = [plan.family.placeholder_id(), plan.family.checkpoint.video_token_id]
@@ -171,7 +178,7 @@ class BlockRun:
                     own_folder=own_folder,
                     is_rounded=side != plan.reference,
                     skipped=list(skipped),
-                    scale=scale,
+                    scales=scales or {},
                 )
                 if "failure" in found:
                     return BlockEvidence(unseen="blocks_failed", words=found["failure"])

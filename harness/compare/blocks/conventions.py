@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from harness.compare.blocks.errors import ROUNDED_CONSTANT
 from harness.compare.blocks.rule import LEVEL, Tested
 from harness.core.blocks import Span
 
@@ -33,12 +34,21 @@ def suspects(tested: Sequence[Tested]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def stream_scale(tested: Sequence[Tested]) -> float | None:
-    """A checkpoint whose whole stream is rescaled computes the same, and shows that in its embeddings."""
-    for one in tested:
-        if one.span.blocks == ["embedding//"] and one.differs and one.cause.test == "scale":
-            return max(1e-6, 1 + float(np.median(one.span.columns["scale"])))
-    return None
+def stream_scales(tested: Sequence[Tested]) -> dict[str, float]:
+    """For each joint, the factor that is worth trying if the first difference is a scale of the whole stream.
+
+    Norms undo such a scale. A converted checkpoint may have one, and vLLM gives DeepSeek one in float16.
+    """
+    ends = [one.span.end for one in tested]
+    for at, one in enumerate(tested):
+        if one.differs and one.span.end.startswith("decoder"):
+            columns = one.errors.columns
+            ratio = float(np.median(columns["ratio"]))
+            left = np.square(columns["error"]) - np.square((columns["ratio"] - 1) * columns["whole"])
+            is_scale = ratio > 0 and np.median(left / np.square(ratio * one.errors.noise)) < LEVEL**2
+            is_whole = abs(ratio - 1) > ROUNDED_CONSTANT * one.errors.step
+            return {end: ratio for end in ends[at:] if end.startswith("decoder") and is_scale and is_whole}
+    return {}
 
 
 def cleared(first: Sequence[Tested], joined: Sequence[Tested]) -> list[Span]:

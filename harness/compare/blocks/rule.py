@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.compare.blocks.errors import ROUNDED_CONSTANT, TRUNCATION, SpanErrors
+from harness.compare.blocks.errors import ROUNDED_CONSTANT, TRUNCATION, Lean, SpanErrors
 from harness.core.blocks import Span
 from harness.core.evidence import Terms
 
@@ -98,13 +98,13 @@ def _tests(errors: SpanErrors, leans: Mapping[tuple[Any, ...], list[float]]) -> 
         yield Excess("level", float(np.median((errors.errors / errors.noise)[rows])), level, facts)
         # Rounding has no direction, so over many values even a small error that has one stands out.
         for way in errors.ways:
-            if lean := errors.lean(way, rows):
+            if (lean := errors.lean(way, rows)) and (way != "gelu" or _is_whole_rival(lean)):
                 own = lean.candidate
                 allowed = _most_lean(way, own > 0, leans[_kind(errors.span), way], errors.step)
                 # What Transformers' own rounding shows, as of a constant, is allowed too.
                 allowed += max(0.0, math.copysign(1, own) * lean.rounded) + STANDARD_ERRORS * lean.spread
                 left = np.median((errors.without(way, own) / errors.noise)[rows])
-                explains = bool(left <= level) and (way != "gelu" or 0.5 < own < 1.5)
+                explains = bool(left <= level)
                 yield Excess(way, own, allowed, facts, explains)
     if errors.span.routes == "unseen":
         return  # A token that went to another expert would look like a fault.
@@ -112,6 +112,11 @@ def _tests(errors: SpanErrors, leans: Mapping[tuple[Any, ...], list[float]]) -> 
     yield Excess("worst", float(worsts.max()), WORST, errors.worst_token(worsts))
     if (ties := errors.columns.get("tie")) is not None:
         yield Excess("tie", float(ties.max()), 1.0, errors.worst_token(ties))
+
+
+def _is_whole_rival(lean: Lean) -> bool:
+    """An engine has the other formula or it has not. Any other amount is of a kernel's own approximation."""
+    return abs(lean.candidate - 1) < 0.3 + 3 * lean.spread
 
 
 def _most_lean(way: str, is_up: bool, peers: list[float], step: float) -> float:

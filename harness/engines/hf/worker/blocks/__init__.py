@@ -33,7 +33,7 @@ def follow_case(
     own_folder: str,
     is_rounded: bool,
     skipped: list[str],
-    scale: float,
+    scales: dict[str, float],
 ) -> dict[str, Any]:
     """`folder` has what vLLM wrote for the request `name`, and `own_folder` what these two passes write.
 
@@ -41,7 +41,7 @@ def follow_case(
     """
     candidate, own = RowFiles.open(Path(folder)), Path(own_folder)
     rounded = RowFiles.open(own) if (own / "index.json").exists() else RowFiles(own, candidate.dtype)
-    joints = Joints(candidate, name, rounded, is_rounded, skipped, scale)
+    joints = Joints(candidate, name, rounded, is_rounded, skipped, scales)
     try:
         with Follower(model, parts, joints, is_media):
             trace = run()

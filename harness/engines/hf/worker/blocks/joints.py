@@ -15,7 +15,7 @@ from harness.engines.worker.rows import relative_error
 
 
 class Joints:
-    """`skipped` are points that are no joints. `scale` is that of vLLM's stream, in a rescaled checkpoint."""
+    """`skipped` are points that are no joints. `scales` has those at which vLLM's stream is rescaled."""
 
     def __init__(
         self,
@@ -24,10 +24,10 @@ class Joints:
         rounded: RowFiles,
         is_rounded: bool,
         skipped: list[str],
-        scale: float,
+        scales: dict[str, float],
     ) -> None:
         self._candidate, self._name, self._rounded = candidate, name, rounded
-        self._skipped, self._scale = skipped, scale
+        self._skipped, self._scales = skipped, scales
         self._taken: Counter[str] = Counter()
         """The rows of each point that have been used. A tower may run several times."""
         self.is_rounded, self.step = is_rounded, torch.finfo(candidate.dtype).eps
@@ -43,14 +43,14 @@ class Joints:
         rows: Sequence[int] = range(self._taken[point], self._taken[point] + len(own))
         notes, files = self._candidate.notes, self._candidate
         keys = [] if point in self._skipped else [point, point + ALONE]
-        if (is_decoder := point.startswith("decoder")) and notes["rows"] is not None:
+        if point.startswith("decoder") and notes["rows"] is not None:
             # Rows are missing after a cache hit, and repeated after preemption. A runner may be a step ahead.
             rows = notes["rows"].get(self._name, [])
             rows = rows[: len(own)] if len(rows) - len(own) in (0, 1) else []
             keys = [key for key in keys if files.shapes.get(key, [0])[0] == notes["written"]]
         found = (files.read(key, rows) for key in keys)
         forms = [form.to(own.device) for form in found if form is not None and form.shape == own.shape]
-        forms = [form / self._scale for form in forms] if is_decoder else forms
+        forms = [form / self._scales.get(point, 1.0) for form in forms]
         return min(forms, key=lambda form: relative_error(own.float(), form), default=None)
 
     def logits(self, first: int, count: int) -> tuple[list[int], Any]:
