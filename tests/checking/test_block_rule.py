@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from checking.made_up import evidence, pair
+from made_up import evidence, pair
 
 from harness.compare.blocks import conventions, rule
 from harness.core.blocks import BlockEvidence, Span
