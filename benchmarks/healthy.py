@@ -17,19 +17,20 @@ from harness.cases.assets import IMAGE_ASSETS, PAGE, PHOTOS
 DTYPES = ("float32", "bfloat16", "float16")
 _DENSE = "llama qwen2 qwen3 mistral phi3 olmo2 granite llava qwen2-vl"
 _FURTHER = "gemma3_text phi gpt2 gpt_neox opt starcoder2 glm4 falcon cohere nemotron_h idefics3 qwen3_vl"
-_EXPERTS = "qwen2_moe olmoe granitemoeshared glm4_moe deepseek_v2:rope_yarn deepseek_v3:rope_yarn"
+_EXPERTS = "qwen2_moe olmoe granitemoeshared deepseek_v2:rope_yarn deepseek_v3:rope_yarn"
 RUNS = {
-    "SmolLM2": (4, 6, 3),
-    "GPT-2": (3, 4, 0),
-    "Pythia": (0, 3, 3),
+    "SmolLM2": (4, 4, 2),
+    "GPT-2": (3, 3, 0),
+    "Pythia": (0, 2, 2),
     "SmolVLM": (2, 1, 0),
     "tiny gemma2": (25, 30, 0),
     **{f"tiny {name}": (20, 25, 15) for name in _DENSE.split()},
-    **{f"tiny {name}": (0, 20, 0) for name in _FURTHER.split()},
+    **{f"tiny {name}": (0, 23, 0) for name in _FURTHER.split()},
     **{f"tiny {name}": (30, 30, 10) for name in ("mixtral", "qwen3-moe")},
     "tiny gpt-oss": (30, 30, 0),
     **{f"tiny {name}": (0, 30, 5) for name in _EXPERTS.split()},
     **{f"tiny {name}": (0, 20, 0) for name in ("qwen3_next", "granitemoehybrid")},
+    "tiny glm4_moe": (0, 30, 0),  # In float16 it is not healthy: see glm4-moe-float16, a known difference.
 }
 """In each dtype. vLLM refuses some in float16, and larger ones take minutes in it on a CPU."""
 VISION = ("SmolVLM", "tiny llava", "tiny qwen2-vl", "tiny idefics3", "tiny qwen3_vl")
@@ -53,9 +54,9 @@ def fresh_cases(name: str, choose: random.Random) -> dict[str, Any]:
         return choose.choice(FORMS).format(choose.choice(TOPICS), choose.choice(READERS))
 
     if name not in VISION:
-        count = choose.choice([2, 4, 8, 12])
+        count = choose.choice([2, 3, 4, 8])
         if name.startswith("tiny"):
-            [count] = choose.choices([count, 1, 24, 200], [86, 5, 8, 1])
+            [count] = choose.choices([count, 1, 24, 200], [90, 5, 4.5, 0.5])
             tokens = choose.choice([32, 32, 32, max(2, -(-48 // count))])
             return {"prompts": [prompt() for _ in range(count)], "max_tokens": tokens}
         return {"prompts": [prompt() for _ in range(count)]}

@@ -21,7 +21,7 @@ LEVEL_SCATTER = 2.0
 WORST = 16.0
 """The same for any one token."""
 STANDARD_ERRORS = 5.0
-FEWEST_PEERS = 3
+FEWEST_PEERS, MANY_PEERS = 3, 8
 ABOVE_ONE = 0.25
 BELOW_PEERS = 0.75
 """In steps: how far a block may lean upwards where its peers shrink, and how much more it may shrink."""
@@ -100,9 +100,7 @@ def _tests(errors: SpanErrors, leans: Mapping[tuple[Any, ...], list[float]]) -> 
         for way in errors.ways:
             if (lean := errors.lean(way, rows)) and (way != "gelu" or _is_whole_rival(lean)):
                 own = lean.candidate
-                allowed = _most_lean(way, own > 0, leans[_kind(errors.span), way], errors.step)
-                # What Transformers' own rounding shows, as of a constant, is allowed too.
-                allowed += max(0.0, math.copysign(1, own) * lean.rounded) + STANDARD_ERRORS * lean.spread
+                allowed = _most_lean(way, lean, leans[_kind(errors.span), way], errors.step)
                 left = np.median((errors.without(way, own) / errors.noise)[rows])
                 explains = bool(left <= level)
                 yield Excess(way, own, allowed, facts, explains)
@@ -119,16 +117,23 @@ def _is_whole_rival(lean: Lean) -> bool:
     return abs(lean.candidate - 1) < 0.3 + 3 * lean.spread
 
 
-def _most_lean(way: str, is_up: bool, peers: list[float], step: float) -> float:
-    """Kernels that truncate shrink every block of a kind alike, so a block is set against its peers."""
+def _most_lean(way: str, lean: Lean, peers: list[float], step: float) -> float:
+    """In the candidate's direction. What Transformers' own rounding shows, as of a constant, is allowed too.
+
+    Kernels that truncate shrink every block of a kind alike, so a block is also set against its peers.
+    """
+    chance, middle = STANDARD_ERRORS * lean.spread, median_low(peers or [0.0])
     if way == "gelu":
-        return 0.5 if is_up else math.inf
-    if is_up:
-        return max(ABOVE_ONE * step, ROUNDED_CONSTANT * step + min(0.0, median_low(peers or [0.0])))
-    step *= 2 if way == "sharpness" else 1  # Queries and keys both shrink.
-    shrunk = [-lean for lean in peers if lean <= ROUNDED_CONSTANT * step]
-    usual = max(0.0, median_low(shrunk)) if len(shrunk) >= FEWEST_PEERS else math.inf
-    return min(TRUNCATION * step, usual + BELOW_PEERS * step)
+        return 0.5 + max(0.0, lean.rounded) + chance if lean.candidate > 0 else math.inf
+    if lean.candidate <= 0:
+        step *= 2 if way == "sharpness" else 1  # Queries and keys both shrink.
+        shrunk = [-peer for peer in peers if peer <= ROUNDED_CONSTANT * step]
+        usual = max(0.0, median_low(shrunk)) if len(shrunk) >= FEWEST_PEERS else math.inf
+        return min(TRUNCATION * step, usual + BELOW_PEERS * step) + max(0.0, -lean.rounded) + chance
+    least = ABOVE_ONE * step * (2 if way == "sharpness" else 1)
+    if way != "sharpness" and len(peers) >= MANY_PEERS and middle < -ROUNDED_CONSTANT * step:
+        return max(least / 4, lean.rounded + chance)  # Where so many shrink, none grows.
+    return max(least, ROUNDED_CONSTANT * step + min(0.0, middle)) + max(0.0, lean.rounded) + chance
 
 
 def _epsilons(span: Span, terms: Terms) -> Iterator[Excess]:
