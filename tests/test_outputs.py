@@ -11,9 +11,12 @@ import soundfile
 from commands import run
 from PIL import Image
 
+from harness.core.errors import InputError
 from harness.core.files import write_atomic
 from harness.core.options import Options
+from harness.core.result import Result
 from harness.core.secrets import hide
+from harness.report import saving
 
 PASSED = json.loads((Path(__file__).parent / "data/result-format-1.json").read_text()) | {
     "verdict": "equivalent"
@@ -86,3 +89,13 @@ def test_a_clip_takes_memory_in_proportion_and_running_out_is_called_that(tmp_pa
     assert under_a_cap(tmp_path / "a.wav", 150) == ""
     for name in ("a.wav", "a.png"):
         assert f"{name} does not fit in the memory" in under_a_cap(tmp_path / name, 30)
+
+
+def test_a_known_file_under_the_home_folder_is_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    saving.save_json(Result("model", verdict="different"), known := tmp_path / "known.json")
+    before = known.read_bytes()
+    saving.retire(known, "~/known.json")
+    with pytest.raises(InputError, match="would replace"):
+        saving.check_outputs({"json": known}, ["~/known.json"])
+    assert known.read_bytes() == before

@@ -105,6 +105,7 @@ class Known:
             if (entry.model_type, entry.variant) == (row.model_type, row.variant)
             and entry.verdict != "equivalent"
             and entry.status != "left out"
+            and not (row.dtype == "bfloat16" and "requires BF16" in (entry.reason or ""))
             and (None in (entry.device, row.device) or entry.device == row.device)
         ]
         if row.status == "left out":

@@ -6,6 +6,7 @@ Without it, one is built from the GPU lock.
 
 import json
 import os
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -130,3 +131,12 @@ def test_an_adapter_is_refused_in_float32(check, llama, tmp_path):
     """The stand-in's platform names no LoRA kernels, so it cannot run an adapter in 16 bits."""
     adapter = write_adapter(llama, tmp_path / "adapter", size=0.05)
     assert "no float32 kernels for LoRA" in str(check(adapter, **SHORT))
+
+
+def test_the_newer_runner_shows_its_blocks_in_16_bits(check, llama, tmp_path):
+    broken = shutil.copytree(llama, tmp_path / "broken")
+    edits.scale_weight("layers.1.mlp.down_proj.weight", 1.01)(broken)
+    prompts = {"prompts": ["The tide", "A bee"], "raw_prompts": True, "max_tokens": 16}
+    result = check(llama, candidate_model=broken, dtype="bfloat16", **prompts)
+    assert (result.blocks.judged, result.blocks.differing) == (6, 1), str(result)
+    assert (result.location.layer, result.location.block) == (1, "mlp")

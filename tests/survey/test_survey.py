@@ -12,6 +12,9 @@ import pytest
 from commands import wait_for
 
 import harness
+from harness.known.entries import read_known
+from harness.known.survey import Row
+from harness.survey import run
 from harness.tiny import write_tiny
 
 pytestmark = pytest.mark.engine
@@ -128,3 +131,12 @@ def test_pytest_runs_it_in_any_project_on_several_workers(pytester):
 def test_bad_input_is_refused(tmp_path, words, remedy):
     done, _ = survey(tmp_path, *words)
     assert (done.returncode, remedy in done.stderr) == (2, True), done.stderr
+
+
+@pytest.mark.more
+@pytest.mark.engine
+def test_a_type_with_no_float32_is_surveyed_in_16_bits():
+    [[found]] = run.survey([Row("qwen3_next", verdict="error", kind="text")], False, {}, 1)
+    assert (found.row.dtype, read_known("default").mark(found.row).status) == ("bfloat16", "agrees"), (
+        found.row
+    )
