@@ -71,16 +71,19 @@ def write_large(folder: Path, layers: int, width: int) -> None:
 
 @contextmanager
 def peak_memory() -> Iterator[dict[str, float]]:
-    """In GB: the most that all of Transformers' processes held together, and the same for vLLM's."""
+    """In GB: the most that all of Transformers' processes held together, and the same for vLLM's.
+
+    Pages that processes share count once, and those of mapped files count too.
+    """
     peaks, done = {"hf": 0.0, "vllm": 0.0}, threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.2):
+        while not done.wait(0.5):
             held = dict.fromkeys(peaks, 0.0)
             for child in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
                     for name in (name for name in held if f"engines.{name}." in " ".join(child.cmdline())):
-                        held[name] += child.memory_info().rss / 1e9
+                        held[name] += child.memory_full_info().pss / 1e9
             peaks.update({name: max(peaks[name], now) for name, now in held.items()})
 
     threading.Thread(target=watch, daemon=True).start()

@@ -73,7 +73,7 @@ class BlockRun:
     def gather(self, evidence: Evidence) -> BlockEvidence | None:
         plan, terms = self.plan, evidence.terms
         errors = {s.job.index: found for s in evidence.observations if (found := plan.method.measure(s))}
-        if not errors or not (terms.judges_blocks or terms.gates or terms.requantised):
+        if not errors or not (terms.judges_blocks or terms.gates or terms.quantised):
             return None
         facts = evidence.candidate.facts if evidence.candidate else None
         if not (facts and plan.candidate.can(Capability.BLOCKS)):
@@ -89,14 +89,23 @@ class BlockRun:
                 candidate, engine_args={**grown, **candidate.engine_args, "enforce_eager": True}
             )
             self.session(candidate).prepare(plan.jobs)
-        alike = [seen for seen in evidence.observations if seen.job.index in errors and _inputs_agree(seen)]
+        alike = [
+            seen for seen in evidence.observations if seen.job.index in errors and _can_be_followed(seen)
+        ]
         batches = list(self._sample(alike, evidence, errors))
-        if terms.has_experts and terms.judges_blocks and not is_compiled:
+        if terms.has_experts and terms.judges_blocks and not (is_compiled or self._drafts):
             batches += _differing_rounds(plan, alike, evidence, errors)
         with spool() as folder:
             self.progress.show("Running some cases again, block by block")
             cases = [case for batch in batches for case in self._tap(candidate, batch, folder)]
             return replace(self._follow_all(cases, evidence), on_eager_twin=is_compiled)
+
+    @property
+    def _drafts(self) -> bool:
+        """The rows of rejected drafts cannot be told from the others, so only prefill can be followed."""
+        return any(
+            name.startswith("spec") and value for name, value in self.plan.candidate.engine_args.items()
+        )
 
     def _sample(
         self, alike: Sequence[Observation], evidence: Evidence, errors: Mapping[int, Errors]
@@ -123,8 +132,7 @@ class BlockRun:
             min(some, key=lambda s: (len(s.job.request.files), s.length)).job for some in with_media if some
         ]
         steps = max(DECODE_STEPS // 3, DECODE_STEPS // max(1, len(chosen) + len(alone)))
-        if self.plan.candidate.engine_args.get("speculative_config"):
-            steps = 1  # The rows of rejected drafts cannot be told from the others.
+        steps = 1 if self._drafts else steps
         together = [[job] for job in chosen] if any(job.request.pools for job in chosen) else [chosen]
         for jobs in filter(None, [*together, *([job] for job in alone)]):
             yield Batch([_shortened(job, steps) for job in jobs], [job.index for job in jobs])
@@ -132,7 +140,10 @@ class BlockRun:
     def _tap(self, candidate: Side, batch: Batch, folder: Path) -> Iterator[Tapped]:
         own = Path(mkdtemp(dir=folder))
         watched = [at for at, job in enumerate(batch.jobs) if job.index in batch.watched]
-        how = {"schedule": batch.jobs[0].schedule, "watched": watched, "towers": len(batch.jobs) == 1}
+        # With several requests or media, the engines' towers may take them in other orders.
+        media = [name for name in MEDIA_FIELDS if getattr(batch.jobs[0].request, name)]
+        how = {"schedule": batch.jobs[0].schedule, "watched": watched, "uncached": not batch.is_retraced}
+        how["towers"] = len(batch.jobs) == 1 and len(media) < 2
         found = self.session(candidate).blocks(batch.jobs, folder=str(own), **how)
         for item in sorted(found, key=lambda item: item["at"]):
             job, trace = batch.jobs[item["at"]], Trace.from_json(item["trace"])
@@ -190,10 +201,13 @@ class BlockRun:
             if case.is_retraced
             and _is_retraced(observed[case.job.index], rounded, exact, plan.candidate.dtype)
         ]
-        return BlockEvidence(_merged(cases, passes[-1]), retraced=retraced)
+        left_over = dict.fromkeys(block for found in passes[-1] for block in found["left_over"])
+        return BlockEvidence(_merged(cases, passes[-1]), list(left_over), retraced=retraced)
 
 
-def _inputs_agree(seen: Observation) -> bool:
+def _can_be_followed(seen: Observation) -> bool:
+    if seen.job.request.pools and seen.job.request.pooling.by_cosine:
+        return False  # It is two texts, which a runner may take in either order.
     reference, candidate = seen.pair.reference, seen.pair.candidate
     is_same = (reference.prompt_ids, reference.encoder_ids) == (candidate.prompt_ids, candidate.encoder_ids)
     return is_same and not seen.pixel_difference
@@ -226,7 +240,7 @@ def _is_retraced(seen: Observation, rounded: dict[str, Any], exact: dict[str, An
     spans = [Span(**span) for span in exact["spans"] if span["end"].startswith("decoder/")]
     noisy, followed = (Trace.from_json(found["trace"]) for found in (rounded, exact))
     is_whole = any(span.routes for span in spans) and all(span.is_fine for span in spans if span.routes)
-    if not is_whole or followed.output_ids != seen.pair.tokens:
+    if not is_whole or exact["left_over"] or followed.output_ids != seen.pair.tokens:
         return False
     count, tokens = seen.job.request.num_logprobs, seen.pair.tokens
     noise = max(measure(followed.logprobs, noisy.logprobs, count, tokens).worst, LOGIT * STEPS[dtype] / 2)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from harness.compare.adapters import left_out, refused_adapter
-from harness.compare.blocks.verdict import judge_blocks
+from harness.compare.blocks.verdict import excuse_routing, judge_blocks
 from harness.compare.frames import frame_notes, frames_taken, with_frames
 from harness.compare.guards import ROUTED_CODES, routed_noise, unexplained_noise
 from harness.compare.inputs import case_prompt_finding, tokenizer_findings
@@ -64,10 +64,10 @@ def judge(evidence: Evidence) -> Judgement:
             _judge_case(judgement, seen, evidence, errors.get(job.index), limits.get(job.index))
         else:
             judgement.case_errors[number] = Remark("not_reached")
-    in_prompts = (
-        _judge_prompts(judgement, evidence, evidence.prompts) if result.figures and evidence.prompts else {}
-    )
-    judge_blocks(judgement, evidence, errors, in_prompts)
+    judge_blocks(judgement, evidence)
+    excuse_routing(judgement, evidence, errors)
+    if result.figures and evidence.prompts:
+        _judge_prompts(judgement, evidence, evidence.prompts)
     judgement.errors += map(quoted, evidence.incidents)
     method.judge_whole(judgement, evidence, errors)
     # Where the logprobs differ, the draws would seem to as well.
@@ -160,7 +160,7 @@ def _judge_case(
         )
 
 
-def _judge_prompts(judgement: Judgement, evidence: Evidence, prompts: Evidence) -> dict[int, Errors]:
+def _judge_prompts(judgement: Judgement, evidence: Evidence, prompts: Evidence) -> None:
     """The prompts' own tokens are judged apart, so that neither they nor the outputs dilute the other."""
     result = judgement.result
     method, numbers = METHODS[prompts.terms.method], {job.index: at for at, job in enumerate(evidence.jobs)}
@@ -186,7 +186,7 @@ def _judge_prompts(judgement: Judgement, evidence: Evidence, prompts: Evidence) 
             case.verdict, case.stage = "different", min("model", case.stage or "model", key=STAGES.index)
     if refusal:
         judgement.notes.append(Remark("prompts_refused", {"words": refusal}))
-    return errors
+    excuse_routing(judgement, evidence, errors, in_prompts=True)
 
 
 def _add_block_finding(judgement: Judgement) -> None:
@@ -196,7 +196,9 @@ def _add_block_finding(judgement: Judgement) -> None:
     if block is None:
         return
     for finding in shown:
-        finding.remarks += [Remark("from_block", block.facts), *block.remarks]
+        finding.remarks += [
+            r for r in (Remark("from_block", block.facts), *block.remarks) if r not in finding.remarks
+        ]
     if not shown:
         result.findings.insert(0, block)
 

@@ -36,6 +36,8 @@ class Span:
 class BlockEvidence:
     spans: list[Span] = field(default_factory=list)
     """In the order in which data passes them."""
+    left_over: list[str] = field(default_factory=list)
+    """The blocks that ran after a case's last joint, as those of a later pipeline stage do."""
     unseen: str = ""
     """The code of the remark that says why there are none."""
     words: str = ""

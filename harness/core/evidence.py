@@ -67,8 +67,8 @@ class Terms:
 
     @property
     def judges_blocks(self) -> bool:
-        """In float32 the logprobs show all that blocks could. What is meant to differ only gets a table."""
-        return self.dtype != "float32" and not (self.gates or self.requantised) and self.tolerance is None
+        """In float32 the logprobs show all that blocks could. Under a gate, they only get a table."""
+        return self.dtype != "float32" and not self.gates and self.tolerance is None
 
 
 @dataclass(frozen=True)

@@ -242,8 +242,10 @@ class Blocks:
     """What was seen of a local vLLM block by block."""
 
     judged: Count = 0
-    """0 where the candidate is meant to differ, as under a gate. They are then only measured."""
+    """0 where they are only measured: under a gate, and for a quantised model in float32."""
     differing: Count = 0
+    differing_cases: list[Count] = field(default_factory=list)
+    """Indices into the result's cases."""
     cases: Count = 0
     tokens: Count = 0
     decode_steps: Count = 0

@@ -110,6 +110,8 @@ def _fails_gate(finding: Finding, result: Result) -> bool:
 def _has_control(finding: Finding, result: Result, scene: Scene) -> bool:
     """A named cause has no fixed size. So a like case must be free of it, for another fault to show in."""
     affected = {other.case for other in result.findings if other.known_cause}
+    if finding.stage == "model" and result.blocks and not affected.issuperset(result.blocks.differing_cases):
+        return False
     return finding.stage != "model" or any(
         case.mean_error is not None and (number in scene.videos) == (finding.case in scene.videos)
         for number, case in enumerate(result.cases)
@@ -183,11 +185,12 @@ def _covered(
     entry: Row, cause: Cause, findings: Sequence[Finding], result: Result, scene: Scene
 ) -> list[Finding]:
     """Those that a survey's row accounts for. Its checkpoint and cases were others, so sizes are rough."""
+    where, places = entry.location, {(part, block) for part, _, block in _differing_blocks(result)}
+    if not all(where and part == where.part and where.block in (None, block) for part, block in places):
+        return []
     if blocks := [finding for finding in findings if finding.code == BLOCK]:
         # A row that is too small for 16 bits to show end to end may still show in blocks of its own kind.
-        where, places = entry.location, {(part, block) for part, _, block in _differing_blocks(result)}
-        is_small = result.allowance and (entry.mean_error or math.inf) < result.allowance.mean
-        return blocks if is_small and where and places == {(where.part, where.block)} else []
+        return blocks if result.allowance and (entry.mean_error or math.inf) < result.allowance.mean else []
     row, limit = row_of(result, entry.model_type), -math.inf if cause.in_any_case else scene.limit(cause)
     cases = {
         number: case

@@ -207,6 +207,12 @@ class _Replay(Session):
     def prepare(self, jobs: Sequence[Job]) -> None:
         self._session.prepare(jobs)
 
+    def blocks(self, jobs: Sequence[Job], **how: Any) -> list[dict[str, Any]]:
+        return self._session.blocks(jobs, **how)
+
+    def grown_arguments(self) -> dict[str, Any]:
+        return self._session.grown_arguments()
+
     def setup(self) -> Setup:
         return self._session.setup()
 

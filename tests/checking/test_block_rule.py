@@ -10,6 +10,7 @@ from made_up import evidence, pair
 from harness.compare.blocks import conventions, rule
 from harness.core.blocks import BlockEvidence, Span
 from harness.core.evidence import Terms
+from harness.core.request import Request
 from harness.core.result import Location
 from harness.report.html import render_html
 from harness.report.stored import read_result
@@ -151,3 +152,24 @@ def test_routing_excuses_a_case_only_if_the_blocks_show_that_it_may():
     assert not result(routed, pairs=pairs, has_experts=True)
     assert not result(replace(routed, routes="unseen"), pairs=pairs, retraced=[3], has_experts=True)
     assert not result(span(), pairs=pairs, retraced=[3])
+
+
+def test_blocks_after_the_last_joint_are_named_and_leave_routing_unexplained():
+    made = evidence([pair(), pair(), pair(), pair(0.25)], "bfloat16", has_experts=True)
+    blocks = BlockEvidence([span(tie=np.zeros(ROWS))], ["decoder/1/mlp"], retraced=[3])
+    found = result_of(replace(made, blocks=blocks))
+    assert not found
+    assert Location("decoder", 1, "mlp") in found.blocks.unseen
+
+
+def test_a_case_that_routing_excuses_still_has_its_prompt_judged():
+    made = evidence([pair(0.25), pair(), pair(), pair()], "bfloat16", has_experts=True)
+    scored = [Request.of(prompt_ids=[1], prompt_positions=list(range(1, 33)))]
+    blocks = BlockEvidence([span(tie=np.zeros(ROWS))], retraced=[0])
+    assert not result_of(replace(made, blocks=blocks, prompts=evidence([pair(3)], "bfloat16", scored)))
+
+
+def test_a_span_that_was_never_joined_clears_nothing():
+    whole = replace(span(3), blocks=["decoder/0/mlp", "decoder/1/mlp"])
+    first = rule.tested([span(0, change=scaled(1.01)), span(1), whole], TERMS)
+    assert len(conventions.cleared(first, rule.tested([whole], TERMS))) == 3

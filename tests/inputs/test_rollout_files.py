@@ -152,3 +152,8 @@ def test_the_running_figures_are_those_of_all_tokens_at_once():
     assert list(figures.token_ratio.values()) == pytest.approx(np.quantile(ratios, shares), rel=3e-3)
     assert figures.sequence_ratio["max"] == pytest.approx(ratios.prod(axis=1).max())
     assert figures.error_by_position[1] == pytest.approx(np.abs(logs[:, 2:4]).mean())
+
+
+def test_empty_lists_in_a_table_are_no_batch(tmp_path):
+    (tmp_path / "r.csv").write_text("prompt_ids,completion_ids,logprobs\n[1],[],[]\n")
+    assert [rollout.tokens for rollout in read_rollouts(tmp_path / "r.csv", {}, lambda _: None)] == [[]]

@@ -1,6 +1,7 @@
 """16 bits, block by block, on real engines."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -150,4 +151,28 @@ def test_a_compiled_engine_has_its_blocks_judged_on_an_eager_twin(models):
         True,
         True,
         6,
+    )
+
+
+@pytest.mark.more
+def test_cases_that_share_a_cached_prefix_are_all_followed(models):
+    prompts = [f"{'The tide turns at noon. ' * 12}{question}" for question in ("Why?", "When?")]
+    result = harness.check(model_path("tiny qwen3", models), dtype="bfloat16", prompts=prompts)
+    assert (result.verdict, result.blocks.cases) == ("equivalent", 2), result
+
+
+@pytest.mark.more
+def test_strict_judges_the_blocks_of_a_runners_calls(models, pytester):
+    model = model_path("tiny qwen3", models)
+    pytester.makepyfile(f"""
+        from benchmarks.patches import scale_output
+
+        def test_it(vllm_runner):
+            with vllm_runner({model!r}, dtype="bfloat16", enforce_eager=True) as engine:
+                engine.apply_model(scale_output("layers.1.mlp", 1.01))
+                engine.generate_greedy_logprobs(["The tide", "A bee"], 24, 5)
+    """)
+    pytester.makeini(f"[pytest]\npythonpath = {Path(__file__).parents[2]}")
+    pytester.runpytest_subprocess("--parity-strict").stdout.fnmatch_lines(
+        ["*DIFFERENT*decoder layer 1, MLP*"]
     )

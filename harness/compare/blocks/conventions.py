@@ -54,7 +54,8 @@ def stream_scales(tested: Sequence[Tested]) -> dict[str, float]:
 def cleared(first: Sequence[Tested], joined: Sequence[Tested]) -> list[Span]:
     """The first run's spans, with those that agree once they are joined replaced by the joined one."""
     spans = [one.span for one in first]
-    for one in joined:
+    as_before = [span.blocks for span in spans]
+    for one in (one for one in joined if one.span.blocks not in as_before):
         inside = [span for span in spans if set(span.blocks) <= set(one.span.blocks)]
         agrees = one.errors.is_measured and (not one.differs if one.span.is_fine else one.level <= LEVEL)
         if agrees and len(inside) > 1:

@@ -98,7 +98,7 @@ def _tests(errors: SpanErrors, leans: Mapping[tuple[Any, ...], list[float]]) -> 
         yield Excess("level", float(np.median((errors.errors / errors.noise)[rows])), level, facts)
         # Rounding has no direction, so over many values even a small error that has one stands out.
         for way in errors.ways:
-            if (lean := errors.lean(way, rows)) and (way != "gelu" or _is_whole_rival(lean)):
+            if (lean := errors.lean(way, rows)) and (not way.endswith("gelu") or _is_whole_rival(lean)):
                 own = lean.candidate
                 allowed = _most_lean(way, lean, leans[_kind(errors.span), way], errors.step)
                 left = np.median((errors.without(way, own) / errors.noise)[rows])
@@ -123,7 +123,7 @@ def _most_lean(way: str, lean: Lean, peers: list[float], step: float) -> float:
     Kernels that truncate shrink every block of a kind alike, so a block is also set against its peers.
     """
     chance, middle = STANDARD_ERRORS * lean.spread, median_low(peers or [0.0])
-    if way == "gelu":
+    if way.endswith("gelu"):
         return 0.5 + max(0.0, lean.rounded) + chance if lean.candidate > 0 else math.inf
     if lean.candidate <= 0:
         step *= 2 if way == "sharpness" else 1  # Queries and keys both shrink.

@@ -20,10 +20,8 @@ UNROUTED_FACTOR = 2.0
 """A case with unknown routes agrees if this share of its positions is within twice the mean allowed."""
 
 
-def judge_blocks(
-    judgement: Judgement, evidence: Evidence, errors: Mapping[int, Errors], in_prompts: Mapping[int, Errors]
-) -> None:
-    """Adds the result's blocks and their first difference, and drops what a near tie explains."""
+def judge_blocks(judgement: Judgement, evidence: Evidence) -> None:
+    """Adds the result's blocks and their first difference."""
     result, terms, found = judgement.result, evidence.terms, evidence.blocks
     if found is None:
         return
@@ -39,20 +37,21 @@ def judge_blocks(
     if differing:
         result.location, judgement.block_finding = _location(differing[0]), _finding(differing, evidence)
     elif terms.judges_blocks and terms.has_experts and _has_all_routes(found.spans):
-        result.blocks.routes_matched = True
-        _excuse_routing(judgement, evidence, errors, in_prompts)
+        result.blocks.routes_matched = not any(place.part == "decoder" for place in result.blocks.unseen)
 
 
 def _summary(fine: Sequence[Tested], differing: Sequence[Tested], evidence: Evidence) -> Blocks:
     assert evidence.blocks
     seen = {block for one in fine for block in one.span.blocks}
-    named = dict.fromkeys(block for span in evidence.blocks.spans for block in span.blocks)
-    unseen = [_place(block) for block in named if block not in seen]
+    named = [*(block for span in evidence.blocks.spans for block in span.blocks), *evidence.blocks.left_over]
+    unseen = [_place(block) for block in dict.fromkeys(named) if block not in seen]
     unseen += [] if "head//" in named else [Location("head")]
     widest = max((one.span.columns for one in fine if "vision" not in one.span.end), key=_rows, default={})
+    touched = {case for one in differing for case in _cases_touched(one)}
     return Blocks(
         judged=len(seen) * evidence.terms.judges_blocks,
         differing=len({block for one in differing for block in one.span.blocks}),
+        differing_cases=[at for at, job in enumerate(evidence.jobs) if job.index in touched],
         cases=len({case for one in fine for case in one.span.columns["case"].tolist()}),
         tokens=_rows(widest),
         decode_steps=int(np.count_nonzero(widest.get("decode", 0))),
@@ -62,6 +61,12 @@ def _summary(fine: Sequence[Tested], differing: Sequence[Tested], evidence: Evid
             Block(_location(one), *_shares(one), any(one is other for other in differing)) for one in fine
         ],
     )
+
+
+def _cases_touched(one: Tested) -> set[int]:
+    """Those that differ by themselves, or else all of them."""
+    own = {test.facts["case"] for test in one.tests if test.severity > 1 and "case" in test.facts}
+    return own or set(one.span.columns["case"].tolist())
 
 
 def _shares(one: Tested) -> tuple[float, float | None]:
@@ -86,7 +91,9 @@ def _location(one: Tested) -> Location:
     cause = one.cause.test if one.differs else None
     if others:
         kinds = [place.block, *(other.block for other in others)]
-        block = {"sharpness": "attention", "gelu": "mlp", "tie": "mlp"}.get(cause or "", cause)
+        block = {"sharpness": "attention", "gelu": "mlp", "quick_gelu": "mlp", "tie": "mlp"}.get(
+            cause or "", cause
+        )
         place = Location(place.part, place.layer, block if block in kinds else None)
     return Location(place.part, place.layer, place.block, "router") if cause == "tie" else place
 
@@ -96,6 +103,7 @@ def _finding(differing: Sequence[Tested], evidence: Evidence) -> Finding:
     cause = first.cause
     facts = {"place": _location(first), "error": first.errors.shares[0], "noise": first.errors.shares[1]}
     remarks = list(_remarks(cause, names))
+    remarks += [Remark("requantised")] * evidence.terms.requantised
     if len(differing) > 1:
         remarks.append(Remark("more_blocks", {"count": len(differing) - 1, "next": _location(differing[1])}))
     return Finding(
@@ -119,21 +127,24 @@ def _has_all_routes(spans: Sequence[Span]) -> bool:
     )
 
 
-def _excuse_routing(
-    judgement: Judgement, evidence: Evidence, errors: Mapping[int, Errors], in_prompts: Mapping[int, Errors]
+def excuse_routing(
+    judgement: Judgement, evidence: Evidence, errors: Mapping[int, Errors], in_prompts: bool = False
 ) -> None:
-    """The blocks agree and route only on near ties, so a case's larger errors may come from those."""
-    assert evidence.blocks
+    """If the blocks agree and route only on near ties, a case's larger errors may come from those."""
     result, excused = judgement.result, []
+    allowance = result.prompt_allowance if in_prompts else result.allowance
+    if not (evidence.blocks and result.blocks and result.blocks.routes_matched and allowance):
+        return
     for finding in result.findings:
-        if finding.code not in ROUTED_CODES or finding.case is None or not np.isfinite(finding.size or 0):
-            continue
-        index, is_prompt = evidence.jobs[finding.case].index, finding.code == IN_PROMPT
-        own, allowance = (in_prompts, result.prompt_allowance) if is_prompt else (errors, result.allowance)
-        is_retraced = index in evidence.blocks.retraced and not is_prompt
-        most = np.quantile(own[index].means, UNROUTED_SHARE)
-        if is_retraced or (allowance and most <= UNROUTED_FACTOR * allowance.mean):
-            excused.append((finding, is_retraced))
+        is_routed = finding.code in ROUTED_CODES and (finding.code == IN_PROMPT) == in_prompts
+        if is_routed and finding.case is not None and np.isfinite(finding.size or 0):
+            index = evidence.jobs[finding.case].index
+            is_retraced = index in evidence.blocks.retraced and not in_prompts
+            if (
+                is_retraced
+                or np.quantile(errors[index].means, UNROUTED_SHARE) <= UNROUTED_FACTOR * allowance.mean
+            ):
+                excused.append((finding, is_retraced))
     if excused:
         judgement.drop([finding for finding, _ in excused])
         for code, wanted in (("routes_retraced", True), ("routes_assumed", False)):

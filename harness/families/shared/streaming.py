@@ -21,12 +21,15 @@ def streaming_arguments(
     layers = _layers(empty)
     places: dict[str, Any] = dict.fromkeys(layers, "disk")
 
+    head = empty.get_output_embeddings()
+    is_tied = any(getattr(one, "tie_word_embeddings", False) for one in (config, config.get_text_config()))
+
     def place(name: str, module: Any) -> None:
         if name in places:
             return
         if not any(layer.startswith(f"{name}.".lstrip(".")) for layer in layers):
-            # Embeddings and heads are only ever called, so they can be read one at a time as well.
-            places[name] = "disk" if isinstance(module, (torch.nn.Embedding, torch.nn.Linear)) else device
+            # Some models use their embeddings' weights without calling them, so those must stay.
+            places[name] = "disk" if module is head and not is_tied else device
             return
         for own in (module.named_parameters(name, recurse=False), module.named_buffers(name, recurse=False)):
             places.update({key: device for key, _ in own})

@@ -11,6 +11,7 @@ SENTENCES = {
     "block_scale": "Its output is {factor:.4g} times the reference's.",
     "block_sharpness": "It computes as if its queries, keys or scale were {factor:.4g} times as large.",
     "block_gelu": "It computes as if it had the other GELU: the exact one for that by tanh, or the reverse.",
+    "block_quick_gelu": "It computes as if it had QuickGELU in place of GELU, or the reverse.",
     "block_epsilon": "As loaded, its norms' epsilon is {reference:.3g} in {reference_name} and "
     "{candidate:.3g} in {candidate_name}.",
     "block_tie": "At position {token} of {name}, its router chose an expert that was no near tie: the gap is "

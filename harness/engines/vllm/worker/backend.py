@@ -18,6 +18,7 @@ from harness.engines.vllm.worker import (
     api,
     blocks,
     model,
+    old,
     preload,
     probes,
     prompts,
@@ -156,9 +157,21 @@ class Backend:
         return {**found, "trace": traces[0]}
 
     def blocks(
-        self, requests: list[Request], folder: str, schedule: str, watched: list[int], towers: bool
+        self,
+        requests: list[Request],
+        folder: str,
+        schedule: str,
+        watched: list[int],
+        towers: bool,
+        uncached: bool,
     ) -> Iterator[Any]:
         """Run them, with the stream between the blocks written to `folder`. Nothing runs if it is hidden."""
+        if (
+            uncached and not old.IN_USE
+        ):  # Requests of one batch share a prefix, whose rows only the first has.
+            requests = [
+                r.generating(sampling={**r.sampling, "skip_reading_prefix_cache": True}) for r in requests
+            ]
         batches = self.adapters.batches([(at, request, None) for at, request in enumerate(requests)])
         order = [item[0] for batch in batches for item in batch]
         names = {at: str(self.requests_made + order.index(at)) for at in watched}

@@ -55,4 +55,4 @@ def follow_case(
     for number, span in enumerate(joints.spans):
         np.savez(path := own / f"span {number}.npz", **span["columns"])
         span["columns"] = str(path)
-    return {"trace": trace, "spans": joints.spans}
+    return {"trace": trace, "spans": joints.spans, "left_over": joints.blocks}

@@ -82,7 +82,11 @@ class Joints:
         """End a span. With `parts` there is one for each, which has its own blocks and a mask of its rows."""
         rounded = rounded if point == LOGITS else self.rounded(point, own)
         if not self.is_rounded:
-            added = own - self.stream if self.stream is not None and self.stream.shape == own.shape else own
+            added = (
+                own - self.stream.to(own)
+                if self.stream is not None and self.stream.shape == own.shape
+                else own
+            )
             sides = {"": given} | ({} if rounded is None else {"rounded ": rounded})
             found = {"position": torch.arange(len(own)), **figures(own, added, sides, directions or {})}
             arrays = {

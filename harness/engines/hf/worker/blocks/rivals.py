@@ -27,19 +27,27 @@ def _sharper(layer: Layer) -> Iterator[Change]:
                 yield module, name, value * (1 + SHARPER)
 
 
-def _other_gelu(layer: Layer) -> Iterator[Change]:
-    """The exact one for its approximation by tanh, and the reverse."""
-    probe, gelu = torch.tensor([2.7]), torch.nn.functional.gelu
+_GELUS: dict[str, Callable[[Any], Any]] = {
+    "exact": torch.nn.functional.gelu,
+    "tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
+    "quick": lambda values: values * torch.sigmoid(1.702 * values),
+}
+
+
+def _other_gelu(swaps: dict[str, str], layer: Layer) -> Iterator[Change]:
+    """A module's formula is told by what it computes."""
+    probe = torch.tensor([2.7])
     for module in layer.module.modules():
         if "gelu" in type(module).__name__.lower() and not any(module.children()):
-            for own, other in (("none", "tanh"), ("tanh", "none")):
-                if torch.allclose(module(probe), gelu(probe, approximate=own), rtol=1e-5):
-                    yield module, "forward", partial(gelu, approximate=other)
+            for own, other in swaps.items():
+                if torch.allclose(module(probe), _GELUS[own](probe), rtol=1e-5):
+                    yield module, "forward", _GELUS[other]
 
 
 RIVALS: dict[str, tuple[Callable[[Layer], Iterator[Change]], str, float]] = {
     "sharpness": (_sharper, "attention", SHARPER),
-    "gelu": (_other_gelu, "mlp", 1.0),
+    "gelu": (partial(_other_gelu, {"exact": "tanh", "tanh": "exact"}), "mlp", 1.0),
+    "quick_gelu": (partial(_other_gelu, {"exact": "quick", "tanh": "quick", "quick": "exact"}), "mlp", 1.0),
 }
 """By name: what it changes, the block that this is in, and how many units of its direction that is."""
 
