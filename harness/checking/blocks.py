@@ -157,7 +157,7 @@ class BlockRun:
         if scales := conventions.stream_scales(first):
             rescaled = self._follow(cases, evidence, scales=scales)
             again = tested(rescaled.spans, terms)
-            if again and sum(one.differs for one in again) < sum(one.differs for one in first):
+            if conventions.fits_better(first, again, scales):
                 found, first = rescaled, again
             else:
                 scales = {}

@@ -173,3 +173,13 @@ def test_a_span_that_was_never_joined_clears_nothing():
     whole = replace(span(3), blocks=["decoder/0/mlp", "decoder/1/mlp"])
     first = rule.tested([span(0, change=scaled(1.01)), span(1), whole], TERMS)
     assert len(conventions.cleared(first, rule.tested([whole], TERMS))) == 3
+
+
+def test_the_stream_is_rescaled_only_if_the_later_blocks_share_the_scale():
+    scales = {f"decoder/{layer}/output": 1.01 for layer in range(3)}
+
+    def run(*factors):
+        return rule.tested([span(at, change=scaled(one)) for at, one in enumerate(factors)], TERMS)
+
+    assert conventions.fits_better(run(1.01, 1.01, 1.01), run(1, 1, 1), scales)
+    assert not conventions.fits_better(run(1.01, 1, 1), run(1, 0.99, 0.99), scales)

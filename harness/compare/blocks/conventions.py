@@ -8,7 +8,7 @@ point differ. They are then run again as one, and are cleared if that one agrees
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -49,6 +49,18 @@ def stream_scales(tested: Sequence[Tested]) -> dict[str, float]:
             is_whole = abs(ratio - 1) > ROUNDED_CONSTANT * one.errors.step
             return {end: ratio for end in ends[at:] if end.startswith("decoder") and is_scale and is_whole}
     return {}
+
+
+def fits_better(first: Sequence[Tested], rescaled: Sequence[Tested], scales: Mapping[str, float]) -> bool:
+    """Whether the later blocks have that scale too. One that is most of the stream can fake it alone."""
+    later = set(list(scales)[1:])
+
+    def lean(tested: Sequence[Tested]) -> float:
+        return sum(
+            abs(float(np.median(one.span.columns["scale"]))) for one in tested if one.span.end in later
+        )
+
+    return bool(rescaled) and lean(rescaled) < lean(first)
 
 
 def cleared(first: Sequence[Tested], joined: Sequence[Tested]) -> list[Span]:
