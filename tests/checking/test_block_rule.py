@@ -183,3 +183,9 @@ def test_the_stream_is_rescaled_only_if_the_later_blocks_share_the_scale():
 
     assert conventions.fits_better(run(1.01, 1.01, 1.01), run(1, 1, 1), scales)
     assert not conventions.fits_better(run(1.01, 1, 1), run(1, 0.99, 0.99), scales)
+
+
+def test_some_tokens_may_grow_a_little_where_the_peers_shrink():
+    peers = [span(layer, change=scaled(0.995)) for layer in range(1, 12)]
+    grown = span(change=lambda error, added: error + added * np.where(DECODE > 0, 0.003, -0.002)[:, None])
+    assert not differing(grown, *peers)

@@ -21,7 +21,7 @@ LEVEL_SCATTER = 2.0
 WORST = 16.0
 """The same for any one token."""
 STANDARD_ERRORS = 5.0
-FEWEST_PEERS, MANY_PEERS = 3, 8
+FEWEST_PEERS = 3
 ABOVE_ONE = 0.25
 BELOW_PEERS = 0.75
 """In steps: how far a block may lean upwards where its peers shrink, and how much more it may shrink."""
@@ -100,7 +100,7 @@ def _tests(errors: SpanErrors, leans: Mapping[tuple[Any, ...], list[float]]) -> 
         for way in errors.ways:
             if (lean := errors.lean(way, rows)) and (not way.endswith("gelu") or _is_whole_rival(lean)):
                 own = lean.candidate
-                allowed = _most_lean(way, lean, leans[_kind(errors.span), way], errors.step)
+                allowed = _most_lean(way, lean, leans[_kind(errors.span), way], errors.step, not facts)
                 left = np.median((errors.without(way, own) / errors.noise)[rows])
                 explains = bool(left <= level)
                 yield Excess(way, own, allowed, facts, explains)
@@ -117,7 +117,7 @@ def _is_whole_rival(lean: Lean) -> bool:
     return abs(lean.candidate - 1) < 0.3 + 3 * lean.spread
 
 
-def _most_lean(way: str, lean: Lean, peers: list[float], step: float) -> float:
+def _most_lean(way: str, lean: Lean, peers: list[float], step: float, is_whole: bool) -> float:
     """In the candidate's direction. What Transformers' own rounding shows, as of a constant, is allowed too.
 
     Kernels that truncate shrink every block of a kind alike, so a block is also set against its peers.
@@ -130,9 +130,8 @@ def _most_lean(way: str, lean: Lean, peers: list[float], step: float) -> float:
         shrunk = [-peer for peer in peers if peer <= ROUNDED_CONSTANT * step]
         usual = max(0.0, median_low(shrunk)) if len(shrunk) >= FEWEST_PEERS else math.inf
         return min(TRUNCATION * step, usual + BELOW_PEERS * step) + max(0.0, -lean.rounded) + chance
-    least = ABOVE_ONE * step * (2 if way == "sharpness" else 1)
-    if way != "sharpness" and len(peers) >= MANY_PEERS and middle < -ROUNDED_CONSTANT * step:
-        return max(least / 4, lean.rounded + chance)  # Where so many shrink, none grows.
+    # A few like tokens, such as an image's, may all grow a little where the whole block shrinks.
+    least = (ABOVE_ONE if is_whole and way != "sharpness" else ROUNDED_CONSTANT) * step
     return max(least, ROUNDED_CONSTANT * step + min(0.0, middle)) + max(0.0, lean.rounded) + chance
 
 

@@ -46,7 +46,11 @@ def _summary(fine: Sequence[Tested], differing: Sequence[Tested], evidence: Evid
     named = [*(block for span in evidence.blocks.spans for block in span.blocks), *evidence.blocks.left_over]
     unseen = [_place(block) for block in dict.fromkeys(named) if block not in seen]
     unseen += [] if "head//" in named else [Location("head")]
-    widest = max((one.span.columns for one in fine if "vision" not in one.span.end), key=_rows, default={})
+    widest = max(
+        (one.span.columns for one in fine if one.span.end.startswith(("decoder", "encoder"))),
+        key=_rows,
+        default={},
+    )
     touched = {case for one in differing for case in _cases_touched(one)}
     return Blocks(
         judged=len(seen) * evidence.terms.judges_blocks,
