@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -89,9 +90,10 @@ def _load_model(folder: str, config: Any, dtype: torch.dtype, asked: Asked) -> A
     elif len(asked.gpus) > 1:
         arguments.update(spread_over(asked.gpus))
     arguments.update(asked.model_kwargs or {})
-    model, report = loader.from_pretrained(
-        folder, trust_remote_code=asked.trust_remote_code, output_loading_info=True, **arguments
-    )
+    with streaming.holding_little() if asked.streamed else nullcontext():
+        model, report = loader.from_pretrained(
+            folder, trust_remote_code=asked.trust_remote_code, output_loading_info=True, **arguments
+        )
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(asked.unused)):
         raise ValueError(
             f"the checkpoint lacks {len(missing)} weights that {type(model).__name__} needs, such as "

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import platform
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
+import transformers
 from accelerate import init_empty_weights
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
 from accelerate.utils import PrefixedDataset
+
+M_MMAP_THRESHOLD = -3
 
 
 def streaming_arguments(
@@ -39,6 +47,21 @@ def streaming_arguments(
     place("", empty)
     folder = tempfile.mkdtemp(dir=os.environ.get("VLLM_PARITY_SCRATCH"))
     return {"device_map": places, "offload_folder": folder}
+
+
+@contextmanager
+def holding_little() -> Iterator[None]:
+    """While it loads, Transformers reads even the weights that stay on disk. None of those may linger."""
+    if platform.libc_ver()[0] == "glibc":  # From now on, the memory of a freed matrix goes back at once.
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 23)
+    opens = transformers.modeling_utils.safe_open
+    if "backend" not in (opens.__text_signature__ or ""):
+        yield
+        return
+    # The pages of a mapped file would count as ours until all files have been read.
+    unmapped = lambda *args, **kwargs: opens(*args, **kwargs | {"backend": "pread"})  # noqa: E731
+    with mock.patch.object(transformers.modeling_utils, "safe_open", unmapped):
+        yield
 
 
 def read_whole_layers(model: Any) -> None:
