@@ -17,13 +17,16 @@ from accelerate import init_empty_weights
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
 from accelerate.utils import PrefixedDataset
 
-M_MMAP_THRESHOLD = -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def streaming_arguments(
     model_class: Any, config: Any, device: Any, trust_remote_code: bool
 ) -> dict[str, Any]:
     """For `from_pretrained`. Weights that Transformers rearranges, such as experts', are saved again."""
+    if platform.libc_ver()[0] == "glibc":  # From now on, the memory of a freed matrix goes back at once.
+        for setting in (M_MMAP_THRESHOLD, M_TRIM_THRESHOLD):
+            ctypes.CDLL(None).mallopt(setting, 1 << 22)
     with init_empty_weights():
         empty = model_class.from_config(config, trust_remote_code=trust_remote_code)
     layers = _layers(empty)
@@ -52,8 +55,6 @@ def streaming_arguments(
 @contextmanager
 def holding_little() -> Iterator[None]:
     """While it loads, Transformers reads even the weights that stay on disk. None of those may linger."""
-    if platform.libc_ver()[0] == "glibc":  # From now on, the memory of a freed matrix goes back at once.
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 23)
     opens = transformers.modeling_utils.safe_open
     if "backend" not in (opens.__text_signature__ or ""):
         yield
