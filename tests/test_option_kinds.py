@@ -27,7 +27,9 @@ VALUES = {
     "engine_args": {"logprobs_mode": "raw_logprobs"}, "processor_args": {"do_resize": False},
     "tolerance": 0.1, "max_kl": 0.1, "min_top1": 0.9, "max_perplexity_ratio": 1.1, "trust_remote_code": True,
     "explain": True, "no_cache": True, "timeout": 5, "sanitizer": str.strip, "keep_warm": True, "watch": True,
-    "known": "default", "reference_memory": "1GB",
+    "known": "default", "reference_memory": "1GB", "serve": "vllm serve {model}", "skip_bad_rows": True,
+    "sample": 1, "in_order": True, "candidate_args": {"max_num_seqs": 2},
+    "reference_args": {"max_num_seqs": 2},
 }  # fmt: skip
 EVERYWHERE = "reference revision dtype only engine_args tolerance trust_remote_code explain no_cache timeout"
 PROMISED = {

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from harness.core.blocks import BlockEvidence
 from harness.core.files import write_atomic
 from harness.core.job import Job
-from harness.core.result import Finding, Setup
+from harness.core.result import Coverage, Finding, Setup
 from harness.core.serial import Rows, StoredTrace, plain
 from harness.core.trace import Logprobs
 
@@ -174,6 +174,8 @@ class Evidence:
     prompts: Evidence | None = None
     """Of a further small plan, which scores the prompts of some cases. Its jobs have their indices."""
     blocks: BlockEvidence | None = None
+    coverage: Coverage | None = None
+    """What the candidate counted while it ran the jobs."""
     failure: str | None = None
     """What ended the run early."""
     incidents: list[str] = field(default_factory=list)

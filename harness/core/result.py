@@ -259,6 +259,36 @@ class Blocks:
 
 
 @dataclass
+class Coverage:
+    """How far the run drove the candidate. Each is a count that it showed, or None if it shows none."""
+
+    longest_prompt: Count | None = None
+    """In tokens."""
+    longest_sequence: Count | None = None
+    """A prompt with its output."""
+    context: Count | None = None
+    """The most tokens that the candidate is set to take, or else the model."""
+    largest_batch: Count | None = None
+    """The most requests that ran in one step."""
+    cached_tokens: Count | None = None
+    """Prompt tokens that were read from the prefix cache."""
+    split_prefills: Count | None = None
+    """Prompts that were read over several steps."""
+    mixed_steps: Count | None = None
+    """Steps in which a prompt was read while other requests decoded."""
+    preemptions: Count | None = None
+    aborted: Count | None = None
+    """Requests that were withdrawn while they ran."""
+    drafts: Count | None = None
+    """Tokens that speculative decoding proposed."""
+    accepted_drafts: Count | None = None
+    features: list[str] = field(default_factory=list)
+    """Those of `prefix caching`, `chunked prefill` and `speculative decoding` that are known to be on."""
+    not_run: list[str] = field(default_factory=list)
+    """Those of the `features` that the counts show never to have run."""
+
+
+@dataclass
 class Point:
     """The relative error of the activations at one place in the model."""
 
@@ -352,6 +382,7 @@ class Result:
     prompt_figures: Figures | None = None
     """As `figures`, for the same tokens."""
     blocks: Blocks | None = None
+    coverage: Coverage | None = None
     rollouts: RolloutFigures | None = None
     pooling: PooledFigures | None = None
     gates: dict[str, float] = field(default_factory=dict)

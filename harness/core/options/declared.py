@@ -66,6 +66,13 @@ class Declared:
         uses.CANDIDATE, "The side under test. Default: vllm.", "ENGINE", record=False, survey=True
     )
     """None is the installed vLLM, or the last one that runs the model if that has dropped it."""
+    serve: str | Path | None = text(
+        uses.CANDIDATE,
+        "Start this server as the candidate: the YAML of `vllm serve --config`, or a quoted `vllm serve ...` "
+        "line. It names the model.",
+        "CONFIG",
+        record=False,
+    )
     candidate_model: str | None = text(
         uses.CANDIDATE, "Another checkpoint for the candidate.", "MODEL", record=False
     )
@@ -87,7 +94,7 @@ class Declared:
     task: str = option(
         "auto", uses.TASK, f"One of {', '.join(TASKS)}. auto is told from the checkpoint.", "TASK"
     )
-    suite: str | None = text(uses.CASES, "quick (default), edge or full.", "NAME")
+    suite: str | None = text(uses.CASES, "quick (default), edge, full or load.", "NAME")
     prompts: Sequence[str] = several(
         uses.CASES, "A prompt of your own, in place of the suite.", "TEXT", "prompt"
     )
@@ -101,6 +108,9 @@ class Declared:
         "FILE",
         record=False,
     )
+    skip_bad_rows: bool = switch(uses.ROWS, "Leave out the file's rows that cannot run, and count them.")
+    sample: int | None = whole(uses.ROWS, "Take this many of the file's rows, drawn at random.", "N")
+    in_order: bool = switch(uses.ORDER, "Send the file's rows one after another, with the caches kept.")
     only: Sequence[str] = several(uses.SELECTION, "Run only the case of this name.", "NAME")
     size_factors: Sequence[float] | None = text(
         uses.MEDIA,
@@ -144,6 +154,12 @@ class Declared:
         "An argument to vLLM. VALUE is JSON or plain text. Rollouts take only logprobs_mode.",
         name="engine-arg",
         survey=True,
+    )
+    candidate_args: Mapping[str, Any] = pairs(
+        uses.CANDIDATE, "An argument to the candidate's vLLM alone.", name="candidate-arg", record=False
+    )
+    reference_args: Mapping[str, Any] = pairs(
+        uses.REFERENCE, "An argument to the reference's vLLM alone.", name="reference-arg", record=False
     )
     processor_args: Mapping[str, Any] = pairs(
         uses.PROCESSING, "An argument to both sides' processors.", name="processor-arg"

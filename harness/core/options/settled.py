@@ -69,8 +69,8 @@ class Options(Declared):
             parse_size(self.reference_memory)
         if self.task not in TASKS:
             raise InputError(f"There is no task {self.task!r}. Choose one of {', '.join(TASKS)}.")
-        if self.suite not in (None, "quick", "edge", "full"):
-            raise InputError(f"There is no suite {self.suite!r}. Choose quick, edge or full.")
+        if self.suite not in (None, "quick", "edge", "full", "load"):
+            raise InputError(f"There is no suite {self.suite!r}. Choose quick, edge, full or load.")
         if (self.keep_warm or self.watch) and sys.platform != "linux":
             raise InputError("--keep-warm and --watch work only on Linux. Leave them out.")
         if self.gates and (self.tolerance is not None or self.inputs_only):
@@ -118,7 +118,7 @@ class Options(Declared):
     @property
     def files(self) -> list[Any]:
         """What may be the path of an input, which no output may replace."""
-        named = [self.cases, self.rollouts, self.chat_template, self.reference, self.candidate]
+        named = [self.cases, self.rollouts, self.chat_template, self.reference, self.candidate, self.serve]
         named += [] if self.known == "default" else [self.known]
         return [*named, *self.images, *self.audio, *self.videos]
 

@@ -29,12 +29,15 @@ class Use:
 
 SIDES = Use(Group.SIDES)
 CANDIDATE = Use(Group.SIDES, ("generate", "pooling"), "chooses the candidate")
+REFERENCE = Use(Group.SIDES, ("generate", "pooling"), "starts the reference as another vLLM")
 TASK = Use(Group.SIDES, ("generate", "pooling"), "says what a running candidate is started for")
 ADAPTERS = Use(Group.SIDES, ("generate", "rollouts"), "adds an adapter to a model that generates")
 ROLLOUTS = Use(Group.SIDES, ("rollouts",), "gives tokens that a model generated")
 
 SELECTION = Use(Group.CASES)
 CASES = Use(Group.CASES, ("generate", "pooling"), "chooses the text that a running candidate is given")
+ROWS = Use(Group.CASES)
+ORDER = Use(Group.CASES, ("generate",), "keeps the caches of a candidate that generates")
 CHAT = Use(Group.CASES, ("generate",), "turns a conversation into a prompt for the candidate to answer")
 
 MEDIA = Use(
