@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.compare.pairing import common_length
 from harness.core.result import IN_PROMPT, Finding, Location, Remark, Result, StageSummary
-from harness.report.wording import blocks, pooling
+from harness.report.wording import blocks, pooling, prompts
 from harness.report.wording.video import VIDEO_SENTENCES, spell_frames
 
 CELLS_NAMED = 12
@@ -258,6 +258,7 @@ SENTENCES = {
     "without --parity-record.",
     **pooling.SENTENCES,
     **blocks.SENTENCES,
+    **prompts.SENTENCES,
     "quoted": "{words}",
     "change": "{name}: {old:setting} -> {new:setting}",
 }
