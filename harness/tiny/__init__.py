@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import inspect
 import shutil
 import uuid
@@ -17,19 +18,26 @@ def write_tiny(source: str | Path, folder: Path | str, seed: int = 0, variant: s
 
     `source` is a family's name, a `model_type`, or a checkpoint's folder or Hub name, tried in that order.
     `type:` before a model type passes over a family of the same name. `variant` turns on one thing that the
-    config has off.
+    config has off. A folder that holds this very checkpoint already is left as it is.
     """
     if seed < 0:
         raise InputError(f"The seed {seed} is negative. Give 0 or more.")
     target = Path(folder).expanduser().resolve()
     partial = target.parent / f".{uuid.uuid4().hex}.partial"
     try:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        is_written = (target / "config.json").is_file()
+        if target.exists() and not is_written and (not target.is_dir() or any(target.iterdir())):
             raise InputError(f"{folder} exists and is not an empty folder. Name a new or empty one.")
         write = _writer(source, variant)
         partial.mkdir(parents=True)
         write(partial, seed)
-        if target == Path.cwd():
+        if is_written:
+            if not _same_files(partial, target):
+                raise InputError(
+                    f"{folder} is not an empty folder, and holds another checkpoint or further files. "
+                    "Remove it, or name a new or empty one."
+                )
+        elif target == Path.cwd():
             # Replacing the working directory would strand the user's shell in a deleted one.
             for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
                 path.replace(target / path.name)
@@ -40,6 +48,13 @@ def write_tiny(source: str | Path, folder: Path | str, seed: int = 0, variant: s
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return target
+
+
+def _same_files(one: Path, other: Path) -> bool:
+    if not (one.is_dir() and other.is_dir()):
+        return one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False)
+    names = {path.name for folder in (one, other) for path in folder.iterdir()}
+    return all(_same_files(one / name, other / name) for name in names)
 
 
 def _writer(source: str | Path, variant: str | None) -> Callable[[Path, int], None]:
