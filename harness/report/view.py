@@ -16,6 +16,7 @@ from harness.core.result import (
     IN_PROMPT,
     STAGES,
     CaseResult,
+    Explanation,
     Finding,
     Result,
     Setup,
@@ -29,6 +30,8 @@ from harness.report.wording import side_names
 
 VERDICTS: tuple[Verdict, ...] = ("different", "error", "equivalent")
 """Worst first."""
+IF_CHECKED = ("response",)
+"""The stages that most checks cannot have, and that are shown only where they were checked."""
 
 _PICTURE = re.compile(r"data:image/(png|jpeg);base64,[A-Za-z0-9+/]+={0,2}")
 # Controls, lone surrogates, and the marks that hide or reorder text. Tabs and line feeds can be seen.
@@ -61,8 +64,8 @@ def label(setup: Setup | None, role: str) -> str:
     return setup.label if setup and setup.engine else role
 
 
-def _stage_rank(stage: Stage | None) -> int:
-    return STAGES.index(stage) if stage else len(STAGES)
+def _stage_rank(stage: str | None) -> int:
+    return next((rank for rank, known in enumerate(STAGES) if known == stage), len(STAGES))
 
 
 def _size(error: float) -> float:
@@ -79,17 +82,48 @@ def _severity(verdict: Verdict, stage: Stage | None, error: float) -> tuple[int,
     return VERDICTS.index(verdict), -error, _stage_rank(stage)
 
 
-def result_severity(result: Result) -> tuple[bool, int, float, int]:
-    """Sorts the worst first. Errors count in allowances, since tests differ in dtype."""
+def ranking_error(result: Result) -> tuple[bool, float]:
+    """Its worst error, after whether that counts in allowances. It does if it can, as tests differ in dtype."""
     error = max(map(worst_error, result.cases), default=-1.0)
-    if error > 0 and result.allowance and 0 < result.allowance.worst < math.inf:
-        error /= result.allowance.worst
-    return result.passes, *_severity(result.verdict, result.stage, error)
+    if 0 <= error < math.inf and result.allowance and 0 < result.allowance.worst < math.inf:
+        return True, error / result.allowance.worst
+    return False, error
+
+
+def result_severity(result: Result) -> tuple[bool, int, bool, float, int]:
+    """Sorts the worst first. An error with no allowance cannot be set against those with one, and follows."""
+    is_multiple, error = ranking_error(result)
+    follows = not is_multiple and error < math.inf
+    return result.passes, VERDICTS.index(result.verdict), follows, -error, _stage_rank(result.stage)
 
 
 def _leading_case(result: Result) -> int | None:
     """The one that the page calls the worst. It comes first in every list."""
     return next((finding.case for finding in leading_findings(result)), None)
+
+
+def is_ranked(result: Result) -> bool:
+    """Whether the leading case has the worst error too. It may lead by its stage, or by another measure."""
+    first, errors = _leading_case(result), dict(enumerate(map(worst_error, result.cases)))
+    return first is None or first not in errors or errors[first] == max(errors.values())
+
+
+def largest(errors: Iterable[float]) -> int | None:
+    """Its index. None if none is above 0."""
+    sizes = [*map(_size, errors)]
+    return sizes.index(max(sizes)) if any(size > 0 for size in sizes) else None
+
+
+def point_marks(explanation: Explanation | None) -> dict[int, str]:
+    """By a point's index: whether its error is the `first` to jump, the `largest`, or both."""
+    if explanation is None:
+        return {}
+    named = {"first": explanation.first, "largest": largest(point.error for point in explanation.points)}
+    marks = (
+        (index, " and ".join(name for name, at in named.items() if at == index))
+        for index in range(len(explanation.points))
+    )
+    return {index: mark for index, mark in marks if mark}
 
 
 def ordered_findings(result: Result) -> list[Finding]:
@@ -135,20 +169,23 @@ def token_of(result: Result, finding: Finding) -> int | None:
     return position if finding.stage == "sampling" and 0 <= position < len(case.token_ids) else None
 
 
-def stages_of(result: Result) -> dict[Stage, StageSummary]:
-    """All five. A file without summaries still says which stage differs."""
-    stages = {stage: result.stages.get(stage) or StageSummary() for stage in STAGES}
-    if result.stage and stages[result.stage].status == "not checked":
+def stages_of(result: Result) -> dict[str, StageSummary]:
+    """In the order in which data meets them. A file without summaries still says which stage differs."""
+    stages = dict(result.stages)
+    if result.stage and stages.get(result.stage, StageSummary()).status == "not checked":
         stages[result.stage] = StageSummary("differs")
-    return stages
+    shown = (
+        name for name, stage in stages.items() if name not in IF_CHECKED or stage.status != "not checked"
+    )
+    return {name: stages[name] for name in sorted(shown, key=_stage_rank)}
 
 
-def stages_of_run(results: Sequence[Result]) -> dict[Stage, StageSummary]:
-    """The five stages over a whole run, counted in checks."""
+def stages_of_run(results: Sequence[Result]) -> dict[str, StageSummary]:
+    """The stages over a whole run, counted in checks."""
     each = [stages_of(result) for result in results]
     totals = {}
-    for stage in STAGES:
-        statuses = [stages[stage].status for stages in each]
+    for stage in sorted(dict.fromkeys(name for stages in each for name in stages), key=_stage_rank):
+        statuses = [stages[stage].status for stages in each if stage in stages]
         same, differing = statuses.count("same"), statuses.count("differs")
         totals[stage] = StageSummary(
             status="differs" if differing else "same" if same else "not checked",
@@ -222,7 +259,8 @@ def _result_data(result: Result, pictures: dict[str, int]) -> dict[str, Any]:
             {"label": visible(point.label), "error": point.error, "threshold": point.threshold}
             for point in (explanation.points if explanation else [])
         ],
-        "first": explanation.first if explanation else None,
+        "pointers": [{"index": index, "name": name} for index, name in point_marks(explanation).items()],
+        "ranked": is_ranked(result),
         "tokens": {token: visible(text) for token, text in result.tokens.items()},
         "cases": [_case_data(index, case, findings[index], numbers) for index, case in order],
     }

@@ -205,7 +205,7 @@ def test_a_survey_is_sorted_filtered_and_opened(show):
     expect(names).to_have_text(["gamma", "alpha", "beta (bias)"])
     page.get_by_label("Filter by any text").fill("BIAS")
     expect(names).to_have_text(["beta (bias)"])
-    names.get_by_role("button").click()
+    names.get_by_role("link").click()
     expect(page.locator(".location:visible")).to_contain_text("layer")
     expect(page.locator(".grid:visible")).to_have_count(1)
     page.get_by_label("Filter by any text").fill("")

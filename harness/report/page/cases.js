@@ -76,7 +76,7 @@ function caseDetail(result, item, detail) {
       findingList(detail.findings),
       item.prompt !== "" && titled("Prompt", html("pre", {}, item.prompt)),
       pixelViews(result, detail),
-      detail.ids.length > 0 && titled([count(detail.ids.length, "generated token"), hint], tokenStrip(result, item, detail), legend(result.allowed.worst)),
+      detail.ids.length > 0 && titled([count(detail.ids.length, "generated token"), hint], tokenStrip(result, item, detail), legend(result)),
       !result.pools && detail.errors.length > 0 && positionChart(detail.errors, result.allowed.worst, { height: 150, describe, choose }),
       (result.pools ? pooledOutputs : texts)(result, detail),
     ),
@@ -105,11 +105,11 @@ function caseRow(result, item) {
 function caseSection(result) {
   const built = new Map();
   const rowOf = (item) => built.get(item) ?? built.set(item, caseRow(result, item)).get(item);
-  const search = html("input", { class: "control", type: "search", placeholder: "Search cases", "aria-label": "Search cases", input: refill });
+  const search = html("input", { class: "control", type: "search", autocomplete: "off", placeholder: "Search cases", "aria-label": "Search cases", input: refill });
   const verdicts = [...groupBy(result.cases, (item) => item.verdict)];
   const choice = html(
     "select",
-    { class: "control", "aria-label": "Verdict", change: refill },
+    { class: "control", autocomplete: "off", "aria-label": "Verdict", change: refill },
     html("option", { value: "" }, "All verdicts"),
     verdicts.map(([verdict, cases]) => html("option", { value: verdict }, `${verdict} (${cases.length})`)),
   );
@@ -128,7 +128,7 @@ function caseSection(result) {
     pager = paged(rows, matches, CASE_ROWS, rowOf);
     footer.replaceChildren(pager.button);
     const share = matches.length < result.cases.length ? `${matches.length.toLocaleString("en")} of ` : "";
-    tally.textContent = `${share}${count(result.cases.length, "case")}, worst first`;
+    tally.textContent = `${share}${count(result.cases.length, "case")}: ${result.ranked ? "" : "the leading case, then "}by verdict and worst error`;
   }
 
   function reveal(index, position) {

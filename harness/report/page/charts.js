@@ -2,6 +2,10 @@
 
 const MARGIN = { left: 44, right: 8, top: 22, bottom: 22 };
 const MOST_DECADES = 14;
+const POINTER_LINE = 14;
+
+const sizeOf = (error) => error ?? Infinity;
+const largest = (errors) => errors.reduce((best, error, index) => (sizeOf(error) > sizeOf(errors[best]) ? index : best), 0);
 
 function decades(bars) {
   const positive = (values) => values.filter((value) => value > 0).map(Math.log10).sort((a, b) => a - b);
@@ -14,12 +18,13 @@ function decades(bars) {
   return [Math.max(Math.ceil(all[0]) - 2, floor), high];
 }
 
-function drawBars(bars, { width, height, first, pointer, describe, choose, caption }) {
+function drawBars(bars, { width, height, pointers = [], describe, choose, caption }) {
   const [low, high] = decades(bars);
   const bottom = height - MARGIN.bottom;
+  const ceiling = MARGIN.top + POINTER_LINE * Math.max(0, pointers.length - 1);
   const step = (width - MARGIN.left - MARGIN.right) / bars.length;
   const x = (index) => MARGIN.left + index * step;
-  const yOfPower = (power) => bottom - (Math.max(0, power - low) / (high - low)) * (bottom - MARGIN.top);
+  const yOfPower = (power) => bottom - (Math.max(0, power - low) / (high - low)) * (bottom - ceiling);
   const y = (value) => yOfPower(value === null ? high : value > 0 ? Math.log10(value) : low);
   const marks = [];
 
@@ -46,7 +51,7 @@ function drawBars(bars, { width, height, first, pointer, describe, choose, capti
       // Only the excess is marked, but never so thinly that it could be missed.
       paths.over += column(Math.max(y(bar.limit ?? 0), top + 3), top);
     }
-    if (bar.error === null && index !== first && middle >= signFreeFrom) {
+    if (bar.error === null && !pointers.some((pointer) => pointer.index === index) && middle >= signFreeFrom) {
       signFreeFrom = middle + 14;
       marks.push(svg("text", { class: "pointer", x: middle, y: top - 4, "text-anchor": "middle" }, "∞"));
     }
@@ -60,18 +65,23 @@ function drawBars(bars, { width, height, first, pointer, describe, choose, capti
   for (const [kind, d] of Object.entries(paths)) if (d) marks.push(svg("path", { class: kind, d }));
   if (limit) marks.push(svg("path", { class: "limit", d: limit }));
 
-  if (bars[first]) {
-    const text = `${pointer}: ${bars[first].label}`;
+  pointers.forEach(({ index, name }, line) => {
+    const text = `${name}: ${bars[index].label}`;
     const half = text.length * 3.6;
-    const middle = Math.max(half, Math.min(x(first + 0.5), width - half));
-    marks.push(svg("text", { class: "pointer", x: middle, y: MARGIN.top - 10, "text-anchor": "middle" }, text));
-    marks.push(svg("line", { class: "limit", x1: x(first + 0.5), x2: x(first + 0.5), y1: MARGIN.top - 6, y2: y(bars[first].error) }));
-  }
+    const at = x(index + 0.5);
+    const base = MARGIN.top - 10 + POINTER_LINE * line;
+    marks.push(svg("line", { class: "limit", x1: at, x2: at, y1: base + 4, y2: y(bars[index].error) }));
+    marks.push(svg("text", { class: "pointer", x: Math.max(half, Math.min(at, width - half)), y: base, "text-anchor": "middle" }, text));
+  });
 
-  const cursor = svg("rect", { class: "cursor", y: MARGIN.top, height: bottom - MARGIN.top, width: 0 });
+  const cursor = svg("rect", { class: "cursor", y: ceiling, height: bottom - ceiling, width: 0 });
   const under = (event) => {
     const offset = event.clientX - event.currentTarget.getBoundingClientRect().left - MARGIN.left;
-    return Math.max(0, Math.min(bars.length - 1, Math.floor(offset / step)));
+    const at = (pixels) => Math.max(0, Math.min(bars.length - 1, Math.floor(pixels / step)));
+    if (step >= 2) return at(offset);
+    // Of bars that are too thin to tell apart, the tallest is the one that can be seen.
+    const near = bars.slice(at(offset - 2), at(offset + 2) + 1);
+    return at(offset - 2) + largest(near.map((bar) => bar.error));
   };
   const pointermove = (event) => {
     const index = under(event);
@@ -80,9 +90,9 @@ function drawBars(bars, { width, height, first, pointer, describe, choose, capti
   };
   const pointerleave = () => {
     cursor.setAttribute("width", 0);
-    hideTip();
+    restoreTip();
   };
-  const click = (event) => choose?.(under(event));
+  const click = (event) => (choose ? choose(under(event)) : pointermove(event));
   return svg("svg", { height, role: "img", "aria-label": caption, pointermove, pointerleave, click }, cursor, marks);
 }
 
@@ -99,10 +109,9 @@ function chart(bars, options) {
 function positionChart(errors, allowed, options) {
   const bars = errors.map((error, position) => ({ error, limit: allowed, label: String(position) }));
   const limit = allowed == null ? "" : ` Dashed: the ${number(allowed)} allowed.`;
-  const sizes = errors.map((error) => error ?? Infinity);
-  const worst = sizes.reduce((best, size, position) => (size > sizes[best] ? position : best), 0);
-  const first = isOver(errors[worst], allowed) && errors[worst] !== null ? worst : null;
-  return chart(bars, { ...options, first, pointer: "worst position", caption: `Worst error at each position, in nats.${limit}` });
+  const index = largest(errors);
+  const pointers = isOver(errors[index], allowed) && errors[index] !== null ? [{ index, name: "worst position" }] : [];
+  return chart(bars, { ...options, pointers, caption: `Worst error at each position, in nats.${limit}` });
 }
 
 function spanChart({ spans, allowed }) {
@@ -112,12 +121,12 @@ function spanChart({ spans, allowed }) {
   return chart(bars, { height: 190, describe, caption });
 }
 
-function layerChart({ points, first }) {
+function layerChart({ points, pointers }) {
   const bars = points.map(({ error, threshold, label }) => ({ error, limit: threshold, label }));
   const describe = (index) => [
     html("b", {}, bars[index].label),
     html("p", {}, `Relative error ${number(bars[index].error)}, threshold ${number(bars[index].limit)}`),
   ];
   const caption = "Relative error of the activations, from input to output. Dashed: the most that rounding explains.";
-  return chart(bars, { height: 190, first, pointer: "first", describe, caption });
+  return chart(bars, { height: 190, pointers, describe, caption });
 }

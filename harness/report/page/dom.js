@@ -40,20 +40,24 @@ function keepNumbersWhole(root) {
 
 const isOver = (error, allowed) => error === null || (allowed != null && error > allowed);
 
+const LEVELS = [0.1, 1, 10, 100];
+const unitOf = (result) => (result.pools ? "" : "nats");
+
 function level(error, allowed) {
   if (error === null) return "level-4";
   if (error === undefined || allowed == null) return "level-none";
-  return `level-${[0.1, 1, 10, 100].filter((times) => error > times * allowed).length}`;
+  return `level-${LEVELS.filter((times) => error > times * allowed).length}`;
 }
 
-function legend(allowed) {
+function legend(result) {
+  const allowed = result.allowed.worst;
   if (allowed == null) return null;
-  const names = ["≤ 0.1×", "≤ 1×", "≤ 10×", "≤ 100×", "more, or not finite"];
+  const names = [...LEVELS.map((times) => `≤ ${number(times * allowed)}${times === 1 ? " (allowed)" : ""}`), "more, or not finite"];
   return html(
     "p",
     { class: "legend" },
     names.map((name, index) => html("span", { class: `level-${index}` }, name)),
-    html("small", {}, `of the ${number(allowed)} nats allowed`),
+    html("small", {}, unitOf(result)),
   );
 }
 
@@ -74,6 +78,15 @@ function placeTip(box) {
 
 function hideTip() {
   tip.hidden = true;
+}
+
+// When the pointer leaves something, as it does when a finger lifts or the page scrolls under a mouse at rest,
+// the tip goes back to the token that has the focus.
+function restoreTip() {
+  const token = document.querySelector(".token:focus");
+  const box = token?.getBoundingClientRect();
+  if (token && !tip.hidden && box.bottom > 0 && box.top < innerHeight) token.dispatchEvent(new Event("describe"));
+  else hideTip();
 }
 
 // Fills `parent` a page at a time, and gives the button that adds the next page.

@@ -48,8 +48,8 @@ function gridSection(result) {
   return html(
     "section",
     {},
-    html("h2", {}, "Image by size factor ", html("small", {}, "worst error, in nats")),
-    html("div", { class: "card" }, html("div", { class: "scroll" }, table), button, legend(result.allowed.worst)),
+    html("h2", {}, "Image by size factor ", html("small", {}, ["worst error", unitOf(result)].filter(Boolean).join(", in "))),
+    html("div", { class: "card" }, html("div", { class: "scroll" }, table), button, legend(result)),
   );
 }
 

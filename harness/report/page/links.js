@@ -17,19 +17,29 @@ function linkTo(link, result, index, position) {
   return fill(link, { href, click }, []);
 }
 
-function go(hash) {
-  if (hash !== location.hash) history.pushState(null, "", hash);
+const PLACE = ["check", "case", "token"];
+const inAddress = () => new URLSearchParams(location.hash.slice(1));
+
+// All else in an address says how a survey's table is filtered and sorted, and stays from place to place.
+function withFilters(hash) {
+  const kept = [...inAddress()].filter(([name]) => !PLACE.includes(name));
+  return `#${new URLSearchParams([...kept, ...new URLSearchParams(hash.slice(1))])}`;
+}
+
+function go(place) {
+  const hash = withFilters(place);
+  if (hash !== (location.hash || "#")) history.pushState(null, "", hash);
   follow();
 }
 
 function follow() {
-  const asked = new URLSearchParams(location.hash.slice(1));
-  const [check, index, position] = ["check", "case", "token"].map((name) =>
+  const asked = inAddress();
+  const [check, index, position] = PLACE.map((name) =>
     /^\d+$/.test(asked.get(name)) ? Number(asked.get(name)) : null,
   );
-  const root = document.querySelector(`[data-result="${check ?? 0}"]`);
-  if (!root || (check === null && index === null)) return;
+  const root = check === null && index === null ? null : document.querySelector(`[data-result="${check ?? 0}"]`);
+  dispatchEvent(new CustomEvent("followed", { detail: root }));
+  if (!root) return;
   root.open = true;
-  root.dispatchEvent(new Event("linked", { bubbles: true }));
   if (!drawn(root)?.(index, position)) root.scrollIntoView();
 }

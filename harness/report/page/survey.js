@@ -1,9 +1,15 @@
 // Sorts and filters the survey's table. Each architecture is one body: its row, and its report.
+// The address holds the filters, the order and the open report, so Back and Reload bring back all three.
 
 const table = document.querySelector(".survey");
 const bodies = [...table.tBodies];
+const headings = [...table.tHead.rows[0].cells];
 const search = document.getElementById("search");
 const wanted = document.getElementById("verdict");
+const nameLink = (body) => body.rows[0].querySelector("a");
+let opened = null;
+// The number of a column, from 1, and negative for a descending order.
+let sort = 0;
 
 function filterRows() {
   const words = search.value.toLowerCase().split(/\s+/);
@@ -15,30 +21,70 @@ function filterRows() {
   document.getElementById("shown").textContent = `${shown} of ${count(bodies.length, "row")}`;
 }
 
-function sortRows(heading) {
-  const sign = heading.ariaSort === "ascending" ? -1 : 1;
-  for (const other of heading.parentNode.cells) other.ariaSort = null;
-  heading.ariaSort = sign > 0 ? "ascending" : "descending";
+function sortRows(by) {
+  if (by === sort) return;
+  sort = by;
+  const column = Math.abs(sort) - 1;
+  for (const heading of headings) heading.ariaSort = heading.cellIndex !== column ? null : sort > 0 ? "ascending" : "descending";
   const compare = (one, other) => {
-    const [a, b] = [one, other].map((body) => body.rows[0].cells[heading.cellIndex]);
+    const [a, b] = [one, other].map((body) => body.rows[0].cells[column]);
     if (a.dataset.value) return a.dataset.value - b.dataset.value;
     return a.textContent.trim().localeCompare(b.textContent.trim(), "en", { numeric: true });
   };
-  table.append(...[...bodies].sort((one, other) => sign * compare(one, other)));
+  table.append(...(sort ? [...bodies].sort((one, other) => Math.sign(sort) * compare(one, other)) : bodies));
 }
 
-for (const heading of table.tHead.rows[0].cells) heading.addEventListener("click", () => sortRows(heading));
-for (const control of [search, wanted]) control.addEventListener("input", filterRows);
-for (const { rows } of bodies) {
-  rows[0].querySelector("button")?.addEventListener("click", ({ target }) => {
-    rows[1].hidden = !rows[1].hidden;
-    rows[1].querySelector("details").open = true;
-    target.ariaExpanded = String(!rows[1].hidden);
+function openReport(wantedBody) {
+  opened = wantedBody;
+  for (const body of bodies.filter(nameLink)) {
+    body.rows[1].hidden = body !== opened;
+    nameLink(body).ariaExpanded = String(body === opened);
+  }
+}
+
+function writeAddress() {
+  if (opened?.hidden) openReport(null);
+  const filters = Object.entries({ filter: search.value, verdict: wanted.value, sort }).filter(([, value]) => value);
+  const place = [...inAddress()].filter(([name]) => opened && PLACE.includes(name));
+  history.replaceState(null, "", `#${new URLSearchParams([...filters, ...place])}`);
+}
+
+addEventListener("followed", ({ detail: root }) => {
+  const asked = inAddress();
+  const left = opened;
+  search.value = asked.get("filter") ?? "";
+  wanted.selectedIndex = Math.max(0, [...wanted.options].findIndex(({ value }) => value === asked.get("verdict")));
+  const by = Number(asked.get("sort"));
+  sortRows(headings[Math.abs(by) - 1] ? by : 0);
+  filterRows();
+  openReport(root?.closest("tbody") ?? null);
+  if (opened?.hidden) {
+    search.value = wanted.value = "";
+    filterRows();
+    writeAddress();
+  }
+  if (left && !opened) nameLink(left).focus();
+});
+
+for (const heading of headings) {
+  heading.addEventListener("click", () => {
+    const column = heading.cellIndex + 1;
+    sortRows(sort === column ? -column : column);
+    writeAddress();
   });
 }
-table.addEventListener("linked", ({ target }) => {
-  const body = target.closest(".survey > tbody");
-  body.hidden = body.rows[1].hidden = false;
-  body.rows[0].querySelector("button").ariaExpanded = "true";
-});
-filterRows();
+for (const control of [search, wanted]) {
+  control.addEventListener("input", () => {
+    filterRows();
+    writeAddress();
+  });
+}
+for (const body of bodies.filter(nameLink)) {
+  for (const link of [nameLink(body), body.querySelector(".way-back a")]) {
+    link.addEventListener("click", (event) => {
+      if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+      event.preventDefault();
+      go(body === opened ? "#" : link.hash);
+    });
+  }
+}

@@ -4,6 +4,7 @@ const tokenText = (result, id) => result.tokens[id] ?? `<${id}>`;
 const oneLine = (text) => text.replaceAll("\n", "\\n").replaceAll("\t", "\\t");
 
 const TOP_ROWS = 8;
+const OWN_ROWS = 5;
 
 // The row that a position's error came from. Where a side gave no logprob for the token, one of those that
 // it did give is the most that it can be, and the error is the least that the difference can be.
@@ -28,9 +29,10 @@ function topTable(result, detail, position) {
   const [reference, candidate] = sides;
   const best = (id) => Math.max(reference.get(id) ?? -Infinity, candidate.get(id) ?? -Infinity);
   const deciding = decidingRow(sides, detail.errors[position]);
+  const needed = [...sides.flatMap((side) => [...side.keys()].slice(0, OWN_ROWS)), deciding?.id, detail.ids[position]];
   const ids = [...new Set([...candidate.keys(), ...reference.keys()])]
     .sort((a, b) => best(b) - best(a) || 0)
-    .filter((id, rank) => rank < TOP_ROWS || id === deciding?.id || id === detail.ids[position]);
+    .filter((id, rank) => rank < TOP_ROWS || needed.includes(id));
   if (!ids.length) return [];
 
   const isBounded = (id) => id === deciding?.id && "bound" in deciding;
@@ -69,21 +71,19 @@ function tokenStrip(result, item, detail) {
   let current = 0;
   const worst = isOver(item.worst, result.allowed.worst) || item.stage === "model" ? item.at : null;
   const tokens = detail.ids.map((id, position) => {
-    const show = ({ target }) => showTip(target.getBoundingClientRect(), ...describeToken(result, detail, position));
-    const focus = (event) => {
+    const show = () => showTip(tokens[position].getBoundingClientRect(), ...describeToken(result, detail, position));
+    const focus = () => {
       tokens[current].tabIndex = -1;
       tokens[(current = position)].tabIndex = 0;
-      show(event);
+      show();
     };
     const attributes = {
       class: `token ${level(detail.errors[position], result.allowed.worst)}${position === worst ? " worst" : ""}`,
       tabindex: position ? -1 : 0,
       "aria-describedby": "tip",
     };
-    const click = () => history.replaceState(null, "", address(result, item.index, position));
-    // A finger leaves as soon as it lifts, and scrolling moves tokens under a mouse that is at rest.
-    const pointerleave = ({ target }) => target.matches(":focus") || hideTip();
-    const events = { pointermove: show, pointerleave, focus, blur: hideTip, click };
+    const click = () => history.replaceState(null, "", withFilters(address(result, item.index, position)));
+    const events = { pointermove: show, pointerleave: restoreTip, describe: show, focus, blur: hideTip, click };
     return html("span", { ...attributes, ...events }, oneLine(tokenText(result, id)) || `<${id}>`);
   });
   const keydown = (event) => {
