@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.checkpoints.hub_snapshots import cache_notes, find_snapshot
+from harness.checkpoints.model_files import gguf_refusal, is_only_gguf
 from harness.core.errors import InputError
 
 
@@ -17,6 +19,8 @@ def find_files(name: str, revision: str | None, weights: bool) -> Checkpoint:
         if revision:
             raise InputError(f"{name} is a folder, so it has no revision {revision}. Leave the revision out.")
         return Checkpoint(name, path.resolve())
+    if _names_gguf(name, path):
+        raise gguf_refusal(name)
     if path.is_file():
         raise InputError(f"{name} is a file. Give the checkpoint's folder, or its name on the Hub.")
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
@@ -27,13 +31,24 @@ def find_files(name: str, revision: str | None, weights: bool) -> Checkpoint:
     return Checkpoint(name, folder, folder.name)
 
 
+def _names_gguf(name: str, path: Path) -> bool:
+    """A file under any name, a file in a repository, or a repository with a quantisation, as in a/b:Q4_0."""
+    if path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            return file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
+    return bool(re.fullmatch(r"(?i)(.*/.*/.*|[^/]*)\.gguf|[\w./-]+:(UD-)?(I?Q\d\w*|B?F16)", name))
+
+
 def find_checkpoint(name: str, revision: str | None = None, *, weights: bool = True) -> Checkpoint:
     return usable(find_files(name, revision, weights), weights=weights)
 
 
 def usable(checkpoint: Checkpoint, *, weights: bool) -> Checkpoint:
     """Raises InputError unless it has a config, and weights if those are asked for."""
-    name = checkpoint.name
+    name, folder = checkpoint.name, checkpoint.folder
+    is_lacking = not checkpoint.config or (weights and not checkpoint.weight_bytes)
+    if is_lacking and is_only_gguf(path.name for pattern in ("*", "*/*") for path in folder.glob(pattern)):
+        raise gguf_refusal(name)
     if not checkpoint.config and checkpoint.read("params.json"):
         raise InputError(
             f"{name} is only in Mistral's own format, which Transformers cannot read. Give a copy that has "

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from harness.checkpoints.hub_calls import RATE_LIMITED, HubFailure, patiently
 from harness.checkpoints.hub_files import indexed_weights, wanted_files
+from harness.checkpoints.model_files import gguf_refusal, is_only_gguf
 from harness.core.errors import EngineError, InputError
 from harness.core.files import cache_folder, write_atomic, write_json
 from harness.core.progress import say
@@ -39,6 +40,8 @@ def find_snapshot(name: str, revision: str | None, weights: bool) -> Path:
             commit, files = repository.look_up()
         except HubFailure as failure:
             return _from_cache(repository, weights, failure)
+    if is_only_gguf(files) and (weights or "config.json" not in files):
+        raise gguf_refusal(name)
     snapshot = repository.snapshot(commit)
     while lacking := _lacking(snapshot, wanted_files(files, weights, snapshot)):
         repository.download(commit, lacking)

@@ -3,14 +3,31 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+from harness.core.errors import InputError
+
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 MODULE_FOLDER = re.compile(r"(\w+_)?\d+_\w+")
 """How sentence-transformers names the folder of a module, such as 1_Pooling."""
 _SMALL = (".json", ".model", ".jinja", ".py", ".tiktoken", ".spm", ".bpe", ".vocab", ".codes")
 SMALL_SUFFIXES = (*_SMALL, ".txt")
 _LOADED = (*WEIGHT_SUFFIXES, *_SMALL, "vocab.txt", "merges.txt")
+
+
+def gguf_refusal(name: str) -> InputError:
+    return InputError(
+        f"{name} has its weights only as GGUF, the format of llama.cpp, which cannot be checked. Give the "
+        "checkpoint that it was converted from, with config.json and safetensors. A model card names it as "
+        "base_model."
+    )
+
+
+def is_only_gguf(files: Iterable[str]) -> bool:
+    """A repository of GGUF files may keep the matrix that they were quantised with, as imatrix.bin."""
+    suffixes = {Path(file).suffix.lower() for file in files if "imatrix" not in file}
+    return ".gguf" in suffixes and suffixes.isdisjoint(WEIGHT_SUFFIXES)
 
 
 def model_files(folder: Path) -> list[Path]:

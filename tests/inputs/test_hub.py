@@ -185,3 +185,18 @@ def test_tool_cases_use_the_template_for_tools(hub, llama, tmp_path):
     variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "hub", "HF_HUB_DISABLE_IMPLICIT_TOKEN": 1}
     code, output = run("check", NAME, "--cases", cases, "--inputs-only", **variables)
     assert (code != 0, "the template for tools ran" in output) == (True, True), output
+
+
+def test_gguf_is_told_that_it_is_gguf(hub, tmp_path):
+    for folder, names in {"bare": ["a.gguf"], "configured": ["a.gguf", "config.json"], "blob": ["a"]}.items():
+        (tmp_path / folder).mkdir()
+        for name in names:
+            (tmp_path / folder / name).write_bytes(MODEL.get(name, b"GGUF\3"))
+    hub.push({"config.json": MODEL["config.json"], "Q4/a.gguf": b"GGUF"})
+    paths = [str(tmp_path / path) for path in ("bare", "configured", "bare/a.gguf", "blob/a")]
+    for name in (*paths, NAME, f"{NAME}:Q4_K_M", f"{NAME}/a.gguf"):
+        with pytest.raises(InputError, match=r"only as GGUF.*converted from"):
+            find_checkpoint(name)
+    assert not list(tmp_path.glob("hub/**/*.gguf"))
+    hub.push({**MODEL, "a.gguf": b"GGUF"})
+    assert find_checkpoint(NAME).weight_bytes == len(MODEL["model.safetensors"])

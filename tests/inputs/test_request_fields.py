@@ -180,7 +180,7 @@ def test_every_field_of_vllms_requests_is_applied_or_refused_or_only_shapes_the_
         ({"prompt": "Hi", "top_p": 0}, "top_p is 0"),
         ({"prompt": "Hi", "guided_json": {"a": 1}}, "'structured_outputs'"),
         ({"prompt": "Hi", "use_beam_search": True}, "Beam search"),
-        ({"prompt": "Hi", "history": [["a", "b"]]}, "as 'messages'"),
+        ({"messages": ASK, "history": [["a", "b"]]}, "as 'messages'"),
         ({"prompt": "Hi", "options": {"temperature": 1}}, "list of up to 26"),
         ({"prompt": "Hi", "logit_bias": {"100": 1}}, "token id 100"),
         ({"prompt": "Hi", "min_tokens": 9, "max_tokens": 8}, "min_tokens 9"),

@@ -9,6 +9,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from harness.cases.files.form import Form, validated
+from harness.cases.files.formats.datasets import from_dataset
+from harness.cases.files.formats.logs import out_of_log, route_of
+from harness.cases.files.formats.responses import as_chat_request, is_responses_request
 from harness.cases.files.messages import Message
 from harness.cases.files.settings import REFUSED, Settings, Texts
 from harness.cases.files.values import (
@@ -19,6 +22,7 @@ from harness.cases.files.values import (
     as_list,
     from_cell,
     is_blank,
+    is_conversation,
     plain_name,
 )
 from harness.core.errors import InputError
@@ -39,7 +43,7 @@ _COMMON = {
 }
 _NAMES = {
     **_COMMON,
-    **{name: (name,) for name in (*Settings.model_fields, "turns", "n")},
+    **{name: (name,) for name in (*Settings.model_fields, "turns", "n", "history", "instruction")},
     "options": ("options", "choices"),
     "prompt_token_ids": ("prompt_token_ids", "prompt_ids"),
 }
@@ -56,14 +60,21 @@ FORM = Form(
     names=_NAMES,
     numbered={"image": "images"},
     meaning=_meaning,
-    content=frozenset({"prompt", "images", "messages", "audio", "videos", "turns", "prompt_token_ids"}),
+    content=frozenset(
+        {"prompt", "images", "messages", "audio", "videos", "turns", "prompt_token_ids", "instruction"}
+    ),
     header="prompt,image",
     envelopes=("body", "extra_body", "sampling_params"),
     refused=REFUSED,
     idle=dict.fromkeys(REFUSED, ("false",)) | dict.fromkeys(("num_beams", "best_of"), ("false", "1")),
     media_remedy="Use 'image', 'audio' or 'video'.",
     # A short name such as `tools` or `seed` is close to too many words that datasets use for other things.
-    often_misspelt=[n for field, names in _NAMES.items() for n in names if field in _COMMON or len(n) > 10],
+    often_misspelt=[
+        n
+        for field, names in _NAMES.items()
+        for n in names
+        if field in _COMMON or (len(n) > 10 and n != "instruction")
+    ],
     # These say only what a response shows or held.
     never_misspelt=r".*(id|logprobs)|(return|logprob)tokenids|(prompt|completion|output)tokens",
 )
@@ -78,6 +89,8 @@ class Row(Settings):
     answer: str = ""
     messages: Annotated[list[Message], BeforeValidator(as_list)] = []
     turns: Texts = []
+    history: Annotated[list[tuple[str, str]], BeforeValidator(from_cell)] = []
+    """Earlier questions, each with its answer."""
     options: dict[str, str] = {}
     """The choices of a multiple-choice question, by their labels."""
     images: list[Reference] = []
@@ -92,6 +105,8 @@ class Row(Settings):
     n: Annotated[Whole, Field(gt=0, le=1024)] = 1
     raw: bool = False
     set_aside: list[str] = []
+    notes: list[str] = []
+    """See `Entry.notes`."""
 
     @field_validator("options", mode="before")
     @classmethod
@@ -111,21 +126,34 @@ def parse_rows(data: Any, raw_prompts: bool = False) -> list[Row]:
     """One row, unless it is a completion request with a list of prompts."""
     if isinstance(data, str):
         data = {"prompt": data}
+    if is_conversation(data):
+        data = {"messages": data}
     if not isinstance(data, dict):
         raise InputError('A row must be a prompt or an object, such as {"prompt": "...", "image": "a.png"}.')
+    data, unused = out_of_log(data, FORM)
     is_request = isinstance(data.get("body"), dict)
     data = FORM.unwrapped(data)
     if found := sorted(_OF_ROLLOUTS & data.keys()):
         raise InputError(
             f"The row has {found[0]!r}, so it is a rollout and not a request. Give the file as --rollouts."
         )
-    route = str(data.pop("url", "")) if is_request or str(data.get("url")).startswith("/v1/") else ""
-    if route and not route.rstrip("/").endswith("/completions"):
+    route = route_of(data.pop("url", "")) if is_request or str(data.get("url")).startswith("/v1/") else ""
+    notes: list[str] = []
+    if route.endswith("/responses") or (not route and is_responses_request(data)):
+        data = as_chat_request(data, unused)
+    elif route and not route.endswith("/completions"):
         raise InputError(
-            f"The route {without_credentials(route)!r} is not compared. Keep only chat and completion "
-            "requests."
+            f"The route {without_credentials(route)!r} is not compared. Keep only requests for chat, "
+            "completions and responses."
         )
+    elif not route or "/chat/" in route:
+        data = from_dataset(data, FORM, unused, notes)
     fields, keys = _fields(data)
+    if "instruction" in fields:
+        raise InputError(
+            f"A completion has no {keys['instruction']!r}. Move its text into 'prompt'. {TO_IGNORE}"
+        )
+    fields |= {"set_aside": [*fields["set_aside"], *unused], "notes": notes}
     is_completion = bool(route or is_request) and "/chat/" not in route and "messages" not in fields
     prompts: list[dict[str, Any]] = [{}]
     if isinstance(given := fields.get("prompt"), list) and (is_completion or _is_ids(given)):

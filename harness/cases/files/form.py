@@ -60,6 +60,8 @@ class Form:
     closeness: float = 0.8
     never_misspelt: str = ""
     """A pattern for the plain names that are close to one of those, and mean something else."""
+    has_pairs: bool = False
+    """Whether a list of two texts is a row."""
     holds: str = "cases"
     max_bytes: float = MAX_BYTES
 

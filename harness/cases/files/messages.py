@@ -9,7 +9,8 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 from harness.cases.files.values import TO_IGNORE, Reference, is_blank, names_media
 from harness.core.errors import InputError
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+_SHAREGPT_ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")}
+_IN_PLACE_OF_TEXT = {"tool_calls", "function_call", "reasoning", "reasoning_content", "refusal"}
 _CONTENT = {
     "prompt",
     "question",
@@ -33,9 +34,8 @@ class _Nested(BaseModel):
         if not isinstance(data, dict):
             return data
         data = {str(key).strip().lower(): value for key, value in data.items() if value is not None}
-        # A message that calls a tool, or only reasons, need have no text.
         has_no_text = "content" not in data and "value" not in data
-        if has_no_text and {"tool_calls", "function_call", "reasoning", "reasoning_content"} & data.keys():
+        if has_no_text and _IN_PLACE_OF_TEXT & data.keys():
             data["content"] = []
         return data
 

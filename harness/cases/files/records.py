@@ -5,56 +5,94 @@ from __future__ import annotations
 import csv
 import io
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from harness.cases.files.form import Form
-from harness.cases.files.text import MAX_BYTES, USE_A_FORMAT, BadLine, read_lines
+from harness.cases.files.json_records import json_records
+from harness.cases.files.text import MAX_BYTES, USE_A_FORMAT, BadLine, Record, read_lines
 from harness.core.errors import InputError
 from harness.core.secrets import without_credentials
 
-MAX_DEPTH = 64
-
 _OTHER_FORMATS = {".xlsx", ".xls", ".ods", ".parquet", ".yaml", ".yml", ".toml", ".xml", ".rtf", ".gz"}
-_TOO_DEEP = f"The JSON is nested over {MAX_DEPTH} deep. Remove the deeply nested field."
-_WRAPPERS = {"cases", "data", "rows", "prompts", "examples"}
-_NOT_SPACE = re.compile(r"\S")
+_JSON_LINES = (".jsonl", ".ndjson")
+_LOGGED = re.compile(r"""\s*(\[?(\d{4}-\d\d-\d\d|INFO|DEBUG).*)?\{\s*["'].*\}\s*""")
+_HEADING = re.compile(r"\s*([\w.#()/-]+( [\w.#()/-]+){0,2}|Unnamed: \d+)?\s*")
 _HEADER_WITHIN = 20
 _ONE_COLUMN = "\x1f"  # A separator that text does not hold.
 
 
-class Record(NamedTuple):
-    line: int
-    data: Any
-    is_table: bool = False
-
-
-def read_records(path: Path, form: Form, tell: Callable[[str], None]) -> Iterator[Record]:
+def read_records(
+    path: Path, form: Form, tell: Callable[[str], None], skips: bool = False
+) -> Iterator[Record]:
+    """With `skips`, bytes that are not text spoil only their own row of a JSON file."""
     suffix = path.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise InputError(f"{path} is in a format that cannot be read. {USE_A_FORMAT}")
-    lines = _without_fence(read_lines(path, tell, form.max_bytes))
-    if suffix in (".json", ".jsonl", ".ndjson"):
-        return _json_records(lines)
-    top, filled = [], 0
-    while filled < _HEADER_WITHIN and (line := next(lines, None)) is not None:
+    is_json = suffix in (".json", *_JSON_LINES)
+    lines = _without_fence(read_lines(path, tell, form.max_bytes, keeps_damage=skips and is_json))
+    if is_json:
+        return json_records(lines, suffix in _JSON_LINES, form.has_pairs)
+    top: list[str] = []
+    filled: list[str] = []
+    while len(filled) < _HEADER_WITHIN and (line := next(lines, None)) is not None:
         top.append(line)
-        filled += bool(line.strip())
+        filled += [line[:10_000]] * bool(line.strip())
     if not filled:
         return iter(())
     lines, is_table = itertools.chain(top, lines), suffix in (".csv", ".tsv")
-    if not is_table and re.match(r'\s*(\{\s*"|\[\s*[{"])', "".join(top)):
-        return _json_records(lines)
+    if not is_table and re.match(r'\s*(\{\s*"|\[\s*\[?\s*[{"])', "".join(top)):
+        return json_records(lines, False, form.has_pairs)
     header = _find_header([line[:10_000] for line in top[:_HEADER_WITHIN]], form)
-    # Spreadsheets save tables as .txt too, but there a header must not be mistakable for a prompt.
-    if header and (is_table or header.separator == "\t" or header.known == len(header.cells) > 1):
+    if header and (is_table or _is_no_prompt(header, top)):
         return _table_records(lines, header, lambda words: tell(f"In {path.name}, {words}"))
     if is_table:
         raise BadLine(1, f"No header row names the columns. Add one, such as: {form.header}")
-    return (Record(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
+    if 2 * sum(bool(_LOGGED.fullmatch(line)) for line in filled) > len(filled):
+        return json_records(lines, True, form.has_pairs)
+    if _has_columns(filled) or (
+        header and _widths(header, top).count(len(header.cells)) > 0 and _heads(header)
+    ):
+        raise BadLine(
+            top.index(next(line for line in top if line.strip())) + 1,
+            f"The file looks like a table. Save it as .csv or .tsv with a header such as: {form.header}. If "
+            "each line is one text, give them as a JSON list.",
+        )
+    records = (Record(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
+    if len(filled) > 1 and filled[0].strip().isidentifier() and form.field_of(filled[0]) in form.content:
+        tell(f"In {path.name}, the first line, {next(records).data!r}, was taken for a heading.")
+    return records
+
+
+def _is_no_prompt(header: _Header, top: list[str]) -> bool:
+    """Spreadsheets save tables as .txt too, but there a header must not be mistakable for a prompt."""
+    if header.separator == "\t" or header.known == len(header.cells) > 1:
+        return True
+    widths = _widths(header, top)
+    return _heads(header) and 2 * widths.count(len(header.cells)) > len(widths)
+
+
+def _heads(header: _Header) -> bool:
+    return len(header.cells) > 1 and all(map(_HEADING.fullmatch, header.cells))
+
+
+def _widths(header: _Header, top: list[str]) -> list[int]:
+    """Of the rows below it."""
+    below = (line[:1000] for line in top[header.skipped + 1 :])
+    return [len(row) for row in csv.reader(below, delimiter=header.separator, skipinitialspace=True) if row]
+
+
+def _has_columns(lines: list[str]) -> bool:
+    """Whether all are cut alike: by tabs, or by a mark that the first line does not use as prose would."""
+    for separator in "\t,;|":
+        first, *others = (next(csv.reader([line.strip()], delimiter=separator)) for line in lines)
+        if len(first) > 1 and others and all(len(row) == len(first) for row in others):
+            is_numbered = all(row[0].isdigit() for row in others)
+            if separator in "\t|" or is_numbered or all(cell.isidentifier() for cell in first):
+                return True
+    return False
 
 
 def _without_fence(lines: Iterator[str]) -> Iterator[str]:
@@ -65,107 +103,6 @@ def _without_fence(lines: Iterator[str]) -> Iterator[str]:
     text = first + "".join(lines)
     fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL)
     return io.StringIO(fenced[1] if fenced else text)
-
-
-def _json_records(lines: Iterator[str]) -> Iterator[Record]:
-    """Rows from a series of JSON values, of which each is a row or a list of rows."""
-    reader = _JsonReader(lines)
-    while reader.peek():
-        if reader.take("["):
-            while not reader.take("]"):
-                yield reader.value(depth=1)
-                if not reader.take(",") and reader.peek() != "]":
-                    raise BadLine(reader.line, "Invalid JSON: add the ',' or ']' that must follow a row.")
-            continue
-        line, value, _ = reader.value(depth=0)
-        if isinstance(value, dict) and len(value) == 1:
-            [(key, rows)] = value.items()
-            if key.lower() in _WRAPPERS and isinstance(rows, list):
-                yield from (Record(line, row) for row in rows)
-                continue
-        yield Record(line, value)
-        reader.take(",")
-
-
-class _JsonReader:
-    """Steps through JSON text a value at a time, since json.loads does not tell where each began."""
-
-    def __init__(self, lines: Iterator[str]) -> None:
-        self.lines = lines
-        self.text = ""
-        """Whole lines, from the one that is being read."""
-        self.position = 0
-        self.line = 1
-        self.decoder = json.JSONDecoder(object_pairs_hook=self._object)
-
-    def peek(self) -> str:
-        while not (found := _NOT_SPACE.search(self.text, self.position)):
-            self._move(len(self.text))
-            if not self._read_on():
-                return ""
-        self._move(found.start())
-        return found[0]
-
-    def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self.position += found
-        return found
-
-    def value(self, depth: int) -> Record:
-        self.peek()
-        line = self.line
-        try:
-            value, end = self.decoder.raw_decode(self.text, self.position)
-        except json.JSONDecodeError as error:
-            if error.pos == len(self.text) and self._read_on():
-                return self.value(depth)
-            at = line + self.text.count("\n", self.position, error.pos)
-            cause = f"{error.msg.removesuffix(' at')} at line {at}, column {error.colno}"
-            remedy = "Check the row's quotes, commas and brackets, and write a backslash as \\\\."
-            raise BadLine(line, f"Invalid JSON ({cause}). {remedy}") from None
-        except RecursionError:
-            raise BadLine(line, _TOO_DEEP) from None
-        except BadLine:
-            raise
-        except ValueError:
-            raise BadLine(line, "A number has too many digits. Put it in quotes.") from None
-        # Counting brackets spares most rows a walk through all of their tokens.
-        brackets = sum(self.text.count(bracket, self.position, end) for bracket in "[{")
-        if depth + brackets > MAX_DEPTH and depth + _depth(value) > MAX_DEPTH:
-            raise BadLine(line, _TOO_DEEP)
-        self._move(end)
-        return Record(line, value)
-
-    def _read_on(self) -> bool:
-        """Doubles the text of an unfinished value, so that a long one is parsed only a few times."""
-        start = self.text.rfind("\n", 0, self.position) + 1
-        pieces, wanted = [self.text[start:]], len(self.text) - self.position
-        for line in self.lines:
-            pieces.append(line)
-            if (wanted := wanted - len(line)) < 0:
-                break
-        self.text, self.position = "".join(pieces), self.position - start
-        return len(pieces) > 1
-
-    def _move(self, end: int) -> None:
-        self.line += self.text.count("\n", self.position, end)
-        self.position = end
-
-    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in result:
-                raise BadLine(self.line, f"The field {key!r} is given twice. Keep one.")
-            result[key] = value
-        return result
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, dict | list)]:
-        depth += 1
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    return depth
 
 
 class _Header(NamedTuple):
@@ -211,6 +148,8 @@ def _table_records(lines: Iterator[str], found: _Header, tell: Callable[[str], N
     above = [line.strip(f'{separator}" \n') for line in itertools.islice(lines, found.skipped)]
     rows = _table_rows(lines, found.skipped, separator)
     header_line, header = next(rows)
+    if isinstance(header, BadLine):
+        raise header
     if titles := [line for line in above if line and not line.lower().startswith("sep=")]:
         tell(f"the header is on line {header_line}. What is above was set aside, from {titles[0][:60]!r} on.")
     names = [name for name in header if name]
@@ -218,28 +157,45 @@ def _table_records(lines: Iterator[str], found: _Header, tell: Callable[[str], N
         raise BadLine(header_line, f"The column {twice[0]!r} is given twice. Rename or remove one.")
     repeats = []
     for line, cells in rows:
-        if cells == header:
+        if isinstance(cells, BadLine):
+            yield Record(line, cells)
+        elif cells == header:
             repeats.append(line)
-            continue
-        row = {}
-        for column, (name, cell) in enumerate(itertools.zip_longest(header, cells, fillvalue="")):
-            if name:
-                row[name] = cell
-            elif cell and not (column == 0 and cell.isdigit()):  # pandas gives its index no name.
-                raise BadLine(
-                    line,
-                    f"Column {column + 1} ({without_credentials(cell)[:40]!r}) has no name in the header. "
-                    f"Name it, or put quotes around text that holds {separator!r}.",
-                )
-        yield Record(line, row, is_table=True)
+        elif not (separator == "|" and re.fullmatch(r"(:?-{2,}:?)+", "".join(cells))):  # Markdown's rule.
+            yield Record(line, _by_heading(line, header, cells, separator), is_table=True)
     if repeats:
         tell(f"lines that repeat the header were set aside: {len(repeats)}, from line {repeats[0]} on.")
 
 
-def _table_rows(lines: Iterator[str], skipped: int, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+def _by_heading(line: int, header: list[str], cells: list[str], separator: str) -> dict[str, str] | BadLine:
+    row = {}
+    for column, (name, cell) in enumerate(itertools.zip_longest(header, cells, fillvalue="")):
+        if name:
+            row[name] = cell
+        elif cell and not (column == 0 and cell.isdigit()):  # pandas gives its index no name.
+            return BadLine(
+                line,
+                f"Column {column + 1} ({without_credentials(cell)[:40]!r}) has no name in the header. "
+                f"Name it, or put quotes around text that holds {separator!r}.",
+            )
+    return row
+
+
+def _table_rows(
+    lines: Iterator[str], skipped: int, separator: str
+) -> Iterator[tuple[int, list[str] | BadLine]]:
+    quotes: list[int] = []  # In each line of the row that is being read.
+
+    def counted() -> Iterator[str]:
+        for text in lines:
+            quotes.append(text.count('"'))
+            yield text
+
+    reader = csv.reader(counted(), delimiter=separator, skipinitialspace=True, strict=True)
     while True:
         line = skipped + reader.line_num + 1
+        quotes.clear()
+        cells: list[str] | BadLine
         # A data URL is longer than the default limit, which is a global of the user's process.
         limit = csv.field_size_limit(MAX_BYTES)
         try:
@@ -247,11 +203,13 @@ def _table_rows(lines: Iterator[str], skipped: int, separator: str) -> Iterator[
         except StopIteration:
             return
         except csv.Error:
-            raise BadLine(
+            cells = BadLine(
                 line,
                 'A quote is not closed at its cell\'s end. Quote the whole cell, and write " in it as "".',
-            ) from None
+            )
+            if len(quotes) > 1 or sum(quotes) % 2:  # Nothing says where the next row starts.
+                raise cells from None
         finally:
             csv.field_size_limit(limit)
-        if any(cells):
+        if isinstance(cells, BadLine) or any(cells):
             yield line, cells

@@ -41,17 +41,25 @@ def cases_from_row(row: Row, folder: Path, default_name: str) -> list[Case]:
         forms.insert(0, "prompt")
     if len(forms) > 1:
         raise InputError(f"The row has both a {forms[0]} and a conversation. Keep one.")
+    if row.history and (row.messages or row.turns):
+        raise InputError("The row has both a 'history' and a conversation. Give it all as 'messages'.")
     _check_turns(row)
     _check_text(row)
     name = row.name.strip() or row.id.strip() or default_name
     asked = {name: row}
+    said = row.messages
     if row.turns:
-        said = [_message(*turn) for text in row.turns for turn in (("user", text), ("assistant", OWN_ANSWER))]
+        said = [
+            _message(*turn) for text in row.turns for turn in (("assistant", OWN_ANSWER), ("user", text))
+        ][1:]
+    ends = [at for at, message in enumerate(said) if any(part.text == OWN_ANSWER for part in message.content)]
+    if row.turns or ends:
+        _check_count(len(ends) + 1)
         asked = {
             f"{name}, turn {count}": row.model_copy(
-                update={"messages": said[: 2 * count - 1], "answer": row.answer * (count == len(row.turns))}
+                update={"messages": said[:end], "answer": row.answer * (end == len(said))}
             )
-            for count in range(1, len(row.turns) + 1)
+            for count, end in enumerate([*ends, len(said)], 1)
         }
     cases = [_case(label, each, folder) for label, each in asked.items()]
     return cases if row.n == 1 else [_nth(case, number) for case in cases for number in range(row.n)]
@@ -70,7 +78,7 @@ def pictures_of(references: Sequence[str], folder: Path) -> list[Picture]:
 def _case(name: str, row: Row, folder: Path) -> Case:
     listed, settings = pictures_of(row.images, folder), row.for_request()
     is_raw = row.raw or bool(row.prompt_token_ids)
-    if is_raw and (row.messages or row.system or "chat" in settings):
+    if is_raw and (row.messages or row.history or row.system or "chat" in settings):
         raise InputError(
             "A raw prompt goes through no chat template, so the row can have no conversation, system turn "
             "or template option. Write those into the prompt, or make it a chat request."
@@ -104,13 +112,18 @@ def _nth(case: Case, number: int) -> Case:
     )
 
 
-def _check_turns(row: Row) -> None:
-    if len(row.turns) > MOST_TURNS:
+def _check_count(turns: int) -> None:
+    if turns > MOST_TURNS:
         raise InputError(
-            f"The row has {len(row.turns):,} 'turns', and each is a case that repeats all before it. Split "
+            f"The row has {turns:,} 'turns', and each is a case that repeats all before it. Split "
             f"it into rows of at most {MOST_TURNS}. If they are separate questions, give each its own row."
         )
-    if (answers := sum(message.role == "assistant" for message in row.messages)) > MOST_ANSWERS:
+
+
+def _check_turns(row: Row) -> None:
+    _check_count(len(row.turns))
+    answers = len(row.history) + sum(message.role == "assistant" for message in row.messages)
+    if answers > MOST_ANSWERS:
         raise InputError(
             f"The conversation has {answers:,} answers, and each is a case that repeats all before it. "
             f"Split it into rows of at most {MOST_ANSWERS}."
@@ -139,6 +152,8 @@ def _messages(row: Row) -> list[Message]:
         is_labelled = all(not a or re.match(rf"\(?{re.escape(a)}[.):]", b) for a, b in row.options.items())
         lines = [text if is_labelled else f"{label}. {text}" for label, text in row.options.items()]
         messages = [_message("user", "\n".join([row.prompt, *lines]))]
+    for question, answer in reversed(row.history):
+        messages[:0] = [_message("user", question), _message("assistant", answer)]
     if row.system:
         messages.insert(0, _message("system", row.system))
     if row.answer:

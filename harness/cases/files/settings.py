@@ -20,7 +20,9 @@ _GUIDED = "vLLM now ignores it. Give the same in 'structured_outputs'."
 _BEAMS = "Beam search and best-of are not compared."
 _ONE_ENGINE = "It has no counterpart in Transformers."
 REFUSED = {
-    **dict.fromkeys(("instruction", "input", "context"), "Move its text into 'prompt'."),
+    "context": "Move its text into 'prompt'.",
+    "input": "Move its text into 'prompt', or give the row the 'url' /v1/responses if it is such a request.",
+    "instructions": "Give it as 'system'.",
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _GUIDED),
     **dict.fromkeys(("use_beam_search", "num_beams", "best_of"), _BEAMS),
     **dict.fromkeys(
@@ -30,7 +32,6 @@ REFUSED = {
     **dict.fromkeys(
         ("functions", "function_call"), "vLLM no longer reads it. Use 'tools' and 'tool_choice'."
     ),
-    "history": "Give the whole conversation as 'messages'.",
     "tool_calls": "Put it in the assistant's message, in 'messages'.",
     "truncate_prompt_tokens": "Shorten the prompt itself.",
     "suffix": "vLLM does not fill in the middle. Write the model's own form in the prompt.",

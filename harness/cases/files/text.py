@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from charset_normalizer import from_bytes
 
@@ -32,15 +32,33 @@ class BadLine(InputError):
         self.line = line
 
 
-def read_lines(path: Path, tell: Callable[[str], None], max_bytes: float = MAX_BYTES) -> Iterator[str]:
-    """Each ends in a line feed, however the file ends its lines."""
+class Record(NamedTuple):
+    line: int
+    data: Any
+    """A `BadLine` for a row that cannot be read, if those after it can."""
+    is_table: bool = False
+
+
+def read_lines(
+    path: Path, tell: Callable[[str], None], max_bytes: float = MAX_BYTES, keeps_damage: bool = False
+) -> Iterator[str]:
+    """Each ends in a line feed, however the file ends its lines.
+
+    `keeps_damage` passes on NUL bytes, and as lone surrogates the bytes of a UTF-8 file that are not UTF-8.
+    """
     with ExitStack() as stack:
         file = _open(path, max_bytes, stack)
-        encoding = _encoding(file, path, tell)
-        file.seek(0)
         try:
-            for number, line in enumerate(stack.enter_context(io.TextIOWrapper(file, encoding)), 1):
-                if "\0" in line:
+            encoding = _encoding(file, path, tell)
+        except BadLine:
+            if not keeps_damage:
+                raise
+            encoding = "utf-8"
+        file.seek(0)
+        text = io.TextIOWrapper(file, encoding, "surrogateescape" if keeps_damage else "strict")
+        try:
+            for number, line in enumerate(stack.enter_context(text), 1):
+                if "\0" in line and not keeps_damage:
                     raise BadLine(number, f"The file holds a NUL byte, so it is not text. {USE_A_FORMAT}")
                 # Files that were joined together have a byte-order mark at the start of each part.
                 yield line.lstrip("\ufeff")
@@ -60,7 +78,9 @@ def _open(path: Path, max_bytes: float, stack: ExitStack) -> BinaryIO:
         shown = without_credentials(path)
         raise InputError(f"Case file {shown} cannot be read: {error.strerror}. Check its path.") from None
     if file.seek(0, io.SEEK_END) > max_bytes:
-        raise InputError(f"{path} is over the limit of 1 GB. Split it, or give its images as paths.")
+        raise InputError(
+            f"{path} is over the limit of 1 GB. Split it, give its images as paths, or use --sample."
+        )
     file.seek(0)
     return file
 

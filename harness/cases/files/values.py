@@ -52,6 +52,14 @@ def from_cell(value: Any) -> Any:
     )
 
 
+def is_conversation(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(item, dict) and ("role" in item or "from" in item) for item in value)
+    )
+
+
 def names_media(value: Any) -> bool:
     if isinstance(value, dict):
         value = list(value.values())

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from harness.cases.assets import ImageAsset
 from harness.cases.clips import clip_grid, default_clip, edge_clips, own_clips, swept
 from harness.cases.edge import sized_picture
-from harness.cases.files.case_files import read_cases
+from harness.cases.files.case_files import cases_by_row
 from harness.cases.files.rows import with_marks
+from harness.cases.files.selection import Selection
 from harness.cases.suites import at_factors, default_pictures, grid, suite_cases
 from harness.core.case import IMAGE_MARK, VIDEO_TAG, Case, Picture, Turn
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import Options
+from harness.engines.base import Capability
+from harness.engines.context_limit import Room
 from harness.families import Family
 from harness.kinds.base import select
 from harness.kinds.generate.adapters import with_adapters
@@ -33,20 +37,29 @@ from harness.media.image import picture_from_file
 SWEEP_SIZES = 500
 
 
-def read_own_cases(options: Options, notes: list[str]) -> tuple[list[Picture], list[Case]]:
-    """The user's images, and the cases of their videos and file. None of these depends on the model."""
+class OwnCases(NamedTuple):
+    pictures: list[Picture]
+    of_videos: list[Case]
+    rows: dict[str, list[Case]]
+    """The file's cases, by their row's place."""
+    selection: Selection
+
+
+def read_own_cases(options: Options, notes: list[str]) -> OwnCases:
+    """None of these depends on the model."""
+    selection = Selection.of(options)
     pictures = [_picture(image, number) for number, image in enumerate(options.images, start=1)]
-    from_file = read_cases(options.cases, notes.append, options.raw_prompts) if options.cases else []
+    rows = cases_by_row(options.cases, notes.append, options.raw_prompts, selection) if options.cases else {}
     clips = own_clips(options.videos)
     if options.frame_counts and not (clips or options.cases):
         clips = [default_clip()]
     prompts = {f"prompt {number}": text for number, text in enumerate(options.prompts, start=1)}
-    return pictures, [*clip_grid(prompts or {"": ""}, clips), *from_file]
+    return OwnCases(pictures, [*clip_grid(prompts or {"": ""}, clips)], rows, selection)
 
 
 def make_jobs(
     aim: Aim,
-    own: tuple[list[Picture], list[Case]],
+    own: OwnCases,
     processor_args: dict[str, Any],
     spool: Path,
     notes: list[str],
@@ -54,7 +67,8 @@ def make_jobs(
 ) -> list[Job]:
     options, family = aim.options, aim.family
     factors, maker = options.size_factors, JobMaker(options, family, spool)
-    cases = [(case, True) for case in _own_cases(options, *own, family)]
+    asked = _own_cases(options, own.pictures, own.of_videos, family)
+    jobs = [*_jobs(asked, aim, maker, is_own=True), *_jobs_of_file(own, aim, maker, notes)]
     if options.suite or not options.has_own_cases:
         built_in = suite_cases(
             options.suite or "quick", family, factors, processor_args, spool, maker.template
@@ -70,10 +84,7 @@ def make_jobs(
         ]
         if options.raw_prompts:
             built_in = [case for case in built_in if len(case.turns) == 1 and "chat" not in case.settings]
-        cases += [(case, False) for case in built_in]
-    if needs_blank_image(options, family):
-        cases = [(case if case.images else _with_blank_image(case), is_own) for case, is_own in cases]
-    jobs = [job for case, is_own in cases for job in maker.jobs(case, is_own)]
+        jobs += _jobs(built_in, aim, maker, is_own=False)
     jobs += passage_jobs(options, family, maker, jobs)
     if maker.unread:
         notes.append(
@@ -84,6 +95,36 @@ def make_jobs(
         jobs = with_adapters(jobs, family.checkpoint, is_merged, options.suite)
     jobs.sort(key=lambda job: job.is_added)
     return select(numbered(jobs, options), options.only)
+
+
+def _jobs(cases: Iterable[Case], aim: Aim, maker: JobMaker, is_own: bool) -> list[Job]:
+    if needs_blank_image(aim.options, aim.family):
+        cases = [case if case.images else _with_blank_image(case) for case in cases]
+    return [job for case in cases for job in maker.jobs(case, is_own)]
+
+
+def _jobs_of_file(own: OwnCases, aim: Aim, maker: JobMaker, notes: list[str]) -> list[Job]:
+    """A row gives all of its jobs, or none."""
+    options, selection, jobs = aim.options, deepcopy(own.selection), []
+    room = Room(aim.family.checkpoint, aim.engines, options) if selection.skips else None
+    may_be_served = any(
+        Capability.SERVES in engine.capabilities or Capability.LOAD not in engine.capabilities
+        for engine in aim.engines
+    )
+    for place, cases in own.rows.items():
+        with selection.row(place, cases[0].name):
+            made = _jobs(_at_each_size(cases, options), aim, maker, is_own=True)
+            for job in made:
+                if room:
+                    room.check(job.request, job.earlier)
+                if "tool_choice" in job.request.sampling and not may_be_served:
+                    raise InputError(
+                        "Its 'tool_choice' forces a call, which needs a server's tool parser. Give a "
+                        "server's URL as --candidate, or set it to auto."
+                    )
+            jobs += made
+    notes += selection.notes()
+    return jobs
 
 
 def _built_in_videos(family: Family, template: str, notes: list[str]) -> list[Case]:
@@ -121,7 +162,7 @@ def _picture(image: Any, number: int) -> Picture:
 
 
 def _own_cases(
-    options: Options, pictures: list[Picture], from_file: list[Case], family: Family
+    options: Options, pictures: list[Picture], of_videos: list[Case], family: Family
 ) -> Iterator[Case]:
     factors = options.size_factors
     prompts = {f"prompt {number}": text for number, text in enumerate(options.prompts, start=1)}
@@ -145,7 +186,12 @@ def _own_cases(
     for path in options.audio:
         for text in options.prompts or [""]:
             yield Case(Path(path).stem, (Turn("user", text),), audio=Path(path))
-    for case in from_file:
+    yield from _at_each_size(of_videos, options)
+
+
+def _at_each_size(cases: list[Case], options: Options) -> Iterator[Case]:
+    factors = options.size_factors
+    for case in cases:
         if case.images and factors and not case.videos:
             yield from at_factors(case, factors)
         else:

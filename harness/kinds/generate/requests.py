@@ -66,7 +66,8 @@ class JobMaker:
         # A request that says how its prompt ends has no answer of its own at the end.
         is_open = chat.get("continue_final_message") or chat.get("add_generation_prompt") is False
         for at, turn in enumerate(turns[: len(turns) - bool(is_open)]):
-            if score_answers and at and turn.is_answer:
+            is_refusal = not turn.text and "refusal" in turn.fields
+            if score_answers and at and turn.is_answer and not is_refusal:
                 job = self._job(f"{case.name}, answer in turn {at + 1}", case, turns[:at], turn.text)
                 yield replace(job, earlier=earlier)
         is_answered = turns[-1].is_answer and not is_open

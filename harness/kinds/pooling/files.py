@@ -9,7 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from harness.cases.files.form import Form, validated
+from harness.cases.files.formats.logs import out_of_log
 from harness.cases.files.reader import Entry, read_rows
+from harness.cases.files.selection import Selection
 from harness.cases.files.values import Whole, as_list, plain_name
 from harness.cases.files.write import NoRow
 from harness.core.errors import InputError
@@ -83,12 +85,25 @@ _FORM = Form(
     media_remedy=_REFUSED["image"],
     often_misspelt=list(_Settings.model_fields),
     closeness=0.85,
+    has_pairs=True,
 )
 _REQUEST_KEYS = {"model", "url", *(name for names in _OF_REQUESTS.values() for name in names)}
 
 
-def read_pooling_cases(path: str | Path, tell: Callable[[str], None]) -> list[PoolingCase]:
-    return list(read_rows(path, _FORM, _cases, tell))
+def read_pooling_cases(
+    path: str | Path,
+    tell: Callable[[str], None],
+    selection: Selection | None = None,
+    check: Callable[[PoolingCase], object] = lambda case: None,
+) -> list[PoolingCase]:
+    """`check` raises InputError for a case that cannot run, which makes its row a bad one."""
+
+    def checked(entry: Entry) -> Iterator[PoolingCase]:
+        for case in _cases(entry):
+            check(case)
+            yield case
+
+    return list(read_rows(path, _FORM, checked, tell, selection))
 
 
 def as_row(job: Job, prompts: Mapping[str, str] | None = None) -> dict[str, Any]:
@@ -112,12 +127,16 @@ def as_row(job: Job, prompts: Mapping[str, str] | None = None) -> dict[str, Any]
     return row | {name: settings[name] for name in _Settings.model_fields if settings.get(name) is not None}
 
 
-def _as_object(row: Any) -> dict[str, Any]:
+def _as_object(row: Any, set_aside: list[str]) -> dict[str, Any]:
     if isinstance(row, list) and len(row) == 2:
         return {"query": row[0], "document": row[1]}
     if not isinstance(row, str | dict):
         raise InputError('A row must be a text, a pair of texts or an object, such as {"input": "..."}.')
-    return {"text": row} if isinstance(row, str) else _FORM.unwrapped(row)
+    if isinstance(row, str):
+        return {"text": row}
+    row, unused = out_of_log(row, _FORM)
+    set_aside += unused
+    return _FORM.unwrapped(row)
 
 
 def _with_task(row: dict[str, Any]) -> dict[str, Any]:
@@ -130,7 +149,7 @@ def _with_task(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _cases(entry: Entry) -> Iterator[PoolingCase]:
-    row = _as_object(entry.data)
+    row = _as_object(entry.data, entry.set_aside)
     is_request = bool(_REQUEST_KEYS & row.keys()) and not entry.is_table
     fields, keys, set_aside = _FORM.gather(_with_task(row), entry.is_table)
     entry.set_aside.extend(set_aside)

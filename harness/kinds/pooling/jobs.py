@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from harness.cases.files.selection import Selection
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.checkpoints.tasks import PoolingModel, engine_task
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import Options, refuse_inapplicable
 from harness.core.request import Pool, Request
+from harness.engines.base import Engine
+from harness.engines.context_limit import Room
 from harness.kinds.base import Brief, Kind, Method, select
 from harness.kinds.pooling.files import read_pooling_cases
 from harness.kinds.pooling.method import Pooling
@@ -32,7 +36,7 @@ class PoolingKind(Kind):
         self._options, self.task = options, task
 
     def jobs(self, brief: Brief) -> list[Job]:
-        jobs = pooling_jobs(self._options, brief.family.checkpoint, self.task, brief.notes)
+        jobs = pooling_jobs(self._options, brief.family.checkpoint, self.task, brief.notes, brief.engines)
         return select(jobs, self._options.only)
 
     def method(self, options: Options, jobs: Sequence[Job]) -> Method:
@@ -74,7 +78,9 @@ def settle_task(options: Options, checkpoint: Checkpoint) -> str:
     return task
 
 
-def pooling_jobs(options: Options, checkpoint: Checkpoint, task: str, notes: list[str]) -> list[Job]:
+def pooling_jobs(
+    options: Options, checkpoint: Checkpoint, task: str, notes: list[str], engines: Sequence[Engine] = ()
+) -> list[Job]:
     """`task` is the engines'. A case with a document is scored, whatever that is."""
     model = PoolingModel(checkpoint)
     is_reranker = task == "classify" and len(model.labels) == 1 and options.task == "auto"
@@ -86,11 +92,22 @@ def pooling_jobs(options: Options, checkpoint: Checkpoint, task: str, notes: lis
                 "A score needs a pair. Give the query as the first --prompt, and then documents."
             )
         own = [PoolingCase(f"document {at}", own[0].text, case.text) for at, case in enumerate(own[1:], 1)]
-    own += read_pooling_cases(options.cases, notes.append) if options.cases else []
     # With -1, each side finds the limit for itself, which for sentence-transformers is part of the check.
     given, limit = options.engine_args.get("max_model_len"), model.length_limit
     is_lowered = isinstance(given, int) and 0 < given < (limit or given + 1)
     cut = int(given or 0) if is_lowered else -1 if model.library_class or not limit else limit
+    shared = _shared_settings(model, task, options.engine_args, notes)
+    request_of = partial(_request, model=model, task=task, shared=shared, must_score=options.task == "score")
+    selection = Selection.of(options)
+    room = Room(checkpoint, engines, options, pools=True) if selection.skips else None
+
+    def check(case: PoolingCase) -> None:
+        request = request_of(_cut_like_library(case, model, cut, []))
+        if room:
+            room.check(request)
+
+    own += read_pooling_cases(options.cases, notes.append, selection, check) if options.cases else []
+    notes += selection.notes()
     cases = [_cut_like_library(case, model, cut, notes) for case in own]
     if options.suite or not own:
         suite = options.suite or "quick"
@@ -99,11 +116,10 @@ def pooling_jobs(options: Options, checkpoint: Checkpoint, task: str, notes: lis
             notes.append(
                 f"The limit of {limit} tokens was not reached: this suite stops at {LONGEST[suite]}."
             )
-    shared = _shared_settings(model, task, options.engine_args, notes)
     jobs: list[Job] = []
     for name, case in zip(_unique(case.name for case in cases), cases, strict=True):
         try:
-            request = _request(case, model, task, shared, must_score=options.task == "score")
+            request = request_of(case)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
         shown = case.text if case.document is None else f"query: {case.text}\ndocument: {case.document}"

@@ -37,7 +37,9 @@ def gather(plan: RolloutPlan, session_of: Callable[[Side], Session], progress: P
         progress.show("Starting Transformers")
         session = session_of(plan.reference)
         evidence.reference = session.setup()
-        numbered = enumerate(rollout for rollout in rollouts_of(plan.options) if rollout.tokens)
+        # The plan has seen that every row fits, unless it left some out.
+        fitted = plan.reference.checkpoint if plan.options.skip_bad_rows else None
+        numbered = enumerate(rollout for rollout in rollouts_of(plan.options, fitted) if rollout.tokens)
         while batch := list(islice(numbered, BATCH_SIZE)):
             fresh = []
             try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,6 +13,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 from harness.cases.files.form import Fields, Form, validated
 from harness.cases.files.reader import Entry, read_rows
 from harness.cases.files.rows import pictures_of
+from harness.cases.files.selection import Selection
 from harness.cases.files.settings import DRAWING, Sampling, settled
 from harness.cases.files.values import Reference, as_list, from_cell, names_media
 from harness.core.case import Picture
@@ -51,6 +51,7 @@ _NAMES = {
     **{name: (name,) for name in Sampling.model_fields},
 }
 _IDS = ("prompt_token_ids", "completion_token_ids")
+_LABELS = ("name", "logprobs_mode", *DRAWING)
 _SHAPE = (
     'A row needs "prompt_token_ids", "completion_token_ids" and "logprobs", one for each completion token.'
 )
@@ -84,7 +85,6 @@ Mask = Annotated[list[bool] | None, BeforeValidator(from_cell)]
 @dataclass(frozen=True)
 class Rollout:
     name: str
-    place: str
     prompt_ids: list[int]
     tokens: list[int]
     logprobs: list[float | None]
@@ -139,12 +139,27 @@ class _Row(Sampling):
         return self
 
 
-def read_rollouts(path: Path, defaults: dict[str, Any], tell: Callable[[str], None]) -> Iterator[Rollout]:
-    """`defaults` is the sampling of a row that does not state its own."""
+def read_rollouts(
+    path: Path,
+    defaults: dict[str, Any],
+    tell: Callable[[str], None],
+    selection: Selection | None = None,
+    check: Callable[[Rollout], None] = lambda rollout: None,
+) -> Iterator[Rollout]:
+    """`defaults` is the sampling of a row that does not state its own.
+
+    `check` raises InputError for a rollout that cannot run, which makes its row a bad one.
+    """
+
+    def checked(entry: Entry) -> Iterator[Rollout]:
+        for rollout in _rollouts(defaults, entry):
+            check(rollout)
+            yield rollout
+
     if not path.is_file():
         shown = without_credentials(path)
         raise InputError(f"{shown} is not a file. Rollouts are read twice, so a pipe will not do either.")
-    yield from read_rows(path, _FORM, partial(_rollouts, defaults), tell)
+    yield from read_rows(path, _FORM, checked, tell, selection)
 
 
 def _rollouts(defaults: dict[str, Any], entry: Entry) -> Iterator[Rollout]:
@@ -155,7 +170,7 @@ def _rollouts(defaults: dict[str, Any], entry: Entry) -> Iterator[Rollout]:
         entry.set_aside.extend(set_aside)
         row = validated(_Row, {**defaults, **fields}, keys)
         name = (row.name or entry.name) + f" #{number}" * (len(rows) > 1)
-        yield _rollout(row, name, entry.place, entry.folder)
+        yield _rollout(row, name, entry.folder)
 
 
 def _single(data: dict[str, Any]) -> Iterator[Fields]:
@@ -185,11 +200,21 @@ def _single(data: dict[str, Any]) -> Iterator[Fields]:
         raise InputError(
             "The batch's lists do not line up, or it has images. Put each rollout in its own row."
         )
+    # These have one value for the batch, or one for each prompt or completion.
+    spread = {name: fields[name] for name in _LABELS if isinstance(fields.get(name), list)} | {
+        _IDS[0]: prompts
+    }
+    if odd := [
+        name for name, values in spread.items() if len(values) not in (len(prompts), len(completions))
+    ]:
+        raise InputError(
+            f"{found.keys[odd[0]]!r} has {len(spread[odd[0]])} entries for {len(completions)} rollouts. Give "
+            "one for each."
+        )
     for at in range(len(completions)):
         own = {name: fields[name][at] for name in columns}
-        yield found._replace(
-            values={**fields, **own, _IDS[0]: prompts[at * len(prompts) // len(completions)]}
-        )
+        own |= {name: values[at * len(values) // len(completions)] for name, values in spread.items()}
+        yield found._replace(values={**fields, **own})
 
 
 def _is_list_of(kind: type, value: Any) -> bool:
@@ -207,7 +232,7 @@ def _own_logprob(entry: Any, token: Any, listed: Any) -> Any:
     return math.nan if entry is None else entry  # TRL stores null for NaN.
 
 
-def _rollout(row: _Row, name: str, place: str, folder: Path) -> Rollout:
+def _rollout(row: _Row, name: str, folder: Path) -> Rollout:
     start, count = len(row.prompt_token_ids), len(row.completion_token_ids)
     attended = row.attention_mask or [True] * (start + count)
     real = zip(row.prompt_token_ids, row.prompt_mask or attended[:start], strict=True)
@@ -232,5 +257,5 @@ def _rollout(row: _Row, name: str, place: str, folder: Path) -> Rollout:
     sampling = settled({key: value for key, value in given.items() if key in DRAWING and key != "seed"})
     tokens = row.completion_token_ids[: len(logprobs)]
     return Rollout(
-        name, place, prompt, tokens, logprobs, sampling, row.logprobs_mode, pictures_of(row.images, folder)
+        name, prompt, tokens, logprobs, sampling, row.logprobs_mode, pictures_of(row.images, folder)
     )

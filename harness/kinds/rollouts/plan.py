@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from harness.cases.files.selection import Selection
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.checkpoints.hub import hub_notes
 from harness.checkpoints.stamps import Stamps, argument_stamps
@@ -56,9 +57,8 @@ def plan_rollouts(options: Options, folder: Path) -> RolloutPlan:
     if checkpoint.config.get("is_encoder_decoder"):
         raise InputError(f"{checkpoint.name} has an encoder, which a rollout has no ids for. Use --cases.")
     with Progress() as progress:
-        for rollout in rollouts_of(options, notes.append):
+        for rollout in rollouts_of(options, checkpoint, notes.append):
             progress.show(f"Reading {Path(options.rollouts or '').name}")
-            _check_fit(rollout, checkpoint)
             count, empty = count + bool(rollout.tokens), empty + (not rollout.tokens)
     if not count:
         raise InputError(f"{options.rollouts} holds no rollout to check. See its rows and masks, and --only.")
@@ -83,29 +83,37 @@ def plan_rollouts(options: Options, folder: Path) -> RolloutPlan:
     return RolloutPlan(options, reference, terms, count, folder, tuple(notes), file)
 
 
-def rollouts_of(options: Options, tell: Callable[[str], None] = lambda _: None) -> Iterator[Rollout]:
+def rollouts_of(
+    options: Options, checkpoint: Checkpoint | None = None, tell: Callable[[str], None] = lambda _: None
+) -> Iterator[Rollout]:
+    """Given a `checkpoint`, a row that does not fit it is a bad one."""
+
+    def is_wanted(rollout: Rollout) -> bool:
+        return not options.only or rollout.name in options.only
+
+    def check(rollout: Rollout) -> None:
+        if checkpoint and is_wanted(rollout):
+            _check_fit(rollout, checkpoint)
+
     mode = {key: value for key, value in options.engine_args.items() if key == "logprobs_mode"}
-    everything = read_rollouts(Path(options.rollouts or "").expanduser(), {**options.sampling, **mode}, tell)
-    return (rollout for rollout in everything if not options.only or rollout.name in options.only)
+    path, selection = Path(options.rollouts or "").expanduser(), Selection.of(options)
+    yield from filter(is_wanted, read_rollouts(path, {**options.sampling, **mode}, tell, selection, check))
+    for note in selection.notes():
+        tell(note)
 
 
 def _check_fit(rollout: Rollout, checkpoint: Checkpoint) -> None:
     size, length = checkpoint.text_config.get("vocab_size"), len(rollout.prompt_ids) + len(rollout.tokens)
     image = checkpoint.config.get("image_token_id", checkpoint.config.get("image_token_index"))
-    try:
-        if size and (largest := max({*rollout.prompt_ids, *rollout.tokens} - {image}, default=0)) >= size:
-            raise InputError(
-                f"It has the token id {largest}, and {checkpoint.name} has {size}. Name its own model."
-            )
-        if checkpoint.context and length > checkpoint.context:
-            raise InputError(
-                f"Its {length} tokens do not fit the context of {checkpoint.context}. Leave it out."
-            )
-        if rollout.images and not checkpoint.takes_images:
-            raise InputError(f"It has an image, and {checkpoint.name} takes none. Name its own model.")
-        if image in rollout.prompt_ids and not rollout.images:
-            raise InputError("Its prompt has image placeholders, and it has no 'images'. Add their paths.")
-        for picture in rollout.images:
-            open_picture(picture)
-    except InputError as error:
-        raise InputError(f"{rollout.place}: {error}") from None
+    if size and (largest := max({*rollout.prompt_ids, *rollout.tokens} - {image}, default=0)) >= size:
+        raise InputError(
+            f"It has the token id {largest}, and {checkpoint.name} has {size}. Name its own model."
+        )
+    if checkpoint.context and length > checkpoint.context:
+        raise InputError(f"Its {length} tokens do not fit the context of {checkpoint.context}. Leave it out.")
+    if rollout.images and not checkpoint.takes_images:
+        raise InputError(f"It has an image, and {checkpoint.name} takes none. Name its own model.")
+    if image in rollout.prompt_ids and not rollout.images:
+        raise InputError("Its prompt has image placeholders, and it has no 'images'. Add their paths.")
+    for picture in rollout.images:
+        open_picture(picture)
