@@ -118,7 +118,13 @@ def test_responses(read, told):
 @pytest.mark.parametrize(
     "row",
     [
-        {"request": {"messages": ASK}, "response": "See a.png", "stop": "done", "seed": "none"},
+        {
+            "request": {"messages": ASK},
+            "response": "See a.png",
+            "text": "Served",
+            "stop": "done",
+            "seed": "none",
+        },
         {"request_body": json.dumps({"messages": ASK}), "path": "/v1/chat/completions"},
         {"request": {"url": "https://a.example/v1/responses?key=k", "body": {"input": "Hi"}}},
         {"body": json.dumps({"messages": ASK})},
@@ -173,6 +179,7 @@ def test_a_table_in_a_text_file(read, told, text):
     [
         ("query,kind\nA cat?,chat", "looks like a table"),
         ("A cat?\tchat\nA dog?\tchat", "looks like a table"),
+        ("id,prompt,category\n", "holds no cases"),
         ("1,A cat?\n2,A dog?", "looks like a table"),
         ('Started\n{"prompt": "A"}\n{"prompt": "B"}', "line 1: Invalid JSON"),
         ('2026-12-01 10:00 INFO {"prompt": "A"}', "line 1: Invalid JSON"),

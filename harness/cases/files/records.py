@@ -70,7 +70,8 @@ def _is_no_prompt(header: _Header, top: list[str]) -> bool:
     """Spreadsheets save tables as .txt too, but there a header must not be mistakable for a prompt."""
     if header.separator == "\t" or header.known == len(header.cells) > 1:
         return True
-    widths = _widths(header, top)
+    if not (widths := _widths(header, top)):
+        return _heads(header) and f"{header.separator} " not in top[header.skipped]
     return _heads(header) and 2 * widths.count(len(header.cells)) > len(widths)
 
 

@@ -23,13 +23,14 @@ def route_of(url: object) -> str:
 
 def out_of_log(row: dict[str, Any], form: Form) -> tuple[dict[str, Any], list[str]]:
     """The request as a batch file's row, and the keys of the record around it. Other rows are unchanged."""
-    if isinstance(row.get("body"), dict) or _asks(row, form):
+    if isinstance(row.get("body"), dict):
         return row, []
-    layers = _layers(row, form)
+    # Beside a request, a `text` is the log's own message.
+    layers = _layers({key: value for key, value in row.items() if key != "text"}, form)
     if len(layers) < 2:
         return row, []
     found: dict[str, Any] = {"body": layers.pop()[1]}
-    unused = []
+    unused = ["text"] * (not is_blank(row.get("text")))
     for wrapper, layer in layers:
         for key, value in layer.items():
             plain = plain_name(key)
