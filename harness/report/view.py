@@ -83,7 +83,7 @@ def _severity(verdict: Verdict, stage: Stage | None, error: float) -> tuple[int,
 
 
 def ranking_error(result: Result) -> tuple[bool, float]:
-    """Its worst error, after whether that counts in allowances. It does if it can, as tests differ in dtype."""
+    """Whether its worst error counts in allowances, and that error. Tests differ in dtype."""
     error = max(map(worst_error, result.cases), default=-1.0)
     if 0 <= error < math.inf and result.allowance and 0 < result.allowance.worst < math.inf:
         return True, error / result.allowance.worst

@@ -31,12 +31,12 @@ def test_filters_and_order_agree_with_the_table_after_leaving_and_coming_back(sh
     page.locator("#verdict").select_option("error")
     page.goto("about:blank")
     page.go_back()
-    expect(page.locator("#verdict")).to_have_value("error", timeout=1000)
+    expect(page.locator("#verdict")).to_have_value("error")
     expect(page.locator("#search")).to_have_value("a m")
-    expect(page.locator(NAMES)).to_have_text(["gamma"], timeout=1000)
+    expect(page.locator(NAMES)).to_have_text(["gamma"])
     page.locator("#verdict").select_option("")
     page.locator("#search").fill("")
-    expect(page.locator(NAMES)).to_have_text(["alpha", "gamma", LONG], timeout=1000)
+    expect(page.locator(NAMES)).to_have_text(["alpha", "gamma", LONG])
 
 
 def test_an_open_report_has_an_address_and_a_way_back(show, html):
