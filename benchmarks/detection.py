@@ -1,6 +1,6 @@
 """How many faults the verdict catches and places, and how often it raises a false alarm.
 
-python -m benchmarks.detection [--part faults|healthy] [--dtype DTYPE] [--match TEXT] [--seed N]
+python -m benchmarks.detection [--part faults|load|healthy] [--dtype DTYPE] [--match TEXT] [--seed N]
                                [--save DIR | --rejudge DIR]
 
 --save keeps each run's evidence. --rejudge gives that to today's judge, in seconds and with no engine. It
@@ -27,8 +27,10 @@ from benchmarks.evidence import Store
 from benchmarks.faults import FAULTS, Fault, where_found
 from benchmarks.healthy import healthy_results
 from benchmarks.hidden_faults import HIDDEN_FAULTS
+from benchmarks.load_faults import LOAD_FAULTS
 from benchmarks.lora_faults import LORA_FAULTS
 from benchmarks.pooling_faults import POOLING_FAULTS
+from benchmarks.server_faults import SERVER_FAULTS
 from benchmarks.video_faults import VIDEO_FAULTS
 
 EVERY_FAULT = (*FAULTS, *HIDDEN_FAULTS, *LORA_FAULTS, *POOLING_FAULTS, *VIDEO_FAULTS, *BLOCK_FAULTS)
@@ -167,7 +169,7 @@ def run_healthy(dtypes: list[str], match: str, seed: int, models: Path, store: S
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=["faults", "healthy"])
+    parser.add_argument("--part", choices=["faults", "load", "healthy"])
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--match", default="", help="a regular expression for the names of faults and models")
     parser.add_argument("--seed", type=int, default=1, help="for the healthy runs' prompts and images")
@@ -178,11 +180,14 @@ def main() -> int:
     store = Store(arguments.save or arguments.rejudge, rejudges=bool(arguments.rejudge))
     shortfalls: list[str] = []
     with tempfile.TemporaryDirectory() as folder:
-        if arguments.part != "healthy":
+        if arguments.part in (None, "faults"):
             faults = [f for f in EVERY_FAULT if re.search(arguments.match, f"{f.name} {f.model}")]
             for dtype in [arguments.dtype] if arguments.dtype else ["float32", "bfloat16"]:
                 shortfalls += run_faults(faults, dtype, Path(folder), store)
-        if arguments.part != "faults":
+        if arguments.part in (None, "load"):
+            faults = [f for f in (*LOAD_FAULTS, *SERVER_FAULTS) if re.search(arguments.match, f.name)]
+            shortfalls += run_faults(faults, arguments.dtype or "float32", Path(folder), store)
+        if arguments.part in (None, "healthy"):
             dtypes = [arguments.dtype] if arguments.dtype else ["float32", "bfloat16", "float16"]
             shortfalls += run_healthy(dtypes, arguments.match, arguments.seed, Path(folder), store)
     print("", *shortfalls, sep="\n")

@@ -29,6 +29,8 @@ class Fault:
     both: e.Edit | None = None
     """Changes the checkpoint that both sides load."""
     options: dict[str, Any] = field(default_factory=dict)
+    engine_args: dict[str, Any] = field(default_factory=dict)
+    """For the engine that is patched."""
 
     @property
     def stage(self) -> str:
@@ -48,7 +50,7 @@ class Fault:
             if not self.patch:
                 return run(model, **options, **self.options)
             # A hook does nothing in a compiled model.
-            arguments = {"enforce_eager": True, "mm_processor_kwargs": processor_args}
+            arguments = {"enforce_eager": True, "mm_processor_kwargs": processor_args, **self.engine_args}
             with harness.VllmRunner(model, dtype=dtype, **arguments) as engine:
                 engine.apply_model(self.patch)
                 return run(model, candidate=engine, **options, **self.options)

@@ -59,6 +59,7 @@ def write_large(folder: Path, layers: int, width: int) -> None:
 
     head = matrix(VOCABULARY, width, 3)
     head[config["vocab_size"] :] *= 0.1  # The tokenizer has no such tokens.
+    head[:4] = 0  # Or an output might end at once.
     ends = {"model.embed_tokens.weight": matrix(VOCABULARY, width, width**0.5), "lm_head.weight": head}
     index = {}
     for number in range(layers + 1):

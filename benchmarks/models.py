@@ -21,6 +21,8 @@ REAL = {
 EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 TINY_TEXT: dict[str, tuple[str, dict[str, Any]]] = {
     "tiny llama": ("llama", {"num_hidden_layers": 4}),
+    "tiny llama, 12k": ("llama", {"max_position_embeddings": 12288}),
+    "tiny llama, 40k": ("llama", {"max_position_embeddings": 40960}),
     "tiny llama, 64 layers": ("llama", {"num_hidden_layers": 64}),
     "tiny llama, scaled rope": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
     "tiny mistral": ("mistral", {"sliding_window": 48}),

@@ -10,7 +10,7 @@ from harness.core.result import Result
 from harness.running.check import run_check
 
 
-def check(model: str | Path, **options: Any) -> Result:
+def check(model: str | Path = "", **options: Any) -> Result:
     """Compare two engines on `model`, a Hub name or a folder.
 
     The options are the command's, and docs/reference.md lists them. A difference or a failed engine is a

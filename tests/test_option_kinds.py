@@ -41,6 +41,9 @@ END_OF_THE_PLAN = "No case is named|holds no rollout to check"
 LATER_OBJECTIONS = {
     "revision": "is a folder, so it has no revision",
     **dict.fromkeys(("images", "audio", "videos", "frame_counts"), "takes no"),
+    **dict.fromkeys(("skip_bad_rows", "sample"), "no file was given|holds no rollout to check"),
+    "in_order": "is for the rows of a file",
+    "reference_args": "the reference is none",
 }
 """The made-up checkpoints are folders that take only text. These options get as far as finding that out."""
 

@@ -12,7 +12,7 @@ from harness.core.case import IMAGE_MARK, Case, Picture, Turn
 from harness.media.audio import prepare_audio, read_wav
 
 DEFAULT_FACTORS = (0.25, 0.5, 1.0)
-TOKENS = {"quick": 32, "edge": 32, "full": 96}
+TOKENS = {"quick": 32, "edge": 32, "full": 96, "load": 32}
 
 PROMPTS = {
     "tides": "Explain in a few sentences why the sea has tides.",
@@ -38,12 +38,12 @@ def suite_cases(
     spool: Path,
     template: str = "",
 ) -> list[Case]:
-    cases = [] if suite == "edge" else _plain_cases(family, factors, spool)
+    cases = [] if suite in ("edge", "load") else plain_cases(family, factors, spool)
     if suite == "full" and family.checkpoint.takes_images and factors != ():
         cases += grid({"": ""}, [asset.picture for asset in (PAGE, *PHOTOS)], factors or (1.0,))
         if not family.needs_media:
             cases += grid(PROMPTS, [], ())
-    if suite != "quick":
+    if suite in ("edge", "full"):
         cases += edge_cases(family, processor_args, spool, template)
     return cases
 
@@ -69,7 +69,7 @@ def default_pictures() -> list[Picture]:
     return [asset.picture for asset in IMAGE_ASSETS]
 
 
-def _plain_cases(family: Model, factors: Sequence[float] | None, spool: Path) -> list[Case]:
+def plain_cases(family: Model, factors: Sequence[float] | None, spool: Path) -> list[Case]:
     if family.takes_audio:
         samples, rate = read_wav(str(prepare_audio(SPEECH, spool)))
         third = len(samples) // 3

@@ -19,6 +19,7 @@ from harness.compare.noise import own_noise
 from harness.compare.peers import narrowest_limits
 from harness.compare.values import Errors, measure
 from harness.core.blocks import BlockEvidence, Span
+from harness.core.case import ON_A_CACHE
 from harness.core.errors import EngineError
 from harness.core.evidence import Evidence, Observation
 from harness.core.job import Job, rounds
@@ -118,6 +119,9 @@ class BlockRun:
             return not seen.job.request.generates, -errors[seen.job.index].mean / own
 
         ranked = sorted({seen.job.request.key(): seen for seen in alike}.values(), key=rank)
+        ranked = [
+            seen for seen in ranked if not (seen.job.arrival and seen.length > MOST_TOKENS // 4)
+        ] or ranked
         texts = [seen for seen in ranked if not seen.job.request.files]
         firsts = list({seen.job.request.adapter: seen for seen in texts[::-1]}.values())
         count = max(TEXT_CASES_WITH_EXPERTS if evidence.terms.has_experts else TEXT_CASES, len(texts) // 4)
@@ -210,7 +214,7 @@ def _can_be_followed(seen: Observation) -> bool:
         return False  # It is two texts, which a runner may take in either order.
     reference, candidate = seen.pair.reference, seen.pair.candidate
     is_same = (reference.prompt_ids, reference.encoder_ids) == (candidate.prompt_ids, candidate.encoder_ids)
-    return is_same and not seen.pixel_difference
+    return is_same and not (seen.pixel_difference or seen.job.request.scoring.prompt_positions)
 
 
 def _shortened(job: Job, steps: int) -> Job:
@@ -227,7 +231,12 @@ def _differing_rounds(
     for seen in alike:
         own, limit = errors[seen.job.index], limits[seen.job.index]
         is_over = own.mean > limit.mean or own.worst > limit.worst
-        if is_over and seen.job.schedule != "warm" and not seen.job.request.pools and seen.length <= room:
+        if (
+            is_over
+            and seen.job.schedule not in ON_A_CACHE
+            and not seen.job.request.pools
+            and seen.length <= room
+        ):
             wanted.add(seen.job.index)
             room -= seen.length
     for jobs in rounds(plan.jobs):

@@ -73,11 +73,13 @@ class Executor:
         changed = [session.changed_input() for _, session in self._sessions]
         return next((changed_under_run(path) for path in changed if path), None)
 
-    def generate(self, side: Side, jobs: Sequence[Job]) -> tuple[Setup, list[Trace]]:
-        """One side alone, with its tensors kept."""
+    def generate(
+        self, side: Side, jobs: Sequence[Job], later: Sequence[Job] = ()
+    ) -> tuple[Setup, list[Trace]]:
+        """One side alone, with its tensors kept. It starts large enough for the `later` jobs too."""
         session, traces = self.session(side), {}
         self.progress.show("Starting the engine")
-        session.prepare(jobs)
+        session.prepare([*jobs, *later])
         setup = session.setup()
         for some in rounds(jobs):
             for job, trace in session.generate(some, self._spool):
@@ -109,10 +111,10 @@ class Executor:
         return next(session for known, session in self._sessions if known == side)
 
     def _ask_dtype(self, side: Side) -> tuple[str, list[str]]:
-        with side.engine.start(side) as session:
-            if (dtype := session.setup().dtype) not in COARSEST_FIRST:
-                raise EngineError(f"An engine gives {dtype!r} as its dtype. State it with --dtype.")
-            return dtype, session.notes
+        session = self._stack.enter_context(side.engine.start(side))
+        if (dtype := session.setup().dtype) not in COARSEST_FIRST:
+            raise EngineError(f"An engine gives {dtype!r} as its dtype. State it with --dtype.")
+        return dtype, session.notes
 
     def _gather(self, plan: CheckPlan, evidence: Evidence) -> None:
         candidate, reference = self.session(plan.candidate), self.session(plan.reference)
@@ -123,17 +125,21 @@ class Executor:
         for session in dict.fromkeys([candidate, reference, *(for_noise if reference in for_noise else ())]):
             session.prepare(plan.jobs)
         evidence.candidate = candidate.setup()
+        if plan.candidate.can(Capability.RESPONDS) and not plan.follows:
+            self.progress.show("Asking the server as a client does")
+            plan.method.question(candidate, evidence)
 
         def show(activity: str, done: int) -> None:
             self.progress.show(activity, finished + done, len(plan.jobs))
 
         sessions, observer = Sessions(reference, candidate, self._spool, show), Observer(plan, evidence)
-        for group in _groups(plan.jobs, {candidate, reference, *for_noise}):
-            finished = len(evidence.observations)
-            for job, pair in plan.method.pairs(sessions, group):
-                observer.add(job, pair)
-            for tensor in self._spool.glob("*.npy"):
-                tensor.unlink()
+        with candidate.counting() as evidence.coverage:
+            for group in _groups(plan.jobs, {candidate, reference, *for_noise}):
+                finished = len(evidence.observations)
+                for job, pair in plan.method.pairs(sessions, group):
+                    observer.add(job, pair)
+                for tensor in self._spool.glob("*.npy"):
+                    tensor.unlink()
         evidence.reference = reference.setup()
         observer.name_end_tokens()
         observer.compare_weights()

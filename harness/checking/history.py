@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from harness.checking.execute import Executor
 from harness.checking.plan import CheckPlan
-from harness.core.case import OWN_ANSWER
+from harness.core.case import OWN_ANSWER, OWN_TOKENS
 from harness.core.errors import EngineError
 from harness.core.job import Job
 from harness.core.request import Request
@@ -15,9 +16,14 @@ from harness.core.request import Request
 _OPEN = [{"type": "text", "text": OWN_ANSWER}]
 
 
+class Answer(NamedTuple):
+    text: str
+    ids: list[int]
+
+
 def with_histories(executor: Executor, plan: CheckPlan) -> CheckPlan:
     """The plan with no answer left open. The candidate writes them a turn at a time."""
-    answers: dict[int, list[str]] = {job.index: [] for job in plan.jobs}
+    answers: dict[int, list[Answer]] = {job.index: [] for job in plan.jobs}
     for turn in range(max((len(job.earlier) for job in plan.jobs), default=0)):
         # The later turns of one conversation all build on the same answer, which is asked for once.
         alike: dict[str, list[Job]] = {}
@@ -31,29 +37,32 @@ def with_histories(executor: Executor, plan: CheckPlan) -> CheckPlan:
     return replace(plan, jobs=tuple(_answered(j, answers[j.index]) if j.earlier else j for j in plan.jobs))
 
 
-def _answers(executor: Executor, plan: CheckPlan, asked: Sequence[Job]) -> list[str]:
+def _answers(executor: Executor, plan: CheckPlan, asked: Sequence[Job]) -> list[Answer]:
     texts = []
-    for job, trace in zip(asked, executor.generate(plan.candidate, asked)[1], strict=True):
+    for job, trace in zip(asked, executor.generate(plan.candidate, asked, plan.jobs)[1], strict=True):
         if trace.outcome == "failed":
             raise EngineError(f"The candidate broke on a turn before {job.name}: {trace.why}")
         # A server's parser may have taken the text apart. A refused turn is refused again in the next.
         tokenizer = plan.candidate.checkpoint.tokenizer
         decoded = tokenizer.decode(trace.output_ids) if tokenizer else ""
-        texts.append(decoded if trace.text is None else trace.text)
+        texts.append(Answer(decoded if trace.text is None else trace.text, trace.output_ids))
     return texts
 
 
-def _answered(job: Job, answers: Sequence[str]) -> Job:
+def _answered(job: Job, answers: Sequence[Answer]) -> Job:
     request = _filled(job.request, answers)
     return replace(job, request=request, earlier=[], prompt=_filled_text(job.prompt, answers))
 
 
-def _filled(request: Request, answers: Sequence[str]) -> Request:
+def _filled(request: Request, answers: Sequence[Answer]) -> Request:
+    left = iter(answers)
+    if request.prompt_ids:
+        pieces = (next(left).ids if token == OWN_TOKENS else [token] for token in request.prompt_ids)
+        return replace(request, prompt_ids=[token for piece in pieces for token in piece])
     if request.messages is None:
         return replace(request, prompt=request.prompt and _filled_text(request.prompt, answers))
-    left = iter(answers)
     messages = [
-        {**message, "content": [{"type": "text", "text": next(left)}]}
+        {**message, "content": [{"type": "text", "text": next(left).text}]}
         if message["content"] == _OPEN
         else message
         for message in request.messages
@@ -61,6 +70,6 @@ def _filled(request: Request, answers: Sequence[str]) -> Request:
     return replace(request, messages=messages)
 
 
-def _filled_text(text: str, answers: Sequence[str]) -> str:
+def _filled_text(text: str, answers: Sequence[Answer]) -> str:
     first, *rest = text.split(OWN_ANSWER, len(answers))
-    return first + "".join(answer + after for answer, after in zip(answers, rest, strict=False))
+    return first + "".join(answer.text + after for answer, after in zip(answers, rest, strict=False))

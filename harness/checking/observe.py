@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from harness.checking.plan import CheckPlan
+from harness.checking.prompts import PromptReader
 from harness.checkpoints.checkpoint import WEIGHT_SUFFIXES
 from harness.compare.inputs import code_finding, few_levels_apart, pixel_finding, who_follows, without_filler
 from harness.compare.settings.resolved import differences
@@ -22,8 +23,10 @@ from harness.core.errors import InputError
 from harness.core.evidence import Evidence, Observation, Pair
 from harness.core.files import digest
 from harness.core.job import Job
+from harness.core.request import WHOLE_PROMPT
 from harness.core.result import Finding, Remark
 from harness.core.trace import Trace, load_array
+from harness.engines.worker.text import whole_pieces
 from harness.families import Family
 from harness.families.base import Prepared
 from harness.media import media_of
@@ -41,10 +44,11 @@ class Observer:
         self._dtypes = (plan.reference.dtype, plan.candidate.dtype)
         self._thumbnails: dict[str, str] = {}
         self._views_left = VIEWS
+        self._prompts = PromptReader(plan.reference, plan.candidate)
 
     def add(self, job: Job, pair: Pair) -> None:
         pair = replace(pair, reference=self._aligned(pair.reference), candidate=self._aligned(pair.candidate))
-        seen = Observation(job, pair, thumbnails=self._thumbnails_of(job), texts=self._texts(pair))
+        seen = Observation(job, pair, thumbnails=self._thumbnails_of(job), texts=self._texts(job, pair))
         ours, theirs = pair.reference, pair.candidate
         if ours.pixels and theirs.pixels:
             finding, views = self._compare_pixels(job, pair)
@@ -54,6 +58,7 @@ class Observer:
             shown.update(rows.ids[rows.ids >= 0].tolist())
         if pair.ran and (ours.prompt_ids, ours.encoder_ids) != (theirs.prompt_ids, theirs.encoder_ids):
             shown.update(ours.prompt_ids, theirs.prompt_ids, ours.encoder_ids or (), theirs.encoder_ids or ())
+            seen = self._prompts.read(seen)
             counts = [prepared.placeholders for prepared in self._recipe(job)]
             if counts and None not in counts:
                 seen = replace(seen, recipe_placeholders=sum(filter(None, counts)))
@@ -63,6 +68,8 @@ class Observer:
         self._evidence.observations.append(seen)
 
     def name_end_tokens(self) -> None:
+        own = self._plan.candidate.checkpoint
+        self._evidence.unlisted_end_tokens = [t for t in own.tokenizer_end_tokens if t not in own.end_tokens]
         for setup in filter(None, (self._evidence.reference, self._evidence.candidate)):
             for token in setup.facts.end_tokens or ():
                 self._evidence.tokens.setdefault(token, self._family.checkpoint.token_text(token))
@@ -84,8 +91,16 @@ class Observer:
             trace, encoder_ids=trace.encoder_ids and self._family.align_encoder_ids(trace.encoder_ids)
         )
 
-    def _texts(self, pair: Pair) -> tuple[str, str] | None:
+    def _texts(self, job: Job, pair: Pair) -> tuple[str, str] | None:
         ours, theirs = pair.reference, pair.candidate
+        if theirs.token_texts and job.request.scoring.prompt_positions == [WHOLE_PROMPT]:
+            pieces = whole_pieces(self._family.checkpoint.tokenizer, {*theirs.output_ids})
+            both = [
+                (pieces[t], text)
+                for t, text in zip(theirs.output_ids, theirs.token_texts, strict=False)
+                if t in pieces
+            ]
+            return ("|".join(own for own, _ in both), "|".join(text for _, text in both)) if both else None
         if ours.text is None or theirs.text is None or ours.output_ids != theirs.output_ids:
             return None
         own = self._plan.options.sanitizer or str

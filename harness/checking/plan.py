@@ -15,9 +15,11 @@ from harness.core.evidence import Terms, coarser
 from harness.core.job import Job
 from harness.core.options import Options
 from harness.engines.base import Capability, Engine, Preset, Side
+from harness.engines.context_limit import own_limit
 from harness.engines.hf.engine import HfEngine
 from harness.engines.hf.fitting import float32_fits, must_stream
 from harness.engines.registry import find_engine
+from harness.engines.server.serve_option import as_deployed
 from harness.engines.sides import (
     default_candidate,
     default_dtype,
@@ -25,6 +27,7 @@ from harness.engines.sides import (
     make_side,
     require_live,
 )
+from harness.engines.vllm.engine import VllmEngine
 from harness.families import Family
 from harness.families.base import HF_FORMAT
 from harness.kinds.base import Brief, Method, select
@@ -105,6 +108,9 @@ class CheckPlan:
                 "lm_head.lora" in name for one in checkpoint.adapters for name in tensor_names(one)
             ),
             other_checkpoint=bool(self.options.candidate_model),
+            context=own_limit(self.candidate) or self.candidate.checkpoint.context,
+            is_under_load=self.options.suite in ("full", "load")
+            and not (self.options.only or self.follows or self.family.needs_media),
         )
 
     def retry(self, jobs: Sequence[Job], **engine_args: Any) -> CheckPlan:
@@ -118,6 +124,13 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     candidate = None if options.candidate is None else find_engine(options.candidate, folder)
     reference = candidate and require_live(candidate) if one_sided else find_engine(options.reference, folder)
     notes: list[str] = []
+    typed = options
+    if options.serve:
+        options, candidate = as_deployed(options, candidate or VllmEngine(), folder, notes)
+    _refuse_stray_arguments(typed, reference, candidate)
+    for_reference = {**options.engine_args, **options.reference_args}
+    # From here on they are the candidate's, which is the side that cases are made for.
+    options = replace(options, engine_args={**options.engine_args, **options.candidate_args})
     presets = [engine.preset for engine in (reference, candidate) if engine]
     kind = expected_kind(options, presets, notes)
     recorded = next((preset for preset in presets if preset.jobs), Preset())
@@ -162,17 +175,18 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     jobs = kind.fitted(brief, select(recorded.jobs, options.only) if is_replay else kind.jobs(brief))
     method, told = kind.method(options, jobs), replace(options, processor_args=processor_args)
 
-    def side(engine: Engine, family: Family, dtype: str, cached: bool = False) -> Side:
+    def side(engine: Engine, family: Family, dtype: str, told: Options, cached: bool = False) -> Side:
         method.accept(Side(engine, family, dtype))
         return make_side(engine, family, dtype, told, jobs, cached, kind.task)
 
     dtype = default_dtype(options, candidate_family, recorded.dtype)
-    tested = given = replace(side(candidate, candidate_family, dtype), served_name=served or "")
+    tested = given = replace(side(candidate, candidate_family, dtype, told), served_name=served or "")
     streams = method.runs_model and must_stream(family, kind.task, options.reference_bytes, tested.dtype)
     has_room = streams or float32_fits(family)
     if reference and not one_sided:
         is_exact = Capability.NOISE in reference.capabilities
-        given = side(reference, family, "float32" if is_exact and has_room else tested.dtype, is_exact)
+        dtype = "float32" if is_exact and has_room else tested.dtype
+        given = side(reference, family, dtype, replace(told, engine_args=for_reference), is_exact)
         given = replace(given, streamed=is_exact and streams)
     notes += _set_aside(options, [given, tested], kind.carried(jobs))
     notes += hub_notes(family.checkpoint, candidate_family.checkpoint)
@@ -181,7 +195,18 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     exact = _float32_reference(given, family, told, kind.task, has_room, streams)
     if streams:
         notes.append("Transformers was read from the checkpoint's files a layer at a time, to save memory.")
-    return CheckPlan(options, method, family, tuple(jobs), given, tested, *exact, tuple(notes))
+    typed = replace(typed, model=options.model, revision=options.revision)
+    return CheckPlan(typed, method, family, tuple(jobs), given, tested, *exact, tuple(notes))
+
+
+def _refuse_stray_arguments(options: Options, reference: Engine | None, candidate: Engine | None) -> None:
+    for role, engine in (("reference", reference), ("candidate", None if options.serve else candidate)):
+        starts = engine is None or (Capability.ENGINE_ARGS in engine.capabilities and not engine.preset.model)
+        if getattr(options, f"{role}_args") and not starts:
+            raise InputError(
+                f"--{role}-arg is for a vLLM that the check starts, and the {role} is none. Give --{role} "
+                "vllm, or leave it out."
+            )
 
 
 def _float32_reference(

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from harness.compare.outputs import text_finding
-from harness.compare.pairing import common_length
 from harness.core.evidence import Observation
 from harness.core.result import Finding, Remark, Stage
-from harness.core.trace import Trace
+from harness.core.trace import Trace, common_length
 
 ROUNDING = {"float32": 0.0, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 """The most that a cast to each dtype changes a value, in proportion."""
@@ -39,6 +38,10 @@ def case_prompt_finding(seen: Observation, placeholder_id: int | None) -> Findin
         finding.remarks.append(Remark("placeholders", {"reference": ours, "candidate": theirs}))
         if (wanted := seen.recipe_placeholders) is not None:
             finding.remarks.append(who_follows(ours == wanted, theirs == wanted, f"{wanted} placeholders"))
+    if finding and seen.prompts:
+        finding.facts["texts"] = seen.prompts
+        is_named = any(remark.code in ("doubled_bos", "extra_bos") for remark in finding.remarks)
+        finding.remarks += [seen.prompt_cause] if seen.prompt_cause and not is_named else []
     return finding
 
 

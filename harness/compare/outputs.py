@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from harness.compare.noise import Limit
-from harness.compare.pairing import common_length, parting
+from harness.compare.pairing import parting
 from harness.compare.values import Errors, value_of
 from harness.core.evidence import Pair
 from harness.core.request import Request
 from harness.core.result import Finding, Remark
-from harness.core.trace import Trace
+from harness.core.trace import Trace, common_length
 
 TIE = 1e-5
 """Logprobs that came from equal logits may be this far apart."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from harness.core.evidence import Pair
-from harness.core.trace import Logprobs, Trace
+from harness.core.trace import Logprobs, Trace, common_length
 
 
 def scored_pair(reference: Trace, candidate: Trace) -> Pair:
@@ -39,11 +38,6 @@ def parting(reference: Trace, candidate: Trace) -> int | None:
     """The first position at which two outputs hold different tokens."""
     shared = common_length(reference.output_ids, candidate.output_ids)
     return shared if shared < min(len(reference.output_ids), len(candidate.output_ids)) else None
-
-
-def common_length(one: Sequence[object], other: Sequence[object]) -> int:
-    both = zip(one, other, strict=False)
-    return next((index for index, (a, b) in enumerate(both) if a != b), min(len(one), len(other)))
 
 
 def generated_pair(

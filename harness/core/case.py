@@ -16,12 +16,33 @@ VIDEO_MARK = "\ue000video\ue000"
 """Stands for a user's `VIDEO_TAG` in a case that has videos. In other cases the tag is text, such as HTML."""
 OWN_ANSWER = "\ue000the candidate's answer\ue000"
 """The text of an assistant's turn that the candidate has yet to write. No user's text has these marks."""
+OWN_TOKENS = -1
+"""The same in a prompt of token ids: what the candidate writes after the ids before it."""
 MORE_THAN_TEXT = {"tool_calls", "reasoning", "reasoning_content"}
 """The fields of a message that a model writes too."""
 
-Schedule = Literal["batch", "alone", "warm", "split"]
+Schedule = Literal["batch", "alone", "warm", "split", "traffic"]
 """How the candidate runs a case: in a batch; alone on cold caches; alone on the caches that the case
-before it left; or with a prefill budget too small for its prompt."""
+before it left; with a prefill budget too small for its prompt; or as its `Arrival` says."""
+ON_A_CACHE = ("warm", "traffic")
+"""The schedules in which a case may read what others have cached, so that a trace of it would have gaps."""
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """When a case reaches a busy engine. A wave begins on cold caches, and its cases share their limits."""
+
+    wave: str
+    step: int = 0
+    """In engine steps, from the wave's start or from the last case that `waits`."""
+    waits: bool = False
+    """Until all cases before it have finished."""
+    withdrawn: int = 0
+    """A copy comes first, and is aborted after this many steps. Only then does the case itself come."""
+    budget: int | None = None
+    """The most tokens that a local engine may take in a step."""
+    room: int | None = None
+    """The tokens of KV cache that a local engine is left with, so that it has to evict and to preempt."""
 
 
 @dataclass(frozen=True)
@@ -84,3 +105,8 @@ class Case:
     """One for each `VIDEO_MARK` in its turns."""
     frame_count: int | None = None
     """Both sides get this many frames of each video. None has each sample a file by itself."""
+    arrival: Arrival | None = None
+    sample: tuple[int, int] = (0, 1)
+    """See `Job.sample`."""
+    scores_prompt: bool = False
+    """It asks for the logprobs of its prompt's own tokens, and generates nothing."""

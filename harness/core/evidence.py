@@ -13,7 +13,8 @@ from pydantic import TypeAdapter
 from harness.core.blocks import BlockEvidence
 from harness.core.files import write_atomic
 from harness.core.job import Job
-from harness.core.result import Coverage, Finding, Setup
+from harness.core.responses import ServingEvidence
+from harness.core.result import Coverage, Finding, Remark, Setup
 from harness.core.serial import Rows, StoredTrace, plain
 from harness.core.trace import Logprobs
 
@@ -59,6 +60,10 @@ class Terms:
     """The candidate has one of its own."""
     adapts_head: bool = False
     """An adapter has weights for the head."""
+    context: int | None = None
+    """The candidate's limit, or else its model's."""
+    is_under_load: bool = False
+    """The cases were made to run every feature of the engine."""
 
     @property
     def noisy_dtype(self) -> str:
@@ -113,6 +118,9 @@ class Observation:
     """The reference's and the candidate's after the sanitizers, if both have the same ids."""
     recipe_placeholders: int | None = None
     """How many the model's authors would use, if the prompts differ and that is known."""
+    prompts: tuple[str, str] | None = None
+    """The reference's and the candidate's as text, if their ids differ."""
+    prompt_cause: Remark | None = None
 
     @property
     def length(self) -> int:
@@ -174,6 +182,7 @@ class Evidence:
     prompts: Evidence | None = None
     """Of a further small plan, which scores the prompts of some cases. Its jobs have their indices."""
     blocks: BlockEvidence | None = None
+    serving: ServingEvidence | None = None
     coverage: Coverage | None = None
     """What the candidate counted while it ran the jobs."""
     failure: str | None = None
@@ -184,6 +193,8 @@ class Evidence:
     tokens: dict[int, str] = field(default_factory=dict)
     """The text of each token id that a result may show."""
     pictures: dict[str, str] = field(default_factory=dict)
+    unlisted_end_tokens: list[int] = field(default_factory=list)
+    """Those of the candidate's tokenizer that its generation config does not list."""
     other_weights: bool = False
     """The two sides' checkpoints are known to hold other weights."""
 

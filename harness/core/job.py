@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass, field, replace
+from itertools import groupby, pairwise
 
-from harness.core.case import Schedule
+from harness.core.case import Arrival, Schedule
 from harness.core.request import Request
 
 BATCH_SIZE = 32
@@ -29,13 +29,58 @@ class Job:
     """The check added it to the cases that were asked for. It comes last, and a recording may lack it."""
     earlier: list[Request] = field(default_factory=list)
     """The requests whose answers from the candidate take the place of each `OWN_ANSWER`, in order."""
+    arrival: Arrival | None = None
+    """For the schedule `traffic`."""
+    sample: tuple[int, int] = (0, 1)
+    """Which of its request's `n` samples it is, from 0, and that `n`."""
 
 
 def rounds(jobs: Sequence[Job]) -> list[list[Job]]:
     """The groups that each begin on cold caches."""
-    found = []
-    for schedule, group in groupby(jobs, key=lambda job: job.schedule):
-        alike = list(group)
-        size = {"batch": BATCH_SIZE, "warm": len(alike)}.get(schedule, 1)
-        found += [alike[start : start + size] for start in range(0, len(alike), size)]
+    found: list[list[Job]] = []
+    for (schedule, _), group in groupby(
+        jobs, key=lambda j: (j.schedule, j.schedule == "traffic" and j.arrival and j.arrival.wave)
+    ):
+        size = {"batch": BATCH_SIZE, "alone": 1, "split": 1}.get(schedule)
+        for at, job in enumerate(group):
+            # The samples of one request stay together.
+            if not at or (size and len(found[-1]) >= size and not job.sample[0]):
+                found.append([])
+            found[-1].append(job)
+    return found
+
+
+def phases(arrivals: Sequence[Arrival]) -> list[list[int]]:
+    """The places of a wave's cases, in groups that each begin once the one before has finished."""
+    starts = [at for at, arrival in enumerate(arrivals) if arrival.waits or not at]
+    return [list(range(start, end)) for start, end in pairwise([*starts, len(arrivals)])]
+
+
+@dataclass(frozen=True)
+class Fan:
+    """One request as it is sent, and the job that each of its samples belongs to."""
+
+    sent: Job
+    samples: dict[int, Job]
+
+    @property
+    def n(self) -> int:
+        return self.sent.sample[1]
+
+
+def fans(jobs: Sequence[Job]) -> list[Fan]:
+    """vLLM gives a request's later samples the seeds that follow its own."""
+    found: list[Fan] = []
+    latest: dict[tuple[str, int], Fan] = {}
+    for job in jobs:
+        (number, n), request = job.sample, job.request
+        if n == 1 or not request.samples:
+            found.append(Fan(replace(job, sample=(0, 1)), {0: job}))
+            continue
+        seed = {"seed": request.sampling["seed"] - number} if "seed" in request.sampling else {}
+        request = request.generating(draw=0, sampling=request.sampling | seed)
+        if (key := (request.key(), n)) not in latest or number in latest[key].samples:
+            latest[key] = Fan(replace(job, request=request), {})
+            found.append(latest[key])
+        latest[key].samples[number] = job
     return found

@@ -40,12 +40,17 @@ class Facts:
     cuda_graphs: bool | None = None
     splits_prefills: bool | None = None
     prefix_caching: bool | None = None
+    speculates: bool | None = None
+    batch_invariant: bool | None = None
     block_size: int | None = None
     kv_cache_dtype: str | None = None
     quantisation: str | None = None
     logprobs_mode: str | None = None
     rope_rounding: str | None = None
     end_tokens: list[int] | None = None
+    sampling_defaults: dict[str, float] | None = None
+    reasoning_parser: str | None = None
+    tool_parser: str | None = None
     vocabulary: int | None = None
     context: int | None = None
 

@@ -17,6 +17,8 @@ CONSTRAINTS = (*GRAMMARS, "bad_words", "thinking_token_budget", "vllm_xargs")
 """Keys of a request's `sampling` that only vLLM can apply."""
 ABOUT_TEXT = ("ignore_eos", "include_stop_str_in_output", "spaces_between_special_tokens")
 """Those that have no say in which token is chosen."""
+WHOLE_PROMPT = -1
+"""Stands for all positions of a prompt, whose length only the engine knows."""
 MOST_LOGITS = 1 << 25
 """In one step of a request for prompt logprobs. vLLM holds about 17 bytes for each, so this is 0.6 GB."""
 
@@ -48,6 +50,10 @@ class Score:
     drawn_by: dict[str, Any] | None = None
     """The sampling of a rollout, whose `prompt_ids` already hold its images' placeholders."""
     kind: Literal["score"] = "score"
+
+    def places(self, length: int) -> list[int]:
+        """In a prompt of this many tokens."""
+        return [*range(1, length)] if self.prompt_positions == [WHOLE_PROMPT] else self.prompt_positions
 
 
 @dataclass(frozen=True)

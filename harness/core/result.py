@@ -19,8 +19,8 @@ from harness.core.trace import Logprobs
 
 FORMAT = 1
 
-Stage = Literal["prompt", "pixels", "model", "sampling", "text"]
-STAGES: tuple[Stage, ...] = ("prompt", "pixels", "model", "sampling", "text")
+Stage = Literal["prompt", "pixels", "model", "sampling", "text", "response"]
+STAGES: tuple[Stage, ...] = ("prompt", "pixels", "model", "sampling", "text", "response")
 Verdict = Literal["equivalent", "different", "error"]
 IN_PROMPT = "prompt_logprobs"
 """The code of a finding among a prompt's own tokens. Its position counts from the prompt's start."""
@@ -53,6 +53,8 @@ class Finding:
     """The kind of difference, such as `logprobs` or `pixel_values`."""
     excerpts: dict[str, tuple[str, str, str]] = field(default_factory=dict)
     """For prompts or texts, by each side's name: what comes before the difference, that, and what follows."""
+    prompts: dict[str, tuple[str, str, str]] = field(default_factory=dict)
+    """Prompts that differ, as text, in the form of `excerpts`. Two that read alike stand under `both`."""
     known_cause: str | None = None
     """Its name in docs/known-differences.md, if the evidence shows which of those it is."""
     known: bool = False

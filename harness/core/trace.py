@@ -6,13 +6,14 @@ import base64
 import io
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import InitVar, dataclass, field, fields
+from dataclasses import InitVar, asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 import numpy as np
 
 from harness.core.files import store
+from harness.core.responses import Response
 
 _TOO_LONG = re.compile(
     r"maximum (context|model) length|max_model_len|max_total_tokens|max_tokens must be at least 1, got 0"
@@ -145,6 +146,10 @@ class Trace:
     pooled: Pooled | None = None
     about_adapter: bool = False
     """What the engine refused, or broke on, is the request's adapter."""
+    token_texts: list[str] | None = None
+    """For a scored prompt, the text that the engine gives beside each token's logprob."""
+    response: Response | None = None
+    """From a server. If a parser may have taken it apart, there is no `text`."""
 
     refusal: InitVar[str | None] = None
 
@@ -174,6 +179,7 @@ class Trace:
         for name in ("logprobs", "prompt_logprobs", "processed_logprobs"):
             if data[name] is not None:
                 data[name] = [list(row.items()) for row in data[name].rows()]
+        data["response"] = self.response and asdict(self.response)
         return {**data, "pooled": self.pooled and self.pooled.to_json()}
 
     @classmethod
@@ -183,6 +189,7 @@ class Trace:
             if data.get(name) is not None:
                 data[name] = Logprobs.from_rows([dict(row) for row in data[name]])
         data["pooled"] = Pooled.from_json(data["pooled"]) if data.get("pooled") else None
+        data["response"] = Response.from_json(data["response"]) if data.get("response") else None
         return cls(**data)
 
 
@@ -209,3 +216,8 @@ def save_array(folder: str | Path, array: np.ndarray) -> str:
 
 def load_array(path: str | Path) -> np.ndarray:
     return np.load(path, allow_pickle=False)
+
+
+def common_length(one: Sequence[object], other: Sequence[object]) -> int:
+    both = zip(one, other, strict=False)
+    return next((index for index, (a, b) in enumerate(both) if a != b), min(len(one), len(other)))

@@ -118,6 +118,8 @@ class Inquiry:
             return Placement(
                 "Unsure: it shows only on a warm cache, where the cached steps are not computed again."
             )
+        if job.schedule == "traffic" and not self.alone:
+            return Placement("Unsure: it shows only among other requests, where a case cannot be traced.")
         if (float32 := plan.float32_reference) is None:
             return Placement(
                 f"Unsure: the noise in the activations cannot be measured, since {plan.unmeasured}."

@@ -11,7 +11,7 @@ from harness.engines.base import Capability
 def add_own_output(retrier: Retrier) -> None:
     """This is for show. Whatever goes wrong here is a note, and the verdict stands."""
     result, reference, worst = retrier.result, retrier.plan.reference, retrier.worst_cases()
-    if not worst or result.stage == "text" or not reference.can(Capability.GENERATE):
+    if not worst or result.stage in ("text", "response") or not reference.can(Capability.GENERATE):
         return
     if reference.streamed:  # It would read the whole checkpoint for each token.
         return

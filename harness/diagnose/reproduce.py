@@ -23,6 +23,8 @@ def reproduction(retrier: Retrier, finding: Finding) -> tuple[str, bool]:
     plan, whole = retrier.plan, _whole(retrier)
     if any(side.engine.preset.patched for side in (plan.reference, plan.candidate)):
         return whole.command(), False
+    if plan.options.serve:  # Each smaller command would start a server of its own.
+        return plan.options.command(), True
     retrier.executor.progress.show("Trying the command that reproduces it")
     for options in _smaller(retrier, whole, finding):
         if _shows_it(retrier, options, finding):

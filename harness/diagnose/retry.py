@@ -46,7 +46,7 @@ class Retrier:
 
     def name_conditions(self) -> None:
         """Add to the worst findings whether they need their batch, their warm cache or their split."""
-        if not self.plan.candidate.can(Capability.GENERATE):
+        if not self.plan.candidate.can(Capability.GENERATE) or self.result.stage == "response":
             return
         generated = {finding.case for finding in self.result.findings if finding.code != IN_PROMPT}
         # A sampled case may draw other tokens when it runs again, and agree for that reason alone.

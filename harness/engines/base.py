@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence, Set
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -16,7 +16,8 @@ from harness.core.errors import EngineError
 from harness.core.evidence import Noise
 from harness.core.job import Job
 from harness.core.request import Request
-from harness.core.result import Setup
+from harness.core.responses import Response
+from harness.core.result import Coverage, Setup
 from harness.core.trace import Target, Trace
 from harness.families import Family
 from harness.runtime.pool import Footprint
@@ -58,6 +59,10 @@ class Capability(Enum):
     """It runs a request that has `pooling`."""
     ADAPTERS = auto()
     """It runs each request with the adapter that the request selects."""
+    TRAFFIC = auto()
+    """It takes requests as they arrive, and draws the `n` samples of one by itself."""
+    RESPONDS = auto()
+    """It shows what a client of its OpenAI routes receives."""
 
 
 @dataclass(frozen=True)
@@ -183,6 +188,19 @@ class Session(ABC):
     def blocks(self, jobs: Sequence[Job], **how: Any) -> list[dict[str, Any]]:
         """Its part in judging block by block. See `checking.blocks`."""
         raise EngineError("This engine shows no blocks.")
+
+    @contextmanager
+    def counting(self) -> Iterator[Coverage]:
+        """Gives a record, which has the engine's own counts of the work in this block once that ends."""
+        yield Coverage()
+
+    def respond(self, body: dict[str, Any], chunk: int = 0) -> Response:
+        """Send an OpenAI request as it is. With `chunk`, stream it, so many tokens at a time."""
+        raise EngineError("This engine has no clients.")
+
+    def render(self, body: dict[str, Any]) -> list[int]:
+        """The ids that its chat template makes of a request's messages. Empty if it gives none."""
+        return []
 
     def apply_model(self, function: Callable[[Any], Any]) -> list[Any]:
         raise EngineError("This engine does not hand out its model.")

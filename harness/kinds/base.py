@@ -147,6 +147,9 @@ class Method:
         """What that probe says against a recording."""
         return None
 
+    def question(self, server: Session, evidence: Evidence) -> None:
+        """Add what a client of the candidate receives."""
+
     def probe_adapters(self, session: Session, evidence: Evidence) -> None:
         """Add what shows that each adapter changes the output."""
 

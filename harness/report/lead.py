@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from harness.compare.pairing import common_length
 from harness.core.result import IN_PROMPT, STAGES, CaseResult, Finding, Result, Stage
+from harness.core.trace import common_length
 from harness.report.subject import TOKENIZER_CODES
 
 BEFORE, SHOWN = 24, 64

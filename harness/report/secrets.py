@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from harness.core.errors import InputError
 from harness.core.options import Options
 from harness.core.result import Result
 from harness.core.secrets import covered, keys_in_environment, places_of, secrets_in, spellings
+from harness.engines.server.serve_option import deployment_of
 
 WORDS = {"errors", "notes", "changes", "error", "note", "reason", "causes", "settings", "summary", "evidence"}
-QUOTES = {"message", "excerpts", "reference_text", "candidate_text", "reference_own_text"}
+QUOTES = {"message", "excerpts", "prompts", "reference_text", "candidate_text", "reference_own_text"}
 """These may hold a part of a prompt, and so a part of a secret that a chat template wrote there."""
 COMMANDS = {"command", "reproduce"}
 PARTS = {"reference", "candidate", "findings", "cases", "explanation", "quantised_run"}
@@ -20,7 +23,9 @@ def hide_in_result(result: Result, options: Options) -> None:
     """An engine, a server or a template may repeat what it was given."""
     named = [options.model, options.candidate_model, *options.adapters, *options.files]
     in_names = set(secrets_in([name for name in named if isinstance(name, str)]))
-    in_arguments = secrets_in([options.engine_args, options.processor_args, options.template_args])
+    given = [options.engine_args, options.candidate_args, options.reference_args]
+    given += [options.processor_args, options.template_args]
+    in_arguments = secrets_in([*given, *_of_server(options)])
     if not (secrets := {*in_names, *in_arguments, *keys_in_environment()}):
         return
     # A command has hidden its arguments' own secrets, and must otherwise stay as it can be run.
@@ -28,6 +33,13 @@ def hide_in_result(result: Result, options: Options) -> None:
     spelled |= dict.fromkeys(QUOTES, spellings(secrets, in_part=True))
     spelled["bug_report"] = spelled["message"]
     _hide_in(result, spelled)
+
+
+def _of_server(options: Options) -> list[dict[str, Any]]:
+    with suppress(InputError):
+        deployment = deployment_of(options) if options.serve else None
+        return [deployment.settings, deployment.variables] if deployment else []
+    return []
 
 
 def _hide_in(part: Any, spelled: dict[str, set[str]]) -> None:

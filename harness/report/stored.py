@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from harness.core.errors import InputError
-from harness.core.result import FORMAT, Result
+from harness.core.result import FORMAT, Result, StageSummary
 
 REMEDY = "Save a result with `vllm-parity check MODEL --json FILE` or `pytest --parity-json FILE`."
 _READER = TypeAdapter(Result)
@@ -73,7 +73,9 @@ def read_result(data: Any, path: str | Path = "", within: tuple[str | int, ...] 
             f"{path} is not a valid result: `{_dotted((*within, absent[0]))}` is missing. {REMEDY}"
         )
     try:
-        return _READER.validate_python(data)
+        result = _READER.validate_python(data)
+        result.stages.setdefault("response", StageSummary())  # A file of format 1 may lack this stage.
+        return result
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         place = _dotted((*within, *first["loc"]))

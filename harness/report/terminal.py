@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from harness.core.result import (
     STAGES,
+    Coverage,
     Explanation,
     Finding,
     Result,
@@ -20,6 +21,7 @@ from harness.report.closeness import closeness_rows, gate_words, quantised_run_w
 from harness.report.lead import outputs, shown_findings
 from harness.report.subject import at_stage, outcome, sides
 from harness.report.wording import ONLY_DECODING, UNCONFIRMED, aligned, same_ids_only, side_names
+from harness.report.wording.load import covered, not_run
 from harness.report.wording.pooling import model_lines
 
 FINDINGS_SHOWN = 3
@@ -46,7 +48,9 @@ def render(result: Result) -> str:
     lines = [headline(result)]
     if any(summary.checked for summary in result.stages.values()):
         for stage in ("model",) if result.rollouts else STAGES:
-            lines += _stage(result, stage)
+            lines += _stage(result, stage) if stage != "response" or result.stages[stage].checked else ()
+    if result.coverage:
+        lines += _coverage(result, result.coverage)
     if result.rollouts and result.rollouts.tokens:
         lines += _rollouts(result.rollouts)
     if result.blocks and (
@@ -172,6 +176,13 @@ def _stage(result: Result, stage: Stage) -> Iterator[str]:
         if rank == 0 and stage == result.stage and finding.case is not None:
             written = outputs(result.cases[finding.case], side_names(result))
             yield from (INDENT + line for line in aligned({k: repr("".join(v)) for k, v in written.items()}))
+
+
+def _coverage(result: Result, coverage: Coverage) -> Iterator[str]:
+    yield from textwrap.wrap(f"  covered   {covered(coverage)}", WIDTH, subsequent_indent=INDENT)
+    if idle := not_run(coverage):
+        yield f"  not run   {idle[0]}"
+        yield from (INDENT + line for line in [*idle[1:], *["Try --suite load."] * result.passes])
 
 
 def _rollouts(figures: RolloutFigures) -> Iterator[str]:

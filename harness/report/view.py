@@ -286,6 +286,7 @@ def _case_data(
                 "stage": item.stage,
                 "message": visible(summary_of(item)),
                 "excerpts": [[*map(visible, (name, *parts))] for name, parts in item.excerpts.items()],
+                "prompts": [[*map(visible, (name, *parts))] for name, parts in item.prompts.items()],
                 "causes": [*map(visible, item.causes)],
             }
             for item in findings

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from harness.checking.judge import judge
+from harness.compare.ends import end_token_remarks
 from harness.core.evidence import Evidence
 from harness.core.result import Result
+from harness.report.prompts import with_prompts
 from harness.report.terminal import ReadableResult
 from harness.report.wording import in_words, sentence, side_names
 
@@ -12,7 +14,12 @@ from harness.report.wording import in_words, sentence, side_names
 def result_of(evidence: Evidence) -> Result:
     judgement = judge(evidence)
     result = ReadableResult(**vars(judgement.result))
-    result.findings = [in_words(finding, result.tokens, side_names(result)) for finding in result.findings]
+    names = side_names(result)
+    for finding in result.findings:
+        finding.remarks += end_token_remarks(finding, evidence)
+    result.findings = [
+        with_prompts(in_words(found, result.tokens, names), names) for found in result.findings
+    ]
     result.errors, result.notes, result.changes = (
         [*map(sentence, remarks)] for remarks in (judgement.errors, judgement.notes, judgement.changes)
     )

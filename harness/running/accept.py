@@ -11,10 +11,10 @@ import numpy as np
 
 from harness.checking.judge import shortfall_of
 from harness.compare.blocks.verdict import BLOCK
-from harness.compare.pairing import common_length
 from harness.core.errors import InputError
 from harness.core.evidence import Evidence
 from harness.core.result import CaseResult, Finding, Remark, Result
+from harness.core.trace import common_length
 from harness.kinds.registry import METHODS
 from harness.known.entries import SAME_SIZE, Cause, Known, Scene, read_known, row_of
 from harness.known.survey import Row

@@ -25,3 +25,19 @@ def name_causes(result: Result, evidence: Evidence) -> Iterator[Remark]:
         finding.known_cause = next((names[remark.code] for remark in remarks if remark.code in names), None)
     for name in dict.fromkeys(filter(None, (finding.known_cause for finding in result.findings))):
         yield Remark("recognised", {"name": name, "title": causes[name].title})
+
+
+def suspected(result: Result) -> Iterator[Remark]:
+    """Known faults of vLLM on a CPU that may end an engine, and so have no findings to be known by."""
+    candidate = result.candidate
+    if any("Generator does not use offset" in words for words in result.errors):
+        yield Remark("seeded_split")
+    drafts_on_cpu = (
+        candidate
+        and candidate.facts.speculates
+        and (candidate.device, candidate.version) == ("cpu", "0.32.0")
+    )
+    if drafts_on_cpu and (
+        result.stage == "sampling" or any("numel() == 0" in words for words in result.errors)
+    ):
+        yield Remark("drafts_lose_sampling")

@@ -32,7 +32,8 @@ from harness.report.terminal import ReadableResult
 from harness.report.worded import result_of
 from harness.report.wording import sentence
 from harness.running.accept import read_listing, settle
-from harness.running.causes import name_causes
+from harness.running.causes import name_causes, suspected
+from harness.running.local_twin import explain_locally
 from harness.runtime.pool import shared_pool
 from harness.runtime.scratch import spool
 
@@ -71,6 +72,7 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
             if result.verdict == "different":
                 listing.mark(result, scene)
                 _investigate(Retrier(executor, plan, result), listing.needs_location(result, scene))
+                explain_locally(plan, result, run_check)
                 listing.mark(result, scene)  # Its location may have changed what fits.
             elif options.explain and result.verdict == "equivalent":
                 result.notes.append("No output differs, so there is no location to name.")
@@ -78,6 +80,7 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
                 causes += read_known("default").remarks(result, scene)
             if evidence.incidents and has_uneven_batch(plan.jobs, plan.family):
                 causes.append(Remark("uneven_videos", {"family": plan.family.name}))
+            causes += suspected(result)
             result.notes += map(sentence, causes)
             if options.known and result.verdict == "different":
                 settle(result, evidence)

@@ -13,6 +13,7 @@ from pathlib import Path
 import watchfiles
 
 from harness.cases.files.case_files import media_files
+from harness.cases.files.selection import Selection
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.checkpoints.model_files import loadable_files
 from harness.checkpoints.stamps import Stamps, named_paths, stamp
@@ -20,6 +21,7 @@ from harness.core.errors import EngineError, InputError
 from harness.core.options import Options
 from harness.engines.local.engine import LocalEngine
 from harness.engines.registry import engine_named
+from harness.engines.server.serve_option import deployment_of
 from harness.kinds.rollouts.files import read_rollouts
 from harness.runtime.process import worker_command, worker_variables
 
@@ -65,11 +67,13 @@ class Watched:
     def _find(self) -> None:
         options = self._options
         self._checkpoints = _paths([options.model, options.candidate_model, *options.adapters])
+        with suppress(InputError):
+            self._checkpoints += _paths([options.serve and deployment_of(options).model])
         for folder in list(self._checkpoints):
             with suppress(InputError):
                 base = Checkpoint("", folder).read("adapter_config.json").get("base_model_name_or_path")
                 self._checkpoints += _paths([base])
-        named = list(named_paths([options.engine_args, options.processor_args]))
+        named = list(named_paths([options.engine_args, options.candidate_args, options.processor_args]))
         self._checkpoints += [path for path in named if path.is_dir()]
         self._files = [*_paths(options.files), *(path for path in named if not path.is_dir())]
         if pipe := next((p for p in self._files if p.is_fifo() or p == Path("/dev/stdin")), None):
@@ -101,7 +105,8 @@ def _paths(given: Sequence[object]) -> list[Path]:
 
 
 def _rollout_images(path: Path) -> set[Path]:
-    sources = (image.source for one in read_rollouts(path, {}, lambda _: None) for image in one.images)
+    rollouts = read_rollouts(path, {}, lambda _: None, Selection(skips=True))
+    sources = (image.source for one in rollouts for image in one.images)
     return {source for source in sources if isinstance(source, Path)}
 
 

@@ -17,6 +17,7 @@ import psutil
 
 from harness.runtime.devices import gpu_memory, has_nvidia_gpu
 from harness.runtime.environments import Environment
+from harness.runtime.kept import Kept
 from harness.runtime.process import Launcher, OwnLauncher, Worker, worker_variables
 from harness.runtime.scratch import scratch_folder
 from harness.runtime.warm import WarmLauncher
@@ -39,9 +40,11 @@ class Memory(NamedTuple):
 class Tenant(Protocol):
     """What the pool needs to know of a session."""
 
-    worker: Worker | None
     loading: bool
     patched: bool
+
+    @property
+    def worker(self) -> Worker | Kept | None: ...
 
     @property
     def footprint(self) -> Footprint: ...

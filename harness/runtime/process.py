@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -51,9 +51,11 @@ class WorkerError(EngineError):
         self.cause, self.needs, self.hung = cause, needs, hung
 
 
-def worker_variables(environment: Environment, imports: Path | None = None) -> dict[str, str]:
+def worker_variables(
+    environment: Environment, imports: Path | None = None, given: Mapping[str, str] | None = None
+) -> dict[str, str]:
     """The user's environment, with usage reports off and a single machine's traffic kept on loopback."""
-    imports = imports or import_folder()
+    imports, own = imports or import_folder(), {**os.environ, **(given or {})}
     defaults = {
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
@@ -63,11 +65,11 @@ def worker_variables(environment: Environment, imports: Path | None = None) -> d
         "TOKENIZERS_PARALLELISM": "false",
         "GLIBC_TUNABLES": ALLOCATOR,
     }
-    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+    if "CUDA_VISIBLE_DEVICES" not in own:
         defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As nvidia-smi numbers them.
     fixed = {
         # Kernels that are built on first use need the environment's ninja, activated or not.
-        "PATH": os.pathsep.join([str(environment.python.parent), os.environ.get("PATH", os.defpath)]),
+        "PATH": os.pathsep.join([str(environment.python.parent), own.get("PATH", os.defpath)]),
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -75,9 +77,9 @@ def worker_variables(environment: Environment, imports: Path | None = None) -> d
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_PARITY_SCRATCH": str(scratch_folder()),
         "PYTHONUNBUFFERED": "1",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(imports), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(imports), own.get("PYTHONPATH")])),
     }
-    variables = {**defaults, **os.environ, **environment.variables, **fixed}
+    variables = {**defaults, **own, **environment.variables, **fixed}
     variables.pop("PYTEST_CURRENT_TEST", None)
     return variables
 

@@ -23,7 +23,7 @@ def plan(tmp_path):
 
 
 def gained(plan):
-    return [job.name for job in plan.jobs[12:]]
+    return [job.name for job in plan.jobs[12:] if not job.arrival]
 
 
 @pytest.mark.parametrize("candidate", [None, {}])

@@ -49,7 +49,7 @@ def test_agreement_within_the_measured_noise_is_equivalent():
         96,
     )
     assert [case.outcome for case in result.cases] == ["compared"] * 3
-    assert [stage.checked for stage in result.stages.values()] == [3, 0, 3, 3, 3]
+    assert [stage.checked for stage in result.stages.values()] == [3, 0, 3, 3, 3, 0]
 
 
 @pytest.mark.parametrize("code", DIFFERING)

@@ -82,7 +82,7 @@ def test_a_result_quotes_none():
 def test_a_recorded_history_is_followed_with_the_secret_given_again(model, tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"turns": ["Why?", "How?"]}))
     options = Options(model, cases=tmp_path / "a.jsonl", template_args={"api_key": SECRET})
-    engine = SimpleNamespace(generate=lambda _, jobs: (None, [Trace(text="Because.")] * len(jobs)))
+    engine = SimpleNamespace(generate=lambda _, jobs, _later: (None, [Trace(text="Because.")] * len(jobs)))
     jobs = list(with_histories(engine, make_plan(options, tmp_path)).jobs)
     Recording(Setup("vllm", dtype="float32"), jobs, [Trace()] * 2, None).write(tmp_path / "a")
     assert list(make_plan(replace(options, reference=tmp_path / "a"), tmp_path).jobs) == jobs

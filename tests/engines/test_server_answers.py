@@ -148,10 +148,13 @@ def test_the_servers_number_for_minus_infinity(run, answer, prompt):
     assert run(answer([7], [{7: 0.0, 8: -9999.0}]), **prompt).logprobs.rows() == [{7: 0.0, 8: -math.inf}]
 
 
-def test_text_that_a_parser_took_apart_is_not_compared(run):
-    answer = chat(message={"content": None, "tool_calls": [{}]}, finish_reason="tool_calls")
+def test_text_that_a_parser_took_apart_is_left_to_the_stage_response(run):
+    answer = chat(
+        message={"content": None, "tool_calls": [{"function": {"name": "f"}}]}, finish_reason="tool_calls"
+    )
     trace = run(answer, messages=MESSAGES)
     assert (trace.text, trace.stop, trace.logprobs.rows()) == (None, "end token", ROWS)
+    assert [call.name for call in trace.response.calls] == ["f"]
 
 
 @both_routes

@@ -35,7 +35,8 @@ USED = {
     "vllm.platforms.interface:Platform": "is_cpu is_cuda_alike get_device_name",
     "vllm.config:VllmConfig": "model_config cache_config scheduler_config device_config lora_config",
     "vllm.config:ModelConfig": "dtype hf_config max_model_len max_logprobs enforce_eager quantization "
-    "logprobs_mode hf_config_path hf_overrides try_get_generation_config get_multimodal_config",
+    "logprobs_mode hf_config_path hf_overrides try_get_generation_config get_multimodal_config "
+    "get_diff_sampling_param",
     "vllm.config:CacheConfig": "block_size enable_prefix_caching cache_dtype",
     "vllm.config:SchedulerConfig": "enable_chunked_prefill",
     "vllm.config:DeviceConfig": "device",
@@ -43,12 +44,18 @@ USED = {
     "vllm.renderers.base:BaseRenderer": "tokenizer mm_processor get_mm_processor",
     "vllm.multimodal.media:MediaConnector": "fetch_video",
     "vllm.v1.engine.llm_engine:LLMEngine": "add_request(lora_request) add_lora remove_lora step "
-    "has_unfinished_requests reset_prefix_cache "
+    "has_unfinished_requests reset_prefix_cache abort_request "
     "reset_mm_cache reset_encoder_cache vllm_config engine_core",
     "vllm.v1.engine.core_client:InprocClient": "engine_core shutdown",
     "vllm.v1.engine.core:EngineCore": "scheduler",
-    "vllm.v1.core.sched.scheduler:Scheduler": "max_num_scheduled_tokens requests",
-    "vllm.v1.request:Request": "num_computed_tokens",
+    "vllm.v1.core.sched.scheduler:Scheduler": "max_num_scheduled_tokens requests kv_cache_config "
+    "kv_cache_manager",
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool",
+    "vllm.v1.core.block_pool:BlockPool": "get_new_blocks get_num_free_blocks free_blocks",
+    "vllm.entrypoints.cli:serve": "cmd_init",
+    "vllm.engine:arg_utils": "AsyncEngineArgs FlexibleArgumentParser",
+    "vllm.v1.request:Request": "num_computed_tokens num_output_tokens num_prompt_tokens num_preemptions "
+    "spec_token_ids request_id",
     "vllm.compilation.counter:CompilationCounter": "num_cudagraph_captured",
     "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens",
     "vllm.v1.worker.gpu_worker:Worker": "get_model model_runner",
@@ -61,9 +68,10 @@ USED = {
     "vllm.multimodal.inputs:MultiModalKwargsItem": "get_data",
     "vllm.inputs.engine:MultiModalInput": "prompt_token_ids mm_kwargs mm_hashes",
     "vllm.inputs.engine:EncoderDecoderInput": "encoder_prompt decoder_prompt",
-    "vllm.outputs:RequestOutput": "request_id finished outputs prompt_token_ids prompt_logprobs",
+    "vllm.outputs:RequestOutput": "request_id finished outputs prompt_token_ids prompt_logprobs "
+    "num_cached_tokens",
     "vllm.outputs:CompletionOutput": "token_ids text logprobs finish_reason stop_reason",
-    "vllm.logprobs:Logprob": "logprob",
+    "vllm.logprobs:Logprob": "logprob decoded_token",
     "vllm:version": "__version_tuple__",
     "vllm:envs": "VLLM_NO_USAGE_STATS VLLM_HOST_IP VLLM_ENABLE_V1_MULTIPROCESSING VLLM_CPU_OMP_THREADS_BIND",
     "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": "return_token_ids cache_salt "

@@ -44,7 +44,7 @@ def test_too_many_are_refused_at_once(plan, row, most):
 def test_each_earlier_answer_is_asked_for_once(plan, sampling):
     asked = []
 
-    def generate(_, jobs):
+    def generate(_, jobs, _later):
         asked.extend(jobs)
         return None, [Trace(text=f"Answer {len(job.request.messages) // 2}") for job in jobs]
 

@@ -66,6 +66,7 @@ def test_the_built_in_suites(round_trip, tmp_path, config, template, options):
     assert reasons <= {
         "its prompt is padded to a length by the engine.",
         "its output is steered to certain tokens.",
+        "it waits for an earlier answer of the candidate.",
         "its video is a set of frames, and not a video file.",
     }
 

@@ -142,4 +142,4 @@ def test_dynamic_rope_past_the_stated_length_is_compared(llama, broken):
 def test_a_mixture_of_experts_is_judged_in_float32_and_raises_no_alarm_in_16_bits(find_model):
     assert harness.check(find_model("tiny gpt-oss"))
     result = harness.check(find_model("tiny gpt-oss"), dtype="bfloat16")
-    assert (result.verdict, "mixture of experts" in result.errors[0]) == ("error", True)
+    assert (result.verdict, result.blocks.routes_matched) == ("equivalent", True), result

@@ -82,7 +82,8 @@ def test_hostile_text_stays_text(show):
     result = explained()
     result.errors, result.notes, result.changes = ["a"], ["a"], ["a"]
     result.cases[5].error = result.cases[5].note = "a"
-    result.findings.append(Finding("prompt", "a", 5, causes=["a"], excerpts={HOSTILE: ("a", "a", "a")}))
+    sides = dict.fromkeys((HOSTILE, "other"), ("a", "a", "a"))
+    result.findings.append(Finding("prompt", "a", 5, causes=["a"], excerpts=sides, prompts=sides))
     result.cases[5].reference_own_text = "a"
 
     def poisoned(value, key=None):
@@ -101,6 +102,7 @@ def test_hostile_text_stays_text(show):
         ".token",
         ".excerpts mark",
         ".detail .excerpts dt",
+        ".detail .prompts mark",
         ".detail pre",
         ".copyable pre",
         ".grid tbody th",

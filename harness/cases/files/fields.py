@@ -101,9 +101,10 @@ class Row(Settings):
     name: str = ""
     id: str = ""
     stop: Texts = []
-    max_tokens: Annotated[Whole, Field(gt=0)] | None = None
+    max_tokens: Annotated[Whole, Field(ge=0)] | None = None
     n: Annotated[Whole, Field(gt=0, le=1024)] = 1
     raw: bool = False
+    scores_prompt: bool = False
     set_aside: list[str] = []
     notes: list[str] = []
     """See `Entry.notes`."""
@@ -148,7 +149,9 @@ def parse_rows(data: Any, raw_prompts: bool = False) -> list[Row]:
         )
     elif not route or "/chat/" in route:
         data = from_dataset(data, FORM, unused, notes)
-    fields, keys = _fields(data)
+    scoring = _scoring_keys(data)
+    fields, keys = _fields({key: value for key, value in data.items() if key not in scoring})
+    fields["scores_prompt"] = bool(scoring)
     if "instruction" in fields:
         raise InputError(
             f"A completion has no {keys['instruction']!r}. Move its text into 'prompt'. {TO_IGNORE}"
@@ -164,6 +167,13 @@ def parse_rows(data: Any, raw_prompts: bool = False) -> list[Row]:
         ]
         keys["prompt_token_ids"] = keys["prompt"]
     return [validated(Row, {**fields, **one, "raw": is_completion or raw_prompts}, keys) for one in prompts]
+
+
+def _scoring_keys(data: dict[str, Any]) -> list[str]:
+    """Those by which a request asks for the logprobs of its prompt."""
+    given = {key for key in ("echo", "logprobs", "prompt_logprobs") if not is_blank(data.get(key))}
+    given = {key for key in given if from_cell(data[key]) is not False}
+    return [*given & {"prompt_logprobs"}, *["echo", "logprobs"] * ({"echo", "logprobs"} <= given)]
 
 
 def _is_ids(prompt: list[Any]) -> bool:

@@ -62,7 +62,18 @@ def cases_from_row(row: Row, folder: Path, default_name: str) -> list[Case]:
             for count, end in enumerate([*ends, len(said)], 1)
         }
     cases = [_case(label, each, folder) for label, each in asked.items()]
-    return cases if row.n == 1 else [_nth(case, number) for case in cases for number in range(row.n)]
+    scored = [replace(cases[0], name=f"{name}, prompt", scores_prompt=True, max_tokens=1)] * row.scores_prompt
+    if row.scores_prompt and (len(cases) > 1 or cases[0].images or cases[0].audio or cases[0].videos):
+        raise InputError(
+            "A prompt's own logprobs are compared only for one turn of text. Remove 'prompt_logprobs'."
+        )
+    if row.max_tokens == 0 and not scored:
+        raise InputError(
+            "max_tokens is 0, and the row does not ask for 'echo' with 'logprobs'. Allow a token."
+        )
+    if row.n > 1:
+        cases = [_nth(case, number, row.n) for case in cases for number in range(row.n)]
+    return cases * (row.max_tokens != 0) + scored
 
 
 def set_aside(row: Row) -> list[str]:
@@ -102,14 +113,13 @@ def _case(name: str, row: Row, folder: Path) -> Case:
     return replace(case, raw=is_raw, prompt_ids=tuple(row.prompt_token_ids), settings=settings)
 
 
-def _nth(case: Case, number: int) -> Case:
-    """vLLM, too, runs a request's outputs as requests of their own, each with the next seed."""
+def _nth(case: Case, number: int, n: int) -> Case:
+    """Each of a request's outputs is judged by itself. vLLM gives each the next seed."""
     sampling = dict(case.settings.get("sampling", {}))
     if sampling.get("seed", -1) != -1:
         sampling["seed"] += number
-    return replace(
-        case, name=f"{case.name}, output {number + 1}", settings={**case.settings, "sampling": sampling}
-    )
+    settings = {**case.settings, "sampling": sampling}
+    return replace(case, name=f"{case.name}, output {number + 1}", settings=settings, sample=(number, n))
 
 
 def _check_count(turns: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.cases.files.fields import parse_rows
 from harness.cases.files.rows import cases_from_row
-from harness.core.case import IMAGE_MARK, OWN_ANSWER
+from harness.core.case import IMAGE_MARK, OWN_ANSWER, OWN_TOKENS
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.request import Request
@@ -67,7 +67,8 @@ def _obstacles(request: Request) -> Iterator[str]:
         "its output is steered to certain tokens": request.generation.allowed_ids,
         "it scores the prompt's own tokens": scores_prompt,
         "it runs with another adapter than the first, or with none": request.adapter != 0,
-        "it waits for an earlier answer of the candidate": OWN_ANSWER in text,
+        "it waits for an earlier answer of the candidate": OWN_ANSWER in text
+        or OWN_TOKENS in (request.prompt_ids or ()),
         "it has several sounds": len(request.audio) > 1,
         "its video is a set of frames, and not a video file": any(map(is_frames, request.videos)),
         f"its raw prompt has no {IMAGE_MARK} mark for each image": is_unmarked,

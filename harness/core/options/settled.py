@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from harness.core.options.values import (
     quoted,
 )
 from harness.core.secrets import hide
+from harness.core.secrets.patterns import HIDDEN
 
 BLANK_PROMPT = (
     "--prompt is empty, as an unset shell variable leaves it. Give a text, or an --image to go with it, or "
@@ -77,7 +79,7 @@ class Options(Declared):
             other = "--inputs-only runs no model" if self.inputs_only else "so does --tolerance"
             raise InputError(f"A gate decides the model stage, and {other}. Leave one of them out.")
         for name, remedy in (("dtype", "--dtype"), ("model", "--candidate-model")):
-            if name in self.engine_args:
+            if name in (*self.engine_args, *self.candidate_args, *self.reference_args):
                 raise InputError(
                     f"{name} cannot be an engine argument, as the check must know it. Use {remedy}."
                 )
@@ -127,6 +129,7 @@ class Options(Declared):
         arguments = {
             name: hide(getattr(self, name)) for name, flag in FLAGS.items() if flag.parse is parse_arguments
         }
+        arguments["serve"] = self.serve and _without_keys(str(self.serve))
         return " ".join(map(quoted, ["vllm-parity", "check", *replace(self, **arguments)._words()]))
 
     def _words(self) -> list[str]:
@@ -146,6 +149,11 @@ class Options(Declared):
             for entry in values:
                 words += [f"--{flag.name}", str(entry)] if isinstance(entry, str | Path | Real) else []
         return words
+
+
+def _without_keys(line: str) -> str:
+    """`--api-key` takes any number of them."""
+    return str(hide(re.sub(r"(--api[-_]key)(\s+(?!-)[^\s\\]+)+", rf"\1 {HIDDEN}", line)))
 
 
 def refuse_inapplicable(options: Options, kind: str, why: str) -> None:

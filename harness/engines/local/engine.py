@@ -16,10 +16,10 @@ from unittest import mock
 
 from harness.core.capture import Capture, Step
 from harness.core.errors import EngineError, InputError
-from harness.core.job import Job
+from harness.core.job import Job, fans
 from harness.core.progress import say
 from harness.core.request import Request
-from harness.core.result import Setup
+from harness.core.result import Coverage, Setup
 from harness.core.secrets import hide
 from harness.core.trace import Target, Trace, load_array
 from harness.engines.base import Capability, Engine, Session, Side, Traces
@@ -143,6 +143,7 @@ class LocalSession(Session):
         self._described: dict[str, Any] | None = None
         self._started_with: dict[str, Any] = {}
         self.inputs = Inputs(side)
+        self._counts = Coverage()
 
     @property
     def is_current(self) -> bool:
@@ -222,13 +223,31 @@ class LocalSession(Session):
 
     def generate(self, jobs: Sequence[Job], spool: Path | None) -> Traces:
         def run(some: Sequence[Job], cold: bool = True) -> Traces:
-            return self._traces("generate", some, spool, schedule=some[0].schedule, cold=cold)
+            how: dict[str, Any] = {"schedule": some[0].schedule, "cold": cold}
+            if not self.side.can(Capability.TRAFFIC):
+                yield from self._traces("generate", some, spool, **how)
+                return
+            fanned = fans(some)
+            sent, how["samples"] = [fan.sent for fan in fanned], [fan.n for fan in fanned]
+            how["arrivals"] = [job.arrival for job in sent] if some[0].schedule == "traffic" else None
+            for at, trace, *number in self._items("generate", sent, spool, **how):
+                # A request that did not run has one trace for all of its samples.
+                own = (job for n, job in fanned[at].samples.items() if not number or n in number)
+                yield from ((job, Trace.from_json(trace)) for job in own)
 
         def in_turn(some: Sequence[Job]) -> Traces:
-            for position, job in enumerate(some):
-                yield from run([job], cold=position == 0)
+            for position, fan in enumerate(fans(some)):
+                yield from run([*fan.samples.values()], cold=position == 0)
 
         return self._surviving(jobs, in_turn if jobs and jobs[0].schedule == "warm" else run)
+
+    @contextmanager
+    def counting(self) -> Iterator[Coverage]:
+        self._counts = Coverage()
+        try:
+            yield self._counts
+        finally:
+            self._counts = Coverage()
 
     def score(
         self, jobs: Sequence[Job], targets: Sequence[Target], spool: Path | None, perturbed: bool = False
@@ -329,13 +348,23 @@ class LocalSession(Session):
         ]
 
     def _traces(self, method: str, jobs: Sequence[Job], spool: Path | None, **options: Any) -> Traces:
+        return (
+            (jobs[at], Trace.from_json(trace)) for at, trace in self._items(method, jobs, spool, **options)
+        )
+
+    def _items(self, method: str, jobs: Sequence[Job], spool: Path | None, **options: Any) -> Iterator[Any]:
+        """Each has a job's place and its trace. Notes and counts are taken out."""
         for item in self._stream(
             method, requests=self._requests(jobs), spool=spool and str(spool), **options
         ):
             if isinstance(item, str):
                 self.notes.append(item)
+            elif isinstance(item, dict):
+                for name, count in item.items():
+                    both = (getattr(self._counts, name) or 0, count)
+                    setattr(self._counts, name, max(both) if name == "largest_batch" else sum(both))
             elif item is not None:
-                yield jobs[item[0]], Trace.from_json(item[1])
+                yield item
 
     def _surviving(self, jobs: Sequence[Job], run: Callable[[Sequence[Job]], Traces]) -> Traces:
         """After a crash, run what is left one case at a time, so that a fatal input is named."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import threading
+from collections.abc import Generator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -38,9 +41,9 @@ class Rejected(Exception):
 
 
 class Client:
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, key: str = "") -> None:
         self.url, self._timeout = url, timeout
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._key = key or os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(
                 f"{KEY_VARIABLE} holds characters that a header cannot. Set it to the key alone."
@@ -50,6 +53,7 @@ class Client:
             base_url=url.removesuffix("/v1"),
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
+            limits=httpx.Limits(max_connections=None),
             # A proxy cannot reach this machine's own ports.
             trust_env=urlsplit(url).hostname not in ("127.0.0.1", "localhost", "::1"),
         )
@@ -58,7 +62,8 @@ class Client:
         self._closed.set()
         self._http.close()
 
-    def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
+    def call(self, route: str, body: dict[str, Any] | None = None, *, takes_500: bool = False) -> Any:
+        """With `takes_500`, an internal error is the server's answer to this request, and is not retried."""
         for wait in (*RETRY_WAITS, None):
             try:
                 response = self._http.request("GET" if body is None else "POST", route, json=body)
@@ -69,13 +74,32 @@ class Client:
             except httpx.HTTPError as error:
                 problem, asked = f"cannot be reached ({type(error).__name__}: {error}). Is it running?", ""
             else:
-                if response.status_code != 429 and response.status_code < 500:
+                if response.status_code != 429 and response.status_code < 500 + takes_500:
                     return self._read(response)
                 problem = f"keeps answering HTTP {response.status_code}: {self._message(response)}"
                 asked = response.headers.get("Retry-After", "")
             if wait is None or self._closed.wait(min(int(asked), LONGEST_WAIT) if asked.isdigit() else wait):
                 break
         raise self._error(problem)
+
+    def text(self, route: str) -> str:
+        """Empty if the server does not offer it."""
+        with suppress(httpx.HTTPError):
+            return self._http.get(route).raise_for_status().text
+        return ""
+
+    def events(self, route: str, body: dict[str, Any]) -> Generator[Any, None, None]:
+        """A stream's chunks. Closing this early aborts the request."""
+        try:
+            with self._http.stream("POST", route, json={**body, "stream": True}) as response:
+                if not response.is_success:
+                    response.read()
+                    self._read(response)
+                for line in response.iter_lines():
+                    if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
+                        yield json.loads(data)
+        except (httpx.HTTPError, ValueError) as error:
+            raise self._error(f"broke off a stream ({type(error).__name__}: {error}).") from None
 
     def _read(self, response: httpx.Response) -> Any:
         if response.status_code == 401:

@@ -32,7 +32,8 @@ class ServedModels:
         loras = {name: model for name, model in served.items() if model.get("parent")}
         bases = {name: model for name, model in served.items() if name not in loras}
         name = side.served_name or side.checkpoint.name
-        only = None if side.served_name else _only(bases)
+        aliases = len({model.get("root", name) for name, model in bases.items()}) == 1
+        only = next(iter(bases.values())) if aliases and not side.served_name else None
         if not (base := _named(served, name) or only):
             raise InputError(
                 f"The server has no model {name}, only {', '.join(served)}. Give one of those as "

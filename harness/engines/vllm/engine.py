@@ -36,6 +36,7 @@ class VllmEngine(LocalEngine):
         Capability.APPLY_MODEL,
         Capability.BLOCKS,
         Capability.CONSTRAINTS,
+        Capability.TRAFFIC,
     }
 
     def accept(self, side: Side, jobs: Sequence[Job]) -> Side:

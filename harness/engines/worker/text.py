@@ -102,3 +102,13 @@ def answer_ids(tokenizer: Any, request: Request) -> list[int]:
                 return list(tokenizer.encode(whole[len(before) :], add_special_tokens=False))
     ending = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     return [*tokenizer.encode(answer, add_special_tokens=False), *ending]
+
+
+def whole_pieces(tokenizer: Any, tokens: Collection[int]) -> dict[int, str]:
+    """What each token adds to a text, by tokenizer.json, unless that is only a part of a character."""
+    if tokenizer is None:
+        return {}
+    before = tokenizer.encode("a", add_special_tokens=False).ids[:1]
+    start = len(tokenizer.decode(before))
+    texts = {token: tokenizer.decode([*before, token], skip_special_tokens=False)[start:] for token in tokens}
+    return {token: text for token, text in texts.items() if text and "\ufffd" not in text}

@@ -53,11 +53,19 @@ def with_adapters(
         )
 
     numbers = range(len(checkpoint.adapters))
-    found = [run_with(job, number) for job in jobs for number in numbers]
+    turns: list[int | None] = [*numbers, *[None] * (not is_merged)]
+    found = []
+    for at, job in enumerate(jobs):
+        if job.arrival is None:
+            found += [run_with(job, number) for number in numbers]
+        else:  # Traffic is not multiplied. Those of its requests that come at odd times take turns.
+            found.append(
+                run_with(job, turns[at % len(turns)] if job.arrival.step and job.sample[1] == 1 else 0)
+            )
     plain = [
         job
         for job in jobs
-        if job.request.generates and not (job.earlier or job.request.generation.allowed_ids)
+        if job.request.generates and not (job.earlier or job.arrival or job.request.generation.allowed_ids)
     ]
     if is_merged or not plain:
         return found

@@ -50,7 +50,7 @@ class Aim:
         return [replace(case, is_added=True) for case in {case.name: case for case in found}.values()]
 
     @property
-    def _limit(self) -> int | None:
+    def limit(self) -> int | None:
         """The `max_model_len` that the user gave a side. A server is asked for it."""
         limits = (given_limit(engine, self.options.engine_args) for engine in self.engines)
         return min(filter(None, limits), default=None)
@@ -70,7 +70,7 @@ class Aim:
     def _lengths(self, config: Mapping[str, Any], notes: list[str]) -> Iterator[Case]:
         if self.family.needs_media or not config_lengths(config):
             return
-        limit = self._limit or self.candidate.long_rope_context or math.inf
+        limit = self.limit or self.candidate.long_rope_context or math.inf
         context = min(
             checkpoint.context or math.inf for checkpoint in (self.family.checkpoint, self.candidate)
         )
@@ -92,11 +92,7 @@ class Aim:
     def _contexts(self) -> Iterator[Case]:
         """A prompt that the reference takes, and that the candidate's own config has no room for."""
         full, short = self.family.checkpoint.context or math.inf, self.candidate.context
-        if (
-            short
-            and short + 2 < min(full, LONGEST_THRESHOLD)
-            and not (self.family.needs_media or self._limit)
-        ):
+        if short and short + 2 < min(full, LONGEST_THRESHOLD) and not (self.family.needs_media or self.limit):
             yield replace(length_case("past", "candidate's context", short), max_tokens=1)
 
     def _end_tokens(self, spool: Path) -> Iterator[Case]:

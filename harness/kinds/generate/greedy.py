@@ -22,8 +22,12 @@ from harness.engines.base import Capability, Session, Side, Traces
 from harness.kinds.base import Method, Pairs, Rounds, Sessions, Traced
 from harness.kinds.generate import probes
 from harness.kinds.generate.closeness import closeness, gate_findings, undecided_gate
+from harness.kinds.generate.coverage import coverage_of, idle_feature
 from harness.kinds.generate.decoding import decode_findings, undecided_decoding
 from harness.kinds.generate.prompts import prompt_jobs
+from harness.kinds.generate.repeats import variant_findings
+from harness.kinds.serving.questions import question
+from harness.kinds.serving.verdict import judge_responses
 
 KEPT_UNDER_GATE = 10
 """A gate compares hundreds of tokens at each position. The result keeps so many of them."""
@@ -65,6 +69,9 @@ class Greedy(Method):
             session, [*filter(self.measure, evidence.observations)]
         )
 
+    def question(self, server: Session, evidence: Evidence) -> None:
+        evidence.serving = question(server, evidence)
+
     def further_jobs(self, evidence: Evidence, reference: Side, candidate: Side) -> list[Job]:
         return prompt_jobs(evidence, reference, candidate)
 
@@ -105,6 +112,9 @@ class Greedy(Method):
     def judge_whole(self, judgement: Judgement, evidence: Evidence, errors: Mapping[int, Errors]) -> None:
         """With no gate, the figures are given where another checkpoint or a quantisation may be the cause."""
         result, terms = judgement.result, evidence.terms
+        result.coverage = coverage_of(evidence)
+        result.findings += variant_findings(evidence)
+        judge_responses(judgement, evidence)
         may_be_meant = (terms.requantised or terms.other_checkpoint) and result.stages["model"].differing
         if errors and (terms.gates or may_be_meant):
             result.closeness = closeness(evidence, errors)
@@ -116,7 +126,8 @@ class Greedy(Method):
             )
 
     def undecided(self, evidence: Evidence, errors: Mapping[int, Errors], result: Result) -> Remark | None:
-        return undecided_gate(result.closeness, result.gates) or undecided_decoding(evidence, errors)
+        gated = undecided_gate(result.closeness, result.gates) or undecided_decoding(evidence, errors)
+        return gated or idle_feature(evidence, result.coverage)
 
     def remarks(self, evidence: Evidence, result: Result) -> Iterator[Remark]:
         observations = evidence.observations
@@ -127,7 +138,10 @@ class Greedy(Method):
             yield Remark("inside_character", {"count": broken})
         if evidence.terms.gates and not any(job.request.generates for job in evidence.jobs):
             yield Remark("no_decoding")
-        if result.figures and not (evidence.prompts or evidence.failure or evidence.terms.gates):
+        in_prompts = any(job.request.scoring.prompt_positions for job in evidence.jobs)
+        if result.figures and not (
+            in_prompts or evidence.prompts or evidence.failure or evidence.terms.gates
+        ):
             yield Remark("no_prompts")
         yield from filter(None, [only_base_differs(evidence, result)])
 

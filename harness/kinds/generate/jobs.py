@@ -30,6 +30,7 @@ from harness.kinds.base import select
 from harness.kinds.generate.adapters import with_adapters
 from harness.kinds.generate.aim import Aim
 from harness.kinds.generate.gates import passage_jobs
+from harness.kinds.generate.load import load_cases
 from harness.kinds.generate.requests import JobMaker, numbered
 from harness.kinds.generate.videos import QUIRK_NOTES
 from harness.media.image import picture_from_file
@@ -66,6 +67,8 @@ def make_jobs(
     is_merged: bool = False,
 ) -> list[Job]:
     options, family = aim.options, aim.family
+    if options.in_order and not options.cases:
+        raise InputError("--in-order is for the rows of a file. Give that as --cases, or leave it out.")
     factors, maker = options.size_factors, JobMaker(options, family, spool)
     asked = _own_cases(options, own.pictures, own.of_videos, family)
     jobs = [*_jobs(asked, aim, maker, is_own=True), *_jobs_of_file(own, aim, maker, notes)]
@@ -79,6 +82,7 @@ def make_jobs(
             built_in += _size_sweep()
         if options.suite in ("edge", "full") and factors != ():
             built_in += _built_in_videos(family, maker.template, notes)
+        built_in += load_cases(aim, spool)
         built_in += [
             case for case in aimed if factors != () or not (case.images or case.videos) or family.needs_media
         ]
@@ -124,6 +128,10 @@ def _jobs_of_file(own: OwnCases, aim: Aim, maker: JobMaker, notes: list[str]) ->
                     )
             jobs += made
     notes += selection.notes()
+    if (
+        options.in_order
+    ):  # No job is moved to the end, so that a row's answer and what it generates stay together.
+        return [replace(job, schedule="warm", is_added=False) for job in jobs]
     return jobs
 
 

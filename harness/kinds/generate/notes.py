@@ -9,7 +9,7 @@ from harness.cases.edge import LONGEST_THRESHOLD, length_thresholds
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.job import Job
 from harness.core.options import Options
-from harness.engines.base import Side
+from harness.engines.base import Capability, Side
 from harness.families import Family
 from harness.kinds.generate.jobs import needs_blank_image
 
@@ -43,6 +43,8 @@ def set_aside(options: Options, jobs: Sequence[Job]) -> Iterator[str]:
             and not any(job.request.sampling.get(name, 1) == value for job in jobs)
         ):
             yield f"--{name.replace('_', '-')} was set aside: each case has its own value, or is greedy."
+    if any(job.sample[1] > 1 and not job.request.samples for job in jobs if job.request.generates):
+        yield "vLLM takes no n above 1 for greedy decoding, so such a row was sent as n requests."
     if options.frame_counts and not any(job.request.videos for job in jobs):
         yield "--frame-counts was set aside: no case has a video."
     if options.images and options.size_factors == ():
@@ -67,14 +69,21 @@ def case_notes(options: Options, family: Family, jobs: Sequence[Job]) -> Iterato
 
 
 def generation_notes(checkpoint: Checkpoint, candidate: Side) -> Iterator[str]:
-    yield from dict.fromkeys([*_generation_notes(checkpoint), *_generation_notes(candidate.checkpoint)])
-    if names := [name for name in CONFIG_ARGUMENTS if candidate.engine_args.get(name, "vllm") != "vllm"]:
+    both = (checkpoint, candidate.checkpoint)
+    yield from dict.fromkeys(note for one in both for note in _generation_notes(one))
+    # A local engine reports its end tokens, so a difference in those is a finding.
+    reports_ends = candidate.can(Capability.LOAD)
+    if not reports_ends:
+        yield from dict.fromkeys(note for one in both for note in _end_token_notes(one))
+    names = [name for name in CONFIG_ARGUMENTS if candidate.engine_args.get(name, "vllm") != "vllm"]
+    if names and not candidate.can(Capability.RESPONDS):
         yield (
             f"The sampling defaults in {' and '.join(names)} were not checked. Each request here "
-            "sets its own sampling."
+            "sets its own sampling. --serve checks a server's."
         )
     ours, theirs = checkpoint.generation_config, candidate.checkpoint.generation_config
-    if changed := sorted(k for k in ours | theirs if ours.get(k) != theirs.get(k) and "version" not in k):
+    keys = (k for k in ours | theirs if "version" not in k and not (reports_ends and k == "eos_token_id"))
+    if changed := sorted(k for k in keys if ours.get(k) != theirs.get(k)):
         yield (
             f"The candidate's generation config differs in {', '.join(changed)}. Only its end tokens "
             "apply here, so its users' outputs can differ where this check's do not."
@@ -96,6 +105,9 @@ def _generation_notes(checkpoint: Checkpoint) -> Iterator[str]:
         )
     if _active(config, {"repetition_penalty": 1.0}):
         yield "The checkpoint's repetition_penalty was set aside on both sides."
+
+
+def _end_token_notes(checkpoint: Checkpoint) -> Iterator[str]:
     tokenizer_config = checkpoint.read("tokenizer_config.json")
     end = tokenizer_config.get("eos_token")
     end_id = checkpoint.tokenizer.token_to_id(end) if checkpoint.tokenizer and isinstance(end, str) else None

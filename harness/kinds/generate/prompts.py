@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from harness.core.case import Schedule
 from harness.core.evidence import Evidence, Observation
 from harness.core.job import Job
 from harness.core.request import Request, Score
@@ -50,8 +51,8 @@ def prompt_jobs(evidence: Evidence, reference: Side, candidate: Side) -> list[Jo
 
 
 def _is_usable(seen: Observation) -> bool:
-    ours, theirs = seen.pair.reference, seen.pair.candidate
-    has_values = seen.pair.ran and not seen.job.request.generation.allowed_ids
+    ours, theirs, request = seen.pair.reference, seen.pair.candidate, seen.job.request
+    has_values = seen.pair.ran and not (request.generation.allowed_ids or request.scoring.prompt_positions)
     return has_values and ours.prompt_ids == theirs.prompt_ids and not ours.encoder_ids
 
 
@@ -63,7 +64,8 @@ def _job(seen: Observation, placeholders: set[int | None]) -> Job:
     # What a model predicts inside an image means nothing, and no user reads it.
     places = [at for at in range(1, len(ids)) if placeholders.isdisjoint(ids[at - 1 : at + 1])]
     request = replace(request, ask=Score(prompt_positions=spread(places, POSITIONS)))
-    return replace(seen.job, request=request, schedule="split" if seen.job.schedule == "split" else "batch")
+    schedule: Schedule = "split" if seen.job.schedule == "split" else "batch"
+    return replace(seen.job, request=request, schedule=schedule, arrival=None, sample=(0, 1))
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:

@@ -13,11 +13,20 @@ import jinja2
 from harness.cases.files.settings import settled
 from harness.cases.suites import TOKENS
 from harness.cases.templates import parse_template, template_variables
-from harness.core.case import IMAGE_MARK, MORE_THAN_TEXT, OWN_ANSWER, VIDEO_MARK, VIDEO_TAG, Case, Turn
+from harness.core.case import (
+    IMAGE_MARK,
+    MORE_THAN_TEXT,
+    OWN_ANSWER,
+    OWN_TOKENS,
+    VIDEO_MARK,
+    VIDEO_TAG,
+    Case,
+    Turn,
+)
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import Options
-from harness.core.request import Request
+from harness.core.request import WHOLE_PROMPT, Request, Score
 from harness.core.secrets import without_credentials
 from harness.families import Family
 from harness.families.base import chat_messages
@@ -62,6 +71,16 @@ class JobMaker:
         # A case that has such turns has an answer of its own only at its end, so all of its jobs need them.
         own = (at for at, turn in enumerate(turns) if turn.text == OWN_ANSWER)
         earlier = [self._job(case.name, case, turns[:at], None).request for at in own]
+        for at in (at for at, token in enumerate(case.prompt_ids) if token == OWN_TOKENS):
+            earlier.append(
+                self._job(case.name, replace(case, prompt_ids=case.prompt_ids[:at]), turns, None).request
+            )
+        if case.scores_prompt:
+            job = self._job(case.name, case, turns, None)
+            yield replace(
+                job, request=replace(job.request, ask=Score(prompt_positions=[WHOLE_PROMPT])), is_added=True
+            )
+            return
         chat = case.settings.get("chat", {})
         # A request that says how its prompt ends has no answer of its own at the end.
         is_open = chat.get("continue_final_message") or chat.get("add_generation_prompt") is False
@@ -91,12 +110,14 @@ class JobMaker:
             request=request,
             schedule=case.schedule,
             prompt=f"token ids {list(case.prompt_ids)}"
-            if case.prompt_ids
+            if case.prompt_ids and not case.arrival
             else shown_as.replace(VIDEO_MARK, VIDEO_TAG),
             images=[*(picture.name for picture in case.images[: len(shown)]), *(clip.name for clip in clips)],
             size_factor=case.size_factor if shown or clips else None,
             quirks=sorted({quirk for _, quirks in shown for quirk in quirks}),
             raw=self._options.raw_images,
+            arrival=case.arrival if case.schedule == "traffic" else None,
+            sample=case.sample,
         )
 
     def _request(self, case: Case, asked: Sequence[Turn], answer: str | None) -> Request:
@@ -181,12 +202,16 @@ def numbered(jobs: Sequence[Job], options: Options) -> list[Job]:
     built_on = {request.key() for job in jobs for request in job.earlier if request.samples}
     seeds: dict[str, int] = {}
 
+    in_traffic = {
+        at for at, job in enumerate(jobs) if job.arrival
+    }  # There the flag draws the traffic itself.
+
     def seeded(request: Request, index: int) -> Request:
         if not request.samples or "seed" in request.sampling:
             return request
         if (key := request.key()) in built_on:
             index = seeds.setdefault(key, index)
-        elif options.seed is None:
+        elif options.seed is None or index in in_traffic:
             return request.generating(draw=index + 1)
         return request.generating(sampling={**request.sampling, "seed": (options.seed or 0) + index})
 

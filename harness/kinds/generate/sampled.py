@@ -19,6 +19,7 @@ from harness.core.trace import Target, Trace
 from harness.kinds.base import Pairs, Rounds, Sessions
 from harness.kinds.generate import draws
 from harness.kinds.generate.greedy import Greedy
+from harness.kinds.generate.repeats import twin_finding
 
 
 class Sampled(Greedy):
@@ -61,7 +62,7 @@ class Sampled(Greedy):
         return found
 
     def over_run(self, observations: Sequence[Observation]) -> Finding | None:
-        return draws.fit_finding(observations)
+        return twin_finding(observations) or draws.fit_finding(observations)
 
     def remarks(self, evidence: Evidence, result: Result) -> Iterator[Remark]:
         yield from draws.unchecked(evidence.observations)

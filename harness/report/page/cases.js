@@ -10,16 +10,17 @@ async function unpack(packed) {
 const titled = (title, ...content) => html("div", {}, html("h3", {}, title), content);
 
 // Each row is a side's name, and its text before, within and after the difference.
-function excerptList(rows) {
-  const row = ([name, before, inside, after]) => [html("dt", {}, name), html("dd", {}, before, html("mark", {}, inside), after)];
-  return rows.length > 0 && html("dl", { class: "excerpts" }, rows.map(row));
+function excerptList(rows, kind = "") {
+  const row = ([name, before, inside, after]) => [html("dt", {}, name), html("dd", {}, before, rows.length > 1 && html("mark", {}, inside), after)];
+  return rows.length > 0 && html("dl", { class: `excerpts ${kind}` }, rows.map(row));
 }
 
 function findingList(findings) {
-  const item = ({ stage, message, excerpts, causes }) => {
+  const item = ({ stage, message, excerpts, prompts, causes }) => {
     const text = html("p", { class: message.includes("\n") ? "text lines" : "text" }, message);
     const reasons = html("ul", { class: "bullets" }, causes.map((cause) => html("li", { class: "text" }, cause)));
-    const body = html("div", {}, text, excerptList(excerpts), causes.length > 0 && reasons);
+    const asText = prompts.length > 0 && [html("h3", {}, "As text"), excerptList(prompts, "prompts"), html("h3", {}, "As tokens")];
+    const body = html("div", {}, text, asText, excerptList(excerpts), causes.length > 0 && reasons);
     return html("li", {}, html("span", { class: "stage-name" }, stage), body);
   };
   return findings.length > 0 && html("ul", { class: "findings" }, findings.map(item));

@@ -9,9 +9,9 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from harness.compare.pairing import common_length
 from harness.core.result import IN_PROMPT, Finding, Location, Remark, Result, StageSummary
-from harness.report.wording import blocks, pooling, prompts
+from harness.core.trace import common_length
+from harness.report.wording import blocks, load, pooling, prompts, serving
 from harness.report.wording.video import VIDEO_SENTENCES, spell_frames
 
 CELLS_NAMED = 12
@@ -258,6 +258,8 @@ SENTENCES = {
     "without --parity-record.",
     **pooling.SENTENCES,
     **blocks.SENTENCES,
+    **load.SENTENCES,
+    **serving.SENTENCES,
     **prompts.SENTENCES,
     "quoted": "{words}",
     "change": "{name}: {old:setting} -> {new:setting}",
@@ -372,6 +374,9 @@ class _Speller(string.Formatter):
 
     frames = staticmethod(spell_frames)
     place = staticmethod(place)
+    asked = staticmethod(serving.spell_asked)
+    quote = staticmethod(serving.spell_quote)
+    defaults = staticmethod(serving.spell_defaults)
 
     def cells(self, cells: Sequence[Sequence[int]]) -> str:
         return ", ".join(

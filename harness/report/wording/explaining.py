@@ -5,6 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 SENTENCES = {
+    "local_twin": "A local vLLM with the server's arguments differs at this stage too, and was traced.",
+    "local_twin_failed": "A local vLLM with the server's arguments gave no verdict: {words}",
+    "only_served": "A local vLLM with the server's arguments does not differ at this stage, so look at the "
+    "server's front end, its defaults and its environment variables.",
     "untested": "It could not be put to the test.",
     "did_not_help": "But with the other side's values there, Transformers comes no closer to that side.",
     "not_the_head": "But given the other side's input, Transformers' head comes closer to that side, so the "

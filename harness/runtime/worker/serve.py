@@ -2,7 +2,7 @@
 
 A call names a method of the backend, or a function under `harness` as `module:name`. A generator sends each
 `item` as it comes. An item of None only shows that the engine has made progress, and one that is text is a
-note for the result.
+note for the result. One that is a dict holds counts for its `Coverage`.
 """
 
 from __future__ import annotations

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ import transformers
 
 from harness.core.request import Request
 from harness.core.trace import Logprobs, Target, Trace, save_array
-from harness.engines.hf.worker import adapters, video
+from harness.engines.hf.worker import adapters, prefixes, video
 from harness.engines.hf.worker import inputs as hf_inputs
 from harness.engines.hf.worker.blocks import follow_case
 from harness.engines.hf.worker.described import described
@@ -73,7 +74,7 @@ class Backend:
                 folder, backend=backend, trust_remote_code=options["trust_remote_code"]
             )
         self.text_skips_processor = text_skips_processor
-        self.context = context
+        self.context, self.is_streamed = context, bool(options.get("streamed"))
         self.has_encoder = bool(getattr(self.config, "is_encoder_decoder", False))
 
     def describe(self) -> dict[str, Any]:
@@ -98,15 +99,19 @@ class Backend:
                 if request.generates:
                     trace = self._generate(request, trace, inputs)
                 else:
-                    tokens = [trace.prompt_ids[at] for at in request.scoring.prompt_positions]
-                    tokens = tokens or answer_ids(self.tokenizer, request)
-                    trace = self._score(request, trace, inputs, Target(tokens, [[t] for t in tokens]))
+                    tokens = [trace.prompt_ids[at] for at in request.scoring.places(len(trace.prompt_ids))]
+                    tokens = (
+                        tokens if request.scoring.prompt_positions else answer_ids(self.tokenizer, request)
+                    )
+                    target = Target(tokens, [[t] for t in tokens])
+                    trace = self._score(request, trace, inputs, target) if tokens else trace
             yield index, trace
 
     def score(
         self, requests: list[Request], targets: list[Target], spool: str | None, perturbed: bool = False
     ) -> Iterator[Any]:
-        for index, request in adapters.by_adapter(requests):
+        for index, prefix in self._in_sharing_order(requests, perturbed):
+            request = requests[index]
             (trace, inputs), target = self._prepare(request, spool), targets[index]
             if trace.ran and target.output_ids:
                 with (
@@ -114,8 +119,26 @@ class Backend:
                     if perturbed
                     else nullcontext()
                 ):
-                    trace = self._score(request, trace, inputs, target)
+                    trace = self._score(request, trace, inputs, target, prefix)
             yield index, trace
+
+    def _in_sharing_order(
+        self, requests: list[Request], perturbed: bool
+    ) -> Iterator[tuple[int, prefixes.SharedPrefix | None]]:
+        """Each request's place, with what it may take a prefix from. An adapter's requests stay together."""
+        shares = not (perturbed or self.is_streamed or self.has_encoder or self.model is None)
+        for _, group in groupby(adapters.by_adapter(requests), key=lambda item: item[1].adapter_files):
+            texts = {}
+            for index, request in group:
+                if shares and request.generates and not request.files and len(requests) > 1:
+                    texts[index] = self._prepare(request, None)[0].prompt_ids
+                else:
+                    yield index, None
+            order, places = prefixes.sharing_order([*texts.values()]), [*texts]
+            can = any(is_first for _, is_first in order) and prefixes.can_share(self.model)
+            prefix = prefixes.SharedPrefix()
+            for at, prefix.is_wanted in order:
+                yield places[at], prefix if can else None
 
     def capture(
         self,
@@ -225,10 +248,22 @@ class Backend:
         place = next(self.model.parameters()).device
         return hf_inputs.to_model(inputs, loading.device() if place.type == "meta" else place, self.dtype)
 
-    def _score(self, request: Request, trace: Trace, inputs: dict[str, Any], target: Target) -> Trace:
+    def _logits(self, **inputs: Any) -> Any:
+        return self.model(**inputs).logits[0]
+
+    def _score(
+        self,
+        request: Request,
+        trace: Trace,
+        inputs: dict[str, Any],
+        target: Target,
+        prefix: prefixes.SharedPrefix | None = None,
+    ) -> Trace:
         tokens = target.output_ids
         # The rows of logits that predict the tokens, counted from the end.
-        places = [at - 1 - len(trace.prompt_ids) for at in request.scoring.prompt_positions]
+        places = [at - 1 - len(trace.prompt_ids) for at in request.scoring.places(len(trace.prompt_ids))]
+        if request.scoring.prompt_positions and len(places) != len(tokens):
+            return trace  # The other side's prompt is another, which the stage `prompt` shows.
         if not places:
             places = list(range(-len(tokens), 0))
             if self.has_encoder:
@@ -238,7 +273,11 @@ class Backend:
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             inputs["logits_to_keep"] = -places[0]
         with self._running() as codes:
-            logits = self.model(**self._on_device(inputs), use_cache=False).logits[0]
+            inputs = self._on_device(inputs)
+            if prefix:
+                logits = prefix.logits(self._logits, inputs, -places[0])
+            else:
+                logits = self._logits(**inputs, use_cache=False)
         if request.scoring.drawn_by is not None:
             return score_rollout(request, trace, logits[-len(tokens) :], target)
         rows = [

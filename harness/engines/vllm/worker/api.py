@@ -205,6 +205,8 @@ def engine_facts(llm: Any) -> Facts:
         kv_cache_dtype=config.cache_config.cache_dtype,
         eager=bool(config.model_config.enforce_eager),
         quantisation=config.model_config.quantization,
+        speculates=config.speculative_config is not None or None,
+        batch_invariant=os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0" or None,
         splits_prefills=scheduler(llm) is not None and bool(config.scheduler_config.enable_chunked_prefill),
     )
 

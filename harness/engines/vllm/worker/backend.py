@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import base64
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
 import vllm
 
+from harness.core.case import Arrival
+from harness.core.job import phases
 from harness.core.request import Request, pad_prompt
 from harness.core.trace import Target, Trace, save_array
 from harness.engines.vllm.worker import (
@@ -25,9 +28,11 @@ from harness.engines.vllm.worker import (
     registry,
     scoring,
     steps,
+    traffic,
     video,
 )
-from harness.engines.vllm.worker.outputs import Pending, finished_trace, rows_of, sampling_for, scored_trace
+from harness.engines.vllm.worker.counts import Tally
+from harness.engines.vllm.worker.outputs import Pending, finished_items, rows_of, sampling_for, scored_trace
 from harness.engines.worker.precision import turn_off_tf32
 from harness.engines.worker.settings import config_settings, package_versions
 from harness.engines.worker.tensors import to_array
@@ -44,6 +49,8 @@ UNSPLIT = (
     f"vLLM would not run a split case at {SPLIT_BUDGET} tokens a step, so it was given more. It keeps an "
     "image that attends both ways in one step, and a recurrent model's prompt in whole blocks."
 )
+WITHDRAWN = -1
+"""The index of a request that is sent only to be aborted."""
 NO_FLOAT32 = (
     "on a GPU, vLLM has no float32 kernels for LoRA, latent attention or Gated DeltaNet, and this check "
     "needs one of them. Use --dtype bfloat16, or check it in float32 on a CPU"
@@ -71,6 +78,8 @@ class Backend:
         self.is_sized_here = "max_model_len" in sizing["arguments"].keys() - arguments.keys()
         self.media: dict[str, dict[str, Any]] = {}
         self.requests_made, self.is_capturing = 0, False
+        self.tally: Tally | None = None
+        self.samples: dict[int, int] = {}
         self.running: dict[str, Any] = {"plugins": plugins} if plugins else {}
         arguments = {"model": folder, "dtype": dtype, **sizing["arguments"], **pickles.unpacked(arguments)}
         self.overrides = arguments.get("hf_overrides")
@@ -118,8 +127,15 @@ class Backend:
         }
 
     def generate(
-        self, requests: list[Request], spool: str | None, schedule: str = "batch", cold: bool = True
+        self,
+        requests: list[Request],
+        spool: str | None,
+        schedule: str = "batch",
+        cold: bool = True,
+        samples: Sequence[int] = (),
+        arrivals: list[dict[str, Any]] | None = None,
     ) -> Iterator[Any]:
+        """`samples` has each request's `n`."""
         if cold:
             self._reset(requests)
         if not self.weights:
@@ -130,8 +146,16 @@ class Backend:
         # Users ask for prompt logprobs with the prompt already in the cache, which vLLM must then pass over.
         if first := [r.for_one_token() for r in requests if r.scoring.prompt_positions]:
             yield from (None for _ in self._run(first, [None] * len(first), spool))
-        splits = schedule == "split" and api.engine_facts(self.llm).splits_prefills
-        yield from self._run(requests, [None] * len(requests), spool, SPLIT_BUDGET if splits else None)
+        self.tally, self.samples = Tally(self.llm), dict(enumerate(samples))
+        try:
+            if arrivals:
+                yield from self._run_wave(requests, [Arrival(**one) for one in arrivals], spool)
+            else:
+                budget = self._budget(SPLIT_BUDGET if schedule == "split" else None)
+                yield from self._run(requests, [None] * len(requests), spool, budget)
+            yield self.tally.report()
+        finally:
+            self.tally, self.samples = None, {}
 
     def score(self, requests: list[Request], targets: list[Target], spool: str | None) -> Iterator[Any]:
         self._reset(requests)
@@ -220,9 +244,7 @@ class Backend:
         running: dict[str, Pending] = {}
         rows = scoring.most_rows(self.llm)
         for index, request, tokens in batch:
-            name = str(self.requests_made)
-            self.requests_made += 1
-            pending, rendered = self._render(index, request, tokens, spool)
+            name, (pending, rendered) = self._new_name(), self._render(index, request, tokens, spool)
             length = len(pending.trace.prompt_ids) + len(pending.scored or ())
             if budget or length <= rows or not (pending.scored or request.scores_prompt):
                 yield self._add(name, pending, rendered, running)
@@ -235,6 +257,46 @@ class Backend:
                 yield from self._step(running, spool, rows if splits else None)
         if (yield from self._step(running, spool, budget)) != budget:
             yield UNSPLIT
+
+    def _run_wave(self, requests: list[Request], arrivals: list[Arrival], spool: str | None) -> Iterator[Any]:
+        api.on_workers(self.llm, probes.drain, spool)
+        api.on_workers(self.llm, traffic.reseed)
+        running: dict[str, Pending] = {}
+        copies: dict[int, str] = {}
+
+        def happen(event: traffic.Event) -> tuple[int, Trace] | None:
+            if event.what == "abort":
+                if running.pop(copies[event.at], None) and self.tally:
+                    self.llm.llm_engine.abort_request([copies[event.at]])
+                    self.tally.counts["aborted"] += 1
+                return None
+            name, (pending, rendered) = (
+                self._new_name(),
+                self._render(event.at, requests[event.at], None, spool),
+            )
+            if event.what == "copy":
+                copies[event.at], pending.index = name, WITHDRAWN
+            return self._add(name, pending, rendered, running)
+
+        with traffic.confined(self.llm, arrivals[0].room) as ballast:
+            for phase in phases(arrivals):
+                events = traffic.timetable(arrivals, phase)
+                while events:  # An idle engine takes no steps, so the next arrival is then at once.
+                    clock = events[0].step - 1
+                    stepping = self._step(running, spool, self._budget(arrivals[0].budget), ballast.lighten)
+                    for item in chain([None], stepping):
+                        clock += item is None
+                        found = [item]
+                        while item is None and events and events[0].step <= clock:
+                            found.append(happen(events.pop(0)))
+                        yield from (one for one in found if not one or one[0] != WITHDRAWN)
+
+    def _new_name(self) -> str:
+        self.requests_made += 1
+        return str(self.requests_made - 1)
+
+    def _budget(self, wanted: int | None) -> int | None:
+        return wanted if wanted and api.engine_facts(self.llm).splits_prefills else None
 
     def _by_token(self, name: str, pending: Pending, rendered: Any) -> Generator[Any, None, bool]:
         """Score its tokens with no prompt logprobs, if that can be done. A capture needs them in one pass."""
@@ -265,17 +327,21 @@ class Backend:
         return None if name in running else (pending.index, pending.trace)
 
     def _step(
-        self, running: dict[str, Pending], spool: str | None, budget: int | None
+        self,
+        running: dict[str, Pending],
+        spool: str | None,
+        budget: int | None,
+        when_stuck: Callable[[], None] = lambda: None,
     ) -> Generator[Any, None, int | None]:
         """Until all have finished. Gives the budget of tokens a step that they needed."""
-        stepper = steps.Stepper(self.llm, budget)
+        stepper = steps.Stepper(self.llm, budget, self.tally, when_stuck)
         for finished in stepper.steps():
             if finished and spool:
                 for key, item in api.on_workers(self.llm, probes.drain, spool)[0].items():
                     self.media.setdefault(key, {}).update(item)
             for output in finished:
                 pending = running.pop(output.request_id)
-                yield pending.index, finished_trace(pending, self._with_media(pending), output)
+                yield from finished_items(pending, self._with_media(pending), output)
             yield None
         return stepper.budget
 
@@ -301,7 +367,7 @@ class Backend:
                 item["pixels"] = [save_array(spool, to_array(t, self.normalisation)) for t in tensors]
             media.append(item)
         trace = Trace(prompt_ids, rendered.encoder_ids, frames=video.with_steps(picks, rendered))
-        return Pending(index, request, trace, media, scored), rendered
+        return Pending(index, request, trace, media, scored, self.samples.get(index, 1)), rendered
 
     def _not_run(self, error: Exception, needs: int = 0) -> Trace:
         """The context was sized from the cases' text. If that fell short, it is no refusal of vLLM's."""

@@ -17,6 +17,7 @@ class Pending:
     trace: Trace
     media: list[dict[str, Any]]
     scored: list[int] | None
+    n: int = 1
 
 
 def sampling_for(llm: Any, pending: Pending) -> dict[str, Any]:
@@ -36,18 +37,34 @@ def sampling_for(llm: Any, pending: Pending) -> dict[str, Any]:
         "allowed_token_ids": request.generation.allowed_ids or None,
         "skip_special_tokens": request.generation.skip_special_tokens,
         "spaces_between_special_tokens": request.generation.skip_special_tokens,
+        "n": pending.n,
         **request.sampling,
     }
 
 
-def finished_trace(pending: Pending, trace: Trace, output: Any) -> Trace:
-    [completion] = output.outputs
+def finished_items(pending: Pending, trace: Trace, output: Any) -> list[tuple[Any, ...]]:
+    """Its index with each trace. Where it has several samples, each has its number too."""
+    numbers = sorted(completion.index for completion in output.outputs)
+    if numbers != list(range(pending.n)):
+        return [(pending.index, Trace.failed(f"vLLM gave the samples {numbers} where n is {pending.n}"))]
+    return [
+        (pending.index, _finished_trace(pending, trace, output, one), *[one.index] * (pending.n > 1))
+        for one in output.outputs
+    ]
+
+
+def _finished_trace(pending: Pending, trace: Trace, output: Any, completion: Any) -> Trace:
     # What the engine says that it ran, in case anything after the renderer changed it.
     ran = list(output.prompt_token_ids)
     rows, prompt_rows = rows_of(completion.logprobs), rows_of(output.prompt_logprobs)
-    if places := pending.request.scoring.prompt_positions:
+    if pending.request.scoring.prompt_positions:
+        places = pending.request.scoring.places(len(ran))
         own = [ran[at] for at in places if at < len(ran)]
         chosen = Logprobs.from_rows([prompt_rows[at] for at in places if at < len(prompt_rows)])
+        given = output.prompt_logprobs or []
+        entries = (given[at].get(ran[at]) for at in places if at < len(given))
+        texts = [(entry and entry.decoded_token) or "" for entry in entries]
+        trace = replace(trace, stop="answer", stop_at=len(own), token_texts=texts)
         return replace(trace, prompt_ids=ran, output_ids=own, logprobs=chosen)
     if tokens := pending.scored:
         trace = replace(trace, prompt_ids=ran[: len(ran) - len(tokens) + 1])

@@ -41,11 +41,16 @@ class Backend(backend.Backend):
         }
         return described
 
-    def generate(
-        self, requests: list[Request], spool: str | None, schedule: str = "batch", cold: bool = True
+    def generate(  # type: ignore[override]
+        self,
+        requests: list[Request],
+        spool: str | None,
+        schedule: str = "batch",
+        cold: bool = True,
+        **how: Any,
     ) -> Iterator[Any]:
         if not all(request.pools for request in requests):
-            yield from super().generate(requests, spool, schedule, cold)
+            yield from super().generate(requests, spool, schedule, cold, **how)
             return
         if old.IN_USE:
             raise ValueError(f"vLLM {vllm.__version__} is too old for a check of a pooling model")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from harness.engines.vllm.worker import api
+from harness.engines.vllm.worker.counts import Tally
 
 IDLE_STEPS = 8
 """An engine that schedules ahead has a few empty steps while it waits. More mean that nothing fits."""
@@ -14,7 +15,14 @@ IDLE_STEPS = 8
 class Stepper:
     """Runs an engine until it is idle. A `budget` lowers the number of tokens that it may take in a step."""
 
-    def __init__(self, llm: Any, budget: int | None = None) -> None:
+    def __init__(
+        self,
+        llm: Any,
+        budget: int | None = None,
+        tally: Tally | None = None,
+        when_stuck: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._tally, self._when_stuck = tally or Tally(llm), when_stuck
         self._engine, self._scheduler, self.budget = llm.llm_engine, api.scheduler(llm), budget
         self._computed: dict[str, int] = {}
 
@@ -25,12 +33,16 @@ class Stepper:
             while self._engine.has_unfinished_requests():
                 if self.budget:
                     self._scheduler.max_num_scheduled_tokens = min(self.budget, usual)
-                finished = [output for output in self._engine.step() if output.finished]
+                with self._tally.step():
+                    finished = [output for output in self._engine.step() if output.finished]
+                for output in finished:
+                    self._tally.finish(output)
                 if self._advanced() or finished:
                     idle = 0
                     yield finished
-                elif (idle := idle + 1) >= IDLE_STEPS and self.budget and self.budget < usual:
-                    self.budget, idle = 2 * self.budget, 0
+                elif (idle := idle + 1) >= IDLE_STEPS:
+                    self._when_stuck()
+                    self.budget, idle = self.budget and min(2 * self.budget, max(usual, self.budget)), 0
         finally:
             if self.budget:
                 self._scheduler.max_num_scheduled_tokens = usual

@@ -1,0 +1,73 @@
+"""When the requests of a wave reach vLLM, and how its cache is made to run short."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from harness.core.case import Arrival
+from harness.engines.vllm.worker import api, old
+
+
+class Event(NamedTuple):
+    step: int
+    at: int
+    """The request's place in its wave."""
+    what: Literal["copy", "abort", "send"]
+
+
+def timetable(arrivals: Sequence[Arrival], phase: Sequence[int]) -> list[Event]:
+    events = []
+    for at in phase:
+        start, wait = arrivals[at].step, arrivals[at].withdrawn
+        events += [Event(start, at, "copy"), Event(start + wait, at, "abort")] if wait else []
+        events.append(Event(start + wait, at, "send"))
+    return sorted(events, key=lambda event: event.step)
+
+
+class Ballast:
+    """Blocks of the KV cache that are taken as a very long request would take them.
+
+    vLLM's own scheduler then evicts and preempts, however large the cache is.
+    """
+
+    def __init__(self, llm: Any, room: int | None) -> None:
+        self._held: list[Any] = []
+        if room is None or old.IN_USE:
+            return
+        scheduler = api.scheduler(llm)
+        groups = scheduler.kv_cache_config.kv_cache_groups
+        self._pool = scheduler.kv_cache_manager.block_pool
+        self._left = sum(math.ceil(room / group.kv_cache_spec.block_size) for group in groups)
+        self._held = self._pool.get_new_blocks(max(0, self._pool.get_num_free_blocks() - self._left))
+
+    def lighten(self) -> None:
+        """Double the room, for an engine that cannot run even one request in it."""
+        if self._held:
+            self.give_back(self._left)
+            self._left *= 2
+
+    def give_back(self, count: int | None = None) -> None:
+        if freed := self._held[:count]:
+            del self._held[:count]
+            self._pool.free_blocks(freed)
+
+
+@contextmanager
+def confined(llm: Any, room: int | None) -> Iterator[Ballast]:
+    ballast = Ballast(llm, room)
+    try:
+        yield ballast
+    finally:
+        ballast.give_back()
+
+
+def reseed(_worker: Any) -> None:
+    """Requests with no seed then draw what they would in a fresh engine, and drafts fare alike."""
+    np.random.seed(0)
+    torch.manual_seed(0)
