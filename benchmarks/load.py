@@ -2,7 +2,7 @@
 
 python -m benchmarks.load [--seed N] [--runs N] [--match TEXT] [--save DIR | --rejudge DIR]
 
-Each architecture runs in each set-up. The first run has the model's whole context, and the others 1,100 tokens.
+Each model runs in each set-up. The first run has its whole context, and the others 1,100 tokens.
 """
 
 from __future__ import annotations

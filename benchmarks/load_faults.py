@@ -30,6 +30,8 @@ def mend_drafts(model: Any) -> None:
         return values.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)))
 
     p.wrap("vllm.v1.sample.rejection_sampler.expand_batch_to_tokens", expand)(model)
+    cut = "vllm.v1.sample.rejection_sampler.apply_top_k_top_p"
+    p.wrap(cut, lambda original, logits, *cuts: original(logits, *cuts) if len(logits) else logits)(model)
 
 
 def spoils(trigger: Callable[[Any, int, list[Any]], bool]) -> p.Patch:

@@ -22,8 +22,8 @@ SENTENCES = {
     "only_traffic": "It shows only among other requests: alone and on cold caches, this case agrees.",
     "seeded_split": "A known fault may be the cause: on a CPU, vLLM 0.32.0 crashes when it splits the prompt "
     "of a request with a seed across steps. See seeded-split-prompt in docs/known-differences.md.",
-    "drafts_lose_sampling": "A known fault may be the cause: on a CPU, vLLM 0.32.0 loses the temperature, "
-    "top-k and top-p of drafted tokens. See drafts-lose-sampling in docs/known-differences.md.",
+    "drafts_lose_sampling": "A known fault may be the cause: on a CPU, vLLM 0.32.0 cannot sample rightly "
+    "with speculative decoding on. See drafts-lose-sampling in docs/known-differences.md.",
     "idle_feature": "The candidate has {name} on, and it never ran, so agreement says nothing of it. Try "
     "another --seed, longer outputs or a larger max_model_len, or turn it off.",
     "not_invariant": "VLLM_BATCH_INVARIANT is set, and yet one request gave logprobs {gap:.2g} nats apart at "
