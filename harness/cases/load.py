@@ -111,7 +111,11 @@ class Traffic:
 
     def _prefixes(self) -> Iterator[Case]:
         """One after another, on the cache that those before have left."""
-        wave, first, second = Arrival("prefixes", waits=True), self._prompt(BLOCK), self._text(BLOCK)
+        wave, first, second = (
+            Arrival("prefixes", waits=True, budget=96),
+            self._prompt(BLOCK),
+            self._text(BLOCK),
+        )
         whole, other = first + second + self._text(7), self._prompt(BLOCK)
         prompts = {
             "cold": whole,
@@ -123,6 +127,7 @@ class Traffic:
             "the same second block after it": other + whole[BLOCK:],
         }
         yield from (self._case(wave, name, ids, 8) for name, ids in prompts.items())
+        yield self._case(replace(wave, withdrawn=2), "aborted half read", self._prompt(3 * BLOCK + 9), 8)
         if self._limit >= 3 * BLOCK:
             # Each answer fills a block, so the next turn reads what was cached while decoding.
             history = self._prompt(BLOCK - 16)
