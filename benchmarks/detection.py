@@ -1,8 +1,9 @@
 """How many faults the verdict catches and places, and how often it raises a false alarm.
 
 python -m benchmarks.detection [--part faults|load|healthy] [--dtype DTYPE] [--match TEXT] [--seed N]
-                               [--save DIR | --rejudge DIR]
+                               [--save DIR | --rejudge DIR] [--repro]
 
+--repro also shrinks each fault that a local vLLM shows, and gives the medians of what is left.
 --save keeps each run's evidence. --rejudge gives that to today's judge, in seconds and with no engine. It
 covers the stage and the verdict. Locations need engines, and so does a change to how pixels are compared.
 """
@@ -12,6 +13,7 @@ from __future__ import annotations
 import argparse
 import math
 import re
+import statistics
 import sys
 import tempfile
 import warnings
@@ -76,7 +78,9 @@ def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def run_faults(faults: list[Fault], dtype: str, models: Path, store: Store) -> Iterator[str]:
+def run_faults(
+    faults: list[Fault], dtype: str, models: Path, store: Store, shrinks: bool = False
+) -> Iterator[str]:
     """Prints a table, and yields what falls short of the project's claims."""
     print(f"\n## Faults in {dtype}\n")
     row(
@@ -92,10 +96,14 @@ def run_faults(faults: list[Fault], dtype: str, models: Path, store: Store) -> I
     )
     row(*["---"] * 11)
     counts: Counter[str] = Counter()
+    shrunk: list[tuple[Fault, Any]] = []
     for fault in faults:
         explain = dtype == "float32" and fault.stage != fault.where and not store.rejudges
         check = partial(fault.check, models, dtype, explain=explain)
+        if is_shrunk := shrinks and fault not in (*SERVER_FAULTS, *POOLING_FAULTS):
+            check = partial(check, repro=models / "shown.py")
         result = store.result(f"fault {fault.name} {fault.model} {dtype}", check)
+        shrunk += [(fault, result)] * (is_shrunk and result.verdict == "different")
         if result.figures is None or (result.verdict == "error" and dtype == "float32"):
             yield f"{fault.name} in {dtype}: {result}"
             continue
@@ -135,6 +143,27 @@ def run_faults(faults: list[Fault], dtype: str, models: Path, store: Store) -> I
             *marks,
         )
     print(f"\nOf {len(faults)}: {dict(counts)}")
+    yield from reductions(shrunk) if shrunk else ()
+
+
+def reductions(shrunk: list[tuple[Fault, Any]]) -> Iterator[str]:
+    """The seconds are those of the whole check."""
+    print("\n## What --repro leaves\n")
+    row("fault", "requests", "tokens", "over those needed", "trials", "seconds", "script")
+    row(*["---"] * 7)
+    figures = []
+    for fault, result in shrunk:
+        if not (left := result.reduced):
+            row(fault.name, *["-"] * 4, round(result.seconds), result.notes[-1])
+            continue
+        tokens = left.prompt_tokens + left.output_tokens
+        figures.append(
+            (left.requests, tokens, round(tokens / fault.needs, 2), left.trials, round(result.seconds))
+        )
+        row(fault.name, *figures[-1], "written" if left.script else left.reason)
+        if left.model == "the whole model" and where_found(left) not in (fault.where, None):
+            yield f"{fault.name} slid to {where_found(left)}"
+    row(f"the median of {len(figures)}", *map(statistics.median, zip(*figures, strict=True)), "")
 
 
 def run_healthy(dtypes: list[str], match: str, seed: int, models: Path, store: Store) -> Iterator[str]:
@@ -173,6 +202,7 @@ def main() -> int:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--match", default="", help="a regular expression for the names of faults and models")
     parser.add_argument("--seed", type=int, default=1, help="for the healthy runs' prompts and images")
+    parser.add_argument("--repro", action="store_true", help="shrink each fault too")
     evidence = parser.add_mutually_exclusive_group()
     evidence.add_argument("--save", type=Path, metavar="DIR", help="keep each run's evidence here")
     evidence.add_argument("--rejudge", type=Path, metavar="DIR", help="judge what --save kept")
@@ -183,10 +213,12 @@ def main() -> int:
         if arguments.part in (None, "faults"):
             faults = [f for f in EVERY_FAULT if re.search(arguments.match, f"{f.name} {f.model}")]
             for dtype in [arguments.dtype] if arguments.dtype else ["float32", "bfloat16"]:
-                shortfalls += run_faults(faults, dtype, Path(folder), store)
+                shortfalls += run_faults(faults, dtype, Path(folder), store, arguments.repro)
         if arguments.part in (None, "load"):
             faults = [f for f in (*LOAD_FAULTS, *SERVER_FAULTS) if re.search(arguments.match, f.name)]
-            shortfalls += run_faults(faults, arguments.dtype or "float32", Path(folder), store)
+            shortfalls += run_faults(
+                faults, arguments.dtype or "float32", Path(folder), store, arguments.repro
+            )
         if arguments.part in (None, "healthy"):
             dtypes = [arguments.dtype] if arguments.dtype else ["float32", "bfloat16", "float16"]
             shortfalls += run_healthy(dtypes, arguments.match, arguments.seed, Path(folder), store)

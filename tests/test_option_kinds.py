@@ -29,7 +29,7 @@ VALUES = {
     "explain": True, "no_cache": True, "timeout": 5, "sanitizer": str.strip, "keep_warm": True, "watch": True,
     "known": "default", "reference_memory": "1GB", "serve": "vllm serve {model}", "skip_bad_rows": True,
     "sample": 1, "in_order": True, "candidate_args": {"max_num_seqs": 2},
-    "reference_args": {"max_num_seqs": 2},
+    "reference_args": {"max_num_seqs": 2}, "repro": "{folder}/shown.py",
 }  # fmt: skip
 EVERYWHERE = "reference revision dtype only engine_args tolerance trust_remote_code explain no_cache timeout"
 PROMISED = {

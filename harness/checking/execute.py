@@ -132,7 +132,8 @@ class Executor:
         def show(activity: str, done: int) -> None:
             self.progress.show(activity, finished + done, len(plan.jobs))
 
-        sessions, observer = Sessions(reference, candidate, self._spool, show), Observer(plan, evidence)
+        sessions = Sessions(reference, candidate, self._spool, show, plan.compared)
+        observer = Observer(plan, evidence)
         with candidate.counting() as evidence.coverage:
             for group in _groups(plan.jobs, {candidate, reference, *for_noise}):
                 finished = len(evidence.observations)

@@ -52,6 +52,8 @@ class CheckPlan:
     """A retry is judged by the first run's allowance, and has no pass to earn."""
     follows: bool = False
     """It was made from another plan's evidence, and no further plan is made from its own."""
+    compared: frozenset[int] | None = None
+    """The indices of the only jobs that the reference answers. The candidate runs all."""
 
     @property
     def quantised(self) -> bool:

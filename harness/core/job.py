@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
+from typing import Literal, NamedTuple
 
 from harness.core.case import Arrival, Schedule
 from harness.core.request import Request
 
 BATCH_SIZE = 32
+SPLIT_BUDGET = 24
+"""Tokens a step, for the `split` schedule: fewer than an image takes, and no multiple of a block."""
 
 
 @dataclass(frozen=True)
@@ -84,3 +87,19 @@ def fans(jobs: Sequence[Job]) -> list[Fan]:
             found.append(latest[key])
         latest[key].samples[number] = job
     return found
+
+
+class Event(NamedTuple):
+    step: int
+    at: int
+    """The request's place in its wave."""
+    what: Literal["copy", "abort", "send"]
+
+
+def timetable(arrivals: Sequence[Arrival], phase: Sequence[int]) -> list[Event]:
+    events = []
+    for at in phase:
+        start, wait = arrivals[at].step, arrivals[at].withdrawn
+        events += [Event(start, at, "copy"), Event(start + wait, at, "abort")] if wait else []
+        events.append(Event(start + wait, at, "send"))
+    return sorted(events, key=lambda event: event.step)

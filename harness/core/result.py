@@ -323,6 +323,34 @@ class Explanation:
 
 
 @dataclass
+class Reduced:
+    """What `--repro` left of a difference."""
+
+    requests: Count = 0
+    prompt_tokens: Count = 0
+    """Over all of those requests."""
+    output_tokens: Count = 0
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The engine arguments that are needed, all together."""
+    other_settings: list[dict[str, Any]] = field(default_factory=list)
+    """Each of these is enough too, in the place of `settings`."""
+    model: str = ""
+    """`a tiny twin`, `its first N layers` or `the whole model`."""
+    dtype: str = ""
+    location: Location | None = None
+    """As found again in what is left."""
+    trials: Count = 0
+    complete: bool = True
+    """False if the budget of trials ran out."""
+    script: str | None = None
+    """Its path. None if no script was seen to show the difference."""
+    issue: str | None = None
+    """The path of the text for an issue."""
+    reason: str = ""
+    """Why there is no script."""
+
+
+@dataclass
 class CaseResult:
     name: str = ""
     verdict: Verdict = field(kw_only=True)
@@ -398,6 +426,7 @@ class Result:
     changes: list[str] = field(default_factory=list)
     """What differs between a recording's set-up and the live one."""
     explanation: Explanation | None = None
+    reduced: Reduced | None = None
     command: str = ""
     """The shell command that repeats this check."""
     seconds: Number = 0.0

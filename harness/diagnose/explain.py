@@ -13,7 +13,7 @@ from harness.compare.settings.resolved import SETTING
 from harness.compare.settings.setups import differing_settings
 from harness.compare.values import measure
 from harness.core.capture import Capture
-from harness.core.result import Explanation
+from harness.core.result import Explanation, Location
 from harness.core.rope import drift_left_out
 from harness.core.trace import Target
 from harness.diagnose.blocks import by_blocks, is_within
@@ -75,13 +75,24 @@ def explain(retrier: Retrier) -> None:
     explanation.bug_report = bug_report(result, explanation)
 
 
+def place_of(retrier: Retrier) -> Location | None:
+    """That of the worst case, with its company and its settings taken as they are."""
+    plan, result, worst = retrier.plan, retrier.result, retrier.worst_cases()
+    if result.location or not worst or retrier.only_in_prompts:
+        return result.location
+    is_eager = result.candidate and result.candidate.facts.eager
+    candidate = plan.candidate if is_eager else plan.retry([], enforce_eager=True).candidate
+    retrier.alone[worst[0]] = len(plan.jobs) == 1 and plan.jobs[0].schedule == "batch"
+    return Inquiry(retrier, worst[0], Conditions(candidate)).place().location
+
+
 class Inquiry:
-    def __init__(self, retrier: Retrier, number: int) -> None:
+    def __init__(self, retrier: Retrier, number: int, conditions: Conditions | None = None) -> None:
         self.retrier, self.plan, self.result, self.number = retrier, retrier.plan, retrier.result, number
         self.job, self.alone = self.plan.jobs[number], retrier.alone.get(number)
         self.jobs = [replace(self.job, schedule="alone")] if self.alone else retrier.round_of(self.job)
         """The least that is known to show the difference."""
-        self.conditions = (
+        self.conditions = conditions or (
             Conditions(self.plan.candidate)
             if retrier.only_in_prompts
             else find_conditions(retrier, number, self.jobs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -9,14 +10,20 @@ from enum import Enum, auto
 from harness.checking.execute import Executor
 from harness.checking.judge import compare_case, judge
 from harness.checking.plan import CheckPlan
+from harness.compare.noise import Limit
 from harness.core.errors import EngineError
-from harness.core.evidence import Evidence
-from harness.core.result import IN_PROMPT, Finding, Result, Stage
+from harness.core.evidence import Evidence, Observation
+from harness.core.result import IN_PROMPT, STAGES, Finding, Result, Stage
 
 BUDGET = 32
 """The most plans that are run to look into one result."""
 MOSTLY_THERE = 0.6
 """One case's mean is noisy, so an error that keeps this share has not gone, even under the allowance."""
+LIKE_SIZE = 10
+"""An error that changes by more than this factor is taken to be another fault's."""
+GROSS = 3.0
+"""In nats. What is computed from memory that was never set has any size beyond this, or is not finite."""
+_KINDS = {IN_PROMPT: "logprobs", "not_finite": "logprobs", "block": "logprobs", "forbidden": "stray"}
 
 
 class Answer(Enum):
@@ -41,19 +48,36 @@ class Fault:
         return cls(finding.stage, code, None if finding.case is None else names[finding.case])
 
 
+def kind_of(finding: Finding) -> str:
+    """Its code, but one for all the ways in which one fault may show as its requests shrink."""
+    return _KINDS.get(finding.code, finding.code)
+
+
+def size_of(error: Finding | float) -> float:
+    size = error.size or GROSS if isinstance(error, Finding) else error
+    return GROSS if math.isnan(size) else min(size, GROSS)
+
+
+@dataclass(frozen=True)
+class Sighting:
+    finding: Finding
+    observation: Observation | None = None
+    """None for a finding about several cases."""
+    worst: float | None = None
+    """The worst error in its logprobs, if those are what a script would compare."""
+
+
 @dataclass
 class Trials:
     executor: Executor
     result: Result
+    budget: int = BUDGET
     _run: list[tuple[CheckPlan, Evidence]] = field(default_factory=list)
 
     def __call__(self, plan: CheckPlan, finding: Finding) -> Answer:
         """A retry is judged by the result's allowance. Any other plan has to earn a verdict of its own."""
-        evidence = next((evidence for known, evidence in self._run if known == plan), None)
-        if evidence is None:
-            if len(self._run) >= BUDGET:
-                return Answer.UNKNOWN
-            self._run.append((plan, evidence := self.executor.execute(plan)))
+        if (evidence := self._evidence(plan)) is None:
+            return Answer.UNKNOWN
         fault = Fault.of(finding, [case.name for case in self.result.cases])
         if plan.is_retry:
             return self._by_allowance(plan, evidence, fault, self.result.cases[finding.case or 0].mean_error)
@@ -62,6 +86,39 @@ class Trials:
         if (again.verdict, again.stage) == ("different", fault.stage) and fault in found:
             return Answer.SAME
         return Answer.GONE if again else Answer.UNKNOWN
+
+    @property
+    def count(self) -> int:
+        return len(self._run)
+
+    def sighting(self, plan: CheckPlan, finding: Finding, is_like: bool = False) -> Sighting | None:
+        """The fault in a retry's `compared` case, if it stands clear of the rounding by itself.
+
+        With `is_like`, it must also have about the size and the known causes that `finding` has.
+        """
+        evidence, allowance = self._evidence(plan), self.result.allowance
+        if evidence is None or evidence.failure or not evidence.observations or allowance is None:
+            return None
+        if plan.compared is None:
+            whole = plan.method.over_run(evidence.observations)
+            return Sighting(whole) if whole and whole.code == finding.code else None
+        [seen] = evidence.observations
+        errors = plan.method.measure(seen)
+        stages = compare_case(seen, evidence.terms, errors, allowance, Limit(math.inf, allowance.worst))
+        found = next(filter(None, (stages.get(stage) for stage in STAGES)), None)
+        if found is None or (found.stage, kind_of(found)) != (finding.stage, kind_of(finding)):
+            return None
+        is_near = 1 / LIKE_SIZE <= size_of(found) / size_of(finding) <= LIKE_SIZE
+        has_same_causes = [one.code for one in found.remarks] == [one.code for one in finding.remarks]
+        if is_like and not (is_near and (has_same_causes or found.stage == "model")):
+            return None
+        return Sighting(found, seen, errors.worst if errors and found.stage in ("pixels", "model") else None)
+
+    def _evidence(self, plan: CheckPlan) -> Evidence | None:
+        evidence = next((evidence for known, evidence in self._run if known == plan), None)
+        if evidence is None and self.count < self.budget:
+            self._run.append((plan, evidence := self.executor.execute(plan)))
+        return evidence
 
     def _by_allowance(
         self, plan: CheckPlan, evidence: Evidence, fault: Fault, before: float | None

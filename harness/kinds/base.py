@@ -86,6 +86,8 @@ class Sessions:
     spool: Path
     show: Callable[[str, int], None]
     """Takes what is going on, and how many cases of these rounds it has finished."""
+    compared: frozenset[int] | None = None
+    """See `CheckPlan.compared`."""
 
     def generate(self, side: str, rounds: Rounds, into: dict[int, Trace]) -> dict[int, Trace]:
         """`into` keeps what was finished if the engine fails."""
@@ -129,7 +131,8 @@ class Method:
             sessions.generate("candidate", rounds, generated)
         except EngineError as error:
             failure = error
-        finished = [[job for job in jobs if job.index in generated] for jobs in rounds]
+        wanted = generated.keys() & (sessions.compared or generated.keys())
+        finished = [[job for job in jobs if job.index in wanted] for jobs in rounds]
         yield from self.answer(sessions, finished, generated)
         if failure:
             raise failure

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -40,6 +41,10 @@ class Parity:
             asked = Options(str(model), **overridden(options, self._command_line))
             if asked.rollouts and "known" not in options:  # --parity-known is for the run's other checks.
                 asked = replace(asked, known=None)
+            if "repro" in self._command_line:  # Each check of the run gets a script of its own.
+                path = Path(self._command_line["repro"])
+                own = re.sub(r"\W+", "_", baseline_path("", self._item, self._checks).stem)
+                asked = replace(asked, repro=path.with_stem(f"{path.stem}_{own}"))
             result = run_check(self._with_baseline(asked))
         except Interrupted as interrupted:
             self._keep(interrupted.result)

@@ -16,23 +16,31 @@ WORDS = {"errors", "notes", "changes", "error", "note", "reason", "causes", "set
 QUOTES = {"message", "excerpts", "prompts", "reference_text", "candidate_text", "reference_own_text"}
 """These may hold a part of a prompt, and so a part of a secret that a chat template wrote there."""
 COMMANDS = {"command", "reproduce"}
-PARTS = {"reference", "candidate", "findings", "cases", "explanation", "quantised_run"}
+PARTS = {"reference", "candidate", "findings", "cases", "explanation", "quantised_run", "reduced"}
 
 
 def hide_in_result(result: Result, options: Options) -> None:
     """An engine, a server or a template may repeat what it was given."""
-    named = [options.model, options.candidate_model, *options.adapters, *options.files]
-    in_names = set(secrets_in([name for name in named if isinstance(name, str)]))
-    given = [options.engine_args, options.candidate_args, options.reference_args]
-    given += [options.processor_args, options.template_args]
-    in_arguments = secrets_in([*given, *_of_server(options)])
-    if not (secrets := {*in_names, *in_arguments, *keys_in_environment()}):
+    if not (secrets := secrets_of(options)):
         return
     # A command has hidden its arguments' own secrets, and must otherwise stay as it can be run.
-    spelled = dict.fromkeys(COMMANDS, spellings(in_names)) | dict.fromkeys(WORDS, spellings(secrets))
+    spelled = dict.fromkeys(COMMANDS, spellings(_in_names(options))) | dict.fromkeys(
+        WORDS, spellings(secrets)
+    )
     spelled |= dict.fromkeys(QUOTES, spellings(secrets, in_part=True))
     spelled["bug_report"] = spelled["message"]
     _hide_in(result, spelled)
+
+
+def secrets_of(options: Options) -> set[str]:
+    given = [options.engine_args, options.candidate_args, options.reference_args]
+    given += [options.processor_args, options.template_args, *_of_server(options)]
+    return {*_in_names(options), *secrets_in(given), *keys_in_environment()}
+
+
+def _in_names(options: Options) -> set[str]:
+    named = [options.model, options.candidate_model, *options.adapters, *options.files]
+    return set(secrets_in([name for name in named if isinstance(name, str)]))
 
 
 def _of_server(options: Options) -> list[dict[str, Any]]:

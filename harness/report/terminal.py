@@ -23,6 +23,7 @@ from harness.report.subject import at_stage, outcome, sides
 from harness.report.wording import ONLY_DECODING, UNCONFIRMED, aligned, same_ids_only, side_names
 from harness.report.wording.load import covered, not_run
 from harness.report.wording.pooling import model_lines
+from harness.report.wording.reducing import extent, offered
 
 FINDINGS_SHOWN = 3
 ERRORS_SHOWN = 6
@@ -82,6 +83,10 @@ def render(result: Result) -> str:
     lines = [line.replace("\n", "\n    ") for line in lines]
     if result.explanation:
         lines += _explanation(result.explanation)
+        if result.reduced:
+            lines += _labelled("Reduced", extent(result.reduced)) + _labelled(
+                "Script", offered(result.reduced)
+            )
     elif result.exit_code == 1 and result.command and not (result.rollouts or result.gates):
         lines.append(f"Next: {result.command} --explain")
     return printable("\n".join(lines))

@@ -18,6 +18,7 @@ from harness.core.result import (
     CaseResult,
     Explanation,
     Finding,
+    Reduced,
     Result,
     Setup,
     Stage,
@@ -27,6 +28,7 @@ from harness.core.result import (
 from harness.core.serial import plain
 from harness.report.lead import leading_findings
 from harness.report.wording import side_names
+from harness.report.wording.reducing import extent, offered
 
 VERDICTS: tuple[Verdict, ...] = ("different", "error", "equivalent")
 """Worst first."""
@@ -316,3 +318,7 @@ def _case_data(
             zlib.compress(json.dumps(plain(detail), separators=(",", ":")).encode())
         ).decode(),
     }
+
+
+def reduction(reduced: Reduced) -> list[str]:
+    return [extent(reduced), f"Script: {offered(reduced)}"]

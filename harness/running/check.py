@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from harness.checking.execute import Executor
 from harness.checking.history import with_histories
@@ -31,6 +32,7 @@ from harness.report.subject import new_findings
 from harness.report.terminal import ReadableResult
 from harness.report.worded import result_of
 from harness.report.wording import sentence
+from harness.repro.offer import Draft, draft, offer, refuse_unwritable
 from harness.running.accept import read_listing, settle
 from harness.running.causes import name_causes, suspected
 from harness.running.local_twin import explain_locally
@@ -53,6 +55,7 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
     """
     began = time.monotonic()
     result: Result = ReadableResult(options.model, command=options.command())
+    script: Draft | None = None
     try:
         with ExitStack() as stack:
             stack.enter_context(shared_pool().keeping_warm(options.keep_warm))
@@ -61,8 +64,11 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
                 return result
             listing = read_listing(options.known)
             # What is known has no part in what runs, or in a command that shows the difference again.
-            plan = make_plan(replace(options, known=None), stack.enter_context(spool()))
+            asked = replace(options, known=None, repro=None, explain=bool(options.explain or options.repro))
+            plan = make_plan(asked, folder := stack.enter_context(spool()))
             _refuse_blank_prompts(plan)
+            if options.repro:
+                refuse_unwritable(options, plan)
             executor = Executor(stack)
             plan = with_histories(executor, executor.with_dtypes(plan))
             evidence = _at_one_time(executor, plan)
@@ -71,8 +77,10 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
             scene, causes = _scene(plan, evidence), [*name_causes(result, evidence)]
             if result.verdict == "different":
                 listing.mark(result, scene)
-                _investigate(Retrier(executor, plan, result), listing.needs_location(result, scene))
-                explain_locally(plan, result, run_check)
+                retrier = Retrier(executor, plan, result)
+                shrink = partial(draft, retrier, evidence, options, folder)
+                script = _investigate(retrier, listing.needs_location(result, scene), shrink)
+                explain_locally(plan, result, run_check, options.repro)
                 listing.mark(result, scene)  # Its location may have changed what fits.
             elif options.explain and result.verdict == "equivalent":
                 result.notes.append("No output differs, so there is no location to name.")
@@ -84,6 +92,8 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
             result.notes += map(sentence, causes)
             if options.known and result.verdict == "different":
                 settle(result, evidence)
+        if script:
+            offer(script, result, options)
         if result.closeness and _has_own_quantised_checkpoint(plan):
             result.quantised_run = quantised_run(options, run_check)
     except (EngineError, OSError, MemoryError) as error:
@@ -142,7 +152,7 @@ def _at_one_time(executor: Executor, plan: CheckPlan) -> Evidence:
     return evidence
 
 
-def _investigate(retrier: Retrier, must_locate: bool) -> None:
+def _investigate(retrier: Retrier, must_locate: bool, shrink: Callable[[], Draft | None]) -> Draft | None:
     """Look into the findings that nothing accounts for, if there are any. The verdict stands regardless."""
     result, findings = retrier.result, retrier.result.findings
     result.stage = leading_stage(new_findings(result)) or result.stage
@@ -153,8 +163,10 @@ def _investigate(retrier: Retrier, must_locate: bool) -> None:
         retrier.name_conditions()
         if retrier.plan.options.explain or must_locate:
             explain(retrier)
+        return shrink()
     except (EngineError, OSError, MemoryError) as error:
         retrier.result.notes.append(f"The difference could not be looked into further: {error}")
+        return None
     except CutShort:
         raise KeyboardInterrupt from None  # The result is the check's own, and not that of a trial.
     finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from harness.checking.plan import CheckPlan
 from harness.core.errors import InputError
@@ -13,15 +14,21 @@ from harness.engines.server.serve_option import as_local
 from harness.engines.server.started import StartedEngine
 from harness.report.markdown import bug_report
 from harness.report.wording.explaining import said
+from harness.report.wording.reducing import WHY_NOT
 
 
-def explain_locally(plan: CheckPlan, result: Result, run_check: Callable[[Options], Result]) -> None:
+def explain_locally(
+    plan: CheckPlan, result: Result, run_check: Callable[[Options], Result], repro: str | Path | None = None
+) -> None:
     """A server shows no activations. What its clients receive has no local counterpart."""
     engine, explanation = plan.candidate.engine, result.explanation
-    if not (isinstance(engine, StartedEngine) and explanation) or result.stage == "response":
+    if not (isinstance(engine, StartedEngine) and explanation):
+        return
+    if result.stage == "response":
+        result.notes += [WHY_NOT["served"]] * bool(repro)
         return
     try:
-        local = run_check(as_local(plan.options, engine))
+        local = run_check(replace(as_local(plan.options, engine), repro=repro))
     except InputError as error:
         local = Result(errors=[str(error)])
     names = [case.name for case in result.cases]
@@ -29,9 +36,10 @@ def explain_locally(plan: CheckPlan, result: Result, run_check: Callable[[Option
         case = None if local.explanation.case is None else local.cases[local.explanation.case].name
         explanation = replace(local.explanation, case=names.index(case) if case in names else None)
         explanation.evidence.insert(0, said("local_twin"))
-        result.explanation, result.location = explanation, local.location
+        result.explanation, result.location, result.reduced = explanation, local.location, local.reduced
     elif local.verdict == "error":
         explanation.evidence.append(said("local_twin_failed", words=local.errors[0].partition("\n")[0]))
     else:
         explanation.evidence.append(said("only_served"))
+    result.notes += [WHY_NOT["served"]] * bool(repro and not result.reduced)
     explanation.bug_report = bug_report(result, explanation)

@@ -22,6 +22,7 @@ QUESTIONS = IMAGE_ASSETS.prompts(
 def assert_all_stages_agree(result, with_pixels):
     statuses = {stage: summary.status for stage, summary in result.stages.items()}
     assert statuses.pop("pixels") == ("same" if with_pixels else "not checked")
+    assert statuses.pop("response") == "not checked"
     assert set(statuses.values()) == {"same"}
     assert result.allowance.source == "measured"
 

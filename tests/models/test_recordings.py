@@ -30,7 +30,7 @@ def recording(llava, tmp_path_factory):
 def test_a_recording_is_replayed_with_its_images_and_noise(llava, recording):
     result = harness.check(llava, reference=recording)
     assert result, result
-    assert {summary.status for summary in result.stages.values()} == {"same"}
+    assert [summary.status for summary in result.stages.values()] == ["same"] * 5 + ["not checked"]
     assert (result.allowance.source, result.changes, result.reference.recorded) == ("measured", [], True)
 
 

@@ -90,13 +90,13 @@ def test_a_users_sanitizer_is_applied_to_both_sides(llama):
         assert harness.check(
             llama, candidate=engine, sanitizer=lambda t: seen.append(t) or t.replace("\0", "")
         )
-    assert len(seen) == 24
+    assert len(seen) == 2 * len(result.cases) == 30
 
 
 def test_inputs_only_needs_no_weights_and_says_what_it_left_out(llava, broken):
     model = broken(llava, lambda folder: (folder / "model.safetensors").unlink())
     result = harness.check(model, inputs_only=True, suite="edge")
     assert str(result).startswith("EQUIVALENT in prompt and pixels only")
-    assert [summary.status for summary in result.stages.values()] == ["same"] * 2 + ["not checked"] * 3
+    assert [summary.status for summary in result.stages.values()] == ["same"] * 2 + ["not checked"] * 4
     set_config("preprocessor_config.json", resample=2)(model)
     assert harness.check(llava, candidate_model=model, inputs_only=True).stage == "pixels"

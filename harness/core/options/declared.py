@@ -181,6 +181,13 @@ class Declared:
     explain: bool = switch(
         uses.VERDICT, "On a difference, find the first module that differs.", record=False, repeated=False
     )
+    repro: str | Path | None = text(
+        uses.REPRO,
+        "On a difference, shrink it and write a script that needs only vLLM and Transformers.",
+        "FILE.py",
+        record=False,
+        repeated=False,
+    )
     no_cache: bool = switch(uses.RUNNING, "Neither read nor keep the reference's results.")
     reference_memory: str | int | None = text(
         uses.MEMORY,

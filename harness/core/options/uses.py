@@ -52,6 +52,7 @@ VERDICT = Use(Group.VERDICT)
 INPUTS_ONLY = Use(Group.VERDICT, ("generate",), "compares the prompts that two engines would generate from")
 GATE = Use(Group.VERDICT, ("generate",), "is a gate on the logprobs that a running candidate generates")
 KNOWN = Use(Group.VERDICT, ("generate", "pooling"), "accepts what an earlier check of two engines found")
+REPRO = Use(Group.VERDICT, ("generate",), "shrinks the requests that a running candidate generates for")
 SANITIZER = Use(Group.VERDICT, ("generate",), "edits the text that a running candidate generates")
 
 RUNNING = Use(Group.RUNNING)

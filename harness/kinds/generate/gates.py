@@ -80,7 +80,7 @@ def quantised_run(options: Options, check: Callable[[Options], Result]) -> Quant
     assert options.candidate_model
     alone = replace(options, model=options.candidate_model, candidate_model=None, revision=None, adapters=())
     unset: dict[str, Any] = dict.fromkeys([*GATES, "tolerance"])
-    alone = replace(alone, explain=False, only=(), **unset)
+    alone = replace(alone, explain=False, repro=None, only=(), **unset)
     try:
         result = check(alone)
     except InputError as error:

@@ -1,7 +1,14 @@
-"""What a survey asks of Transformers. In a worker, a model that crashes or hangs costs only its own row."""
+"""What a survey and `--repro` ask of Transformers. In a worker, a model that crashes costs little."""
 
 from __future__ import annotations
 
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
@@ -52,3 +59,16 @@ def variants(model_type: str) -> list[str]:
 
 def write(model_type: str, variant: str | None, folder: str) -> None:
     write_tiny(f"type:{model_type}", folder, variant=variant)
+
+
+def shrink(source: str, folder: str, trusts: bool) -> None:
+    write_tiny(Path(source), folder, trust_remote_code=trusts)
+
+
+def build_as_script(code: str, config: str, source: str, folder: str) -> None:
+    """`code` is our own function `build`, as a script of `--repro` has it."""
+    names: dict[str, Any] = {"json": json, "re": re, "safetensors": safetensors, "torch": torch}
+    names |= {"transformers": transformers, "Path": Path, "CONFIG": json.loads(config), "SOURCE": source}
+    exec(code, names)
+    with torch.no_grad():
+        names["build"](folder)

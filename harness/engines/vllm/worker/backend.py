@@ -13,7 +13,7 @@ import torch
 import vllm
 
 from harness.core.case import Arrival
-from harness.core.job import phases
+from harness.core.job import SPLIT_BUDGET, Event, phases, timetable
 from harness.core.request import Request, pad_prompt
 from harness.core.trace import Target, Trace, save_array
 from harness.engines.vllm.worker import (
@@ -43,8 +43,6 @@ from harness.runtime.worker.serve import ContextTooShort, not_run
 
 preload.preload()
 
-SPLIT_BUDGET = 24
-"""Tokens a step, for the `split` schedule: fewer than an image takes, and no multiple of a block."""
 UNSPLIT = (
     f"vLLM would not run a split case at {SPLIT_BUDGET} tokens a step, so it was given more. It keeps an "
     "image that attends both ways in one step, and a recurrent model's prompt in whole blocks."
@@ -264,7 +262,7 @@ class Backend:
         running: dict[str, Pending] = {}
         copies: dict[int, str] = {}
 
-        def happen(event: traffic.Event) -> tuple[int, Trace] | None:
+        def happen(event: Event) -> tuple[int, Trace] | None:
             if event.what == "abort":
                 if running.pop(copies[event.at], None) and self.tally:
                     self.llm.llm_engine.abort_request([copies[event.at]])
@@ -280,7 +278,7 @@ class Backend:
 
         with traffic.confined(self.llm, arrivals[0].room) as ballast:
             for phase in phases(arrivals):
-                events = traffic.timetable(arrivals, phase)
+                events = timetable(arrivals, phase)
                 while events:  # An idle engine takes no steps, so the next arrival is then at once.
                     clock = events[0].step - 1
                     stepping = self._step(running, spool, self._budget(arrivals[0].budget), ballast.lighten)

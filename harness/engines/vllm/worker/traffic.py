@@ -1,33 +1,16 @@
-"""When the requests of a wave reach vLLM, and how its cache is made to run short."""
+"""How vLLM's cache is made to run short for a wave of requests, and its draws to repeat."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from harness.core.case import Arrival
 from harness.engines.vllm.worker import api, old
-
-
-class Event(NamedTuple):
-    step: int
-    at: int
-    """The request's place in its wave."""
-    what: Literal["copy", "abort", "send"]
-
-
-def timetable(arrivals: Sequence[Arrival], phase: Sequence[int]) -> list[Event]:
-    events = []
-    for at in phase:
-        start, wait = arrivals[at].step, arrivals[at].withdrawn
-        events += [Event(start, at, "copy"), Event(start + wait, at, "abort")] if wait else []
-        events.append(Event(start + wait, at, "send"))
-    return sorted(events, key=lambda event: event.step)
 
 
 class Ballast:
