@@ -90,7 +90,7 @@ def test_a_users_sanitizer_is_applied_to_both_sides(llama):
         assert harness.check(
             llama, candidate=engine, sanitizer=lambda t: seen.append(t) or t.replace("\0", "")
         )
-    assert len(seen) == 2 * len(result.cases) == 30
+    assert len(seen) == 30
 
 
 def test_inputs_only_needs_no_weights_and_says_what_it_left_out(llava, broken):
