@@ -161,7 +161,7 @@ def reductions(shrunk: list[tuple[Fault, Any]]) -> Iterator[str]:
             (left.requests, tokens, round(tokens / fault.needs, 2), left.trials, round(result.seconds))
         )
         row(fault.name, *figures[-1], "written" if left.script else left.reason)
-        if left.model == "the whole model" and where_found(left) not in (fault.where, None):
+        if left.model == "the whole model" and where_found(left) not in (where_found(result), None):
             yield f"{fault.name} slid to {where_found(left)}"
     row(f"the median of {len(figures)}", *map(statistics.median, zip(*figures, strict=True)), "")
 

@@ -147,10 +147,10 @@ def change_prompt(change: Callable[[list[int]], list[int]]) -> Patch:
 
 
 def change_sampling(**changes: Any) -> Patch:
-    def around(original: Any, engine: Any, name: str, prompt: Any, parameters: Any) -> Any:
+    def around(original: Any, engine: Any, name: str, prompt: Any, parameters: Any, **more: Any) -> Any:
         for key, value in changes.items():
             setattr(parameters, key, value(getattr(parameters, key)) if callable(value) else value)
-        return original(engine, name, prompt, parameters)
+        return original(engine, name, prompt, parameters, **more)
 
     return wrap("vllm.v1.engine.llm_engine:LLMEngine.add_request", around)
 

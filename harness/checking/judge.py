@@ -47,7 +47,8 @@ def judge(evidence: Evidence) -> Judgement:
     result.tokens, result.pictures, result.gates = {**evidence.tokens}, {**evidence.pictures}, {**terms.gates}
     judgement = Judgement(result, [] if evidence.failure is None else [quoted(evidence.failure)])
 
-    observed = {seen.job.index: seen for seen in evidence.observations}
+    # In the cases' order, so that no sum depends on which of them finished first.
+    observed = {seen.job.index: seen for seen in sorted(evidence.observations, key=lambda s: s.job.index)}
     errors = {index: found for index, seen in observed.items() if (found := method.measure(seen))}
     if observed and method.runs_model:
         result.allowance = method.allowance(evidence, errors)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,11 @@ def variables(result: Result, own: Mapping[str, str]) -> dict[str, str]:
         found |= {"TORCH_COMPILE_DISABLE": "1"} if setup.facts.eager else {}
     found |= NO_TF32 if setup.settings.get("TF32") == "off" else {}
     steering = {k: v for k, v in own.items() if k.startswith("VLLM_") and not k.startswith("VLLM_PARITY")}
-    return {k: v for k, v in steering.items() if hide({k: v}) == {k: v} and "/" not in v} | found
+    return {
+        k: v
+        for k, v in steering.items()
+        if hide({k: v}) == {k: v} and re.fullmatch(r"\w+=[\w.,-]*", f"{k}={v}", re.A)
+    } | found
 
 
 def engine_arguments(

@@ -75,8 +75,8 @@ def write_script(search: Search, result: Result, recipe: Recipe | None) -> str:
             else result.reference and result.reference.facts.end_tokens
         )
         constants["END_TOKENS"] = [*(ends or ()), *request.generation.stop_token_ids]
-    if request.images:
-        constants["PROCESSOR_ARGS"] = {**plan.reference.processor_args, **request.processor_args}
+    if request.images and (told := {**plan.reference.processor_args, **request.processor_args}):
+        constants["PROCESSOR_ARGS"] = told
     if check == "prompt" and request.messages:
         constants["CHAT"] = {key: value for key, value in request.chat.items() if key != "tool_choice"}
     if checkpoint.adapters:
@@ -94,7 +94,7 @@ def write_script(search: Search, result: Result, recipe: Recipe | None) -> str:
         **{"has_text": has_text, "has_images": has_images, "is_of_image": bool(request.images)},
         **{"takes_images": checkpoint.takes_images, "has_processor": bool(checkpoint.image_processor_config)},
         fills=any("text(" in prompt.get("prompt_token_ids", "") for prompt, _ in rows),
-        draws=any(image.startswith("noise(") for prompt, _ in rows for image in prompt.get("images", ())),
+        draws=any(_image(path).startswith("noise(") for one in requests for path in one.images),
         has_messages=any(one.messages for one in requests),
         is_capped=bool(checkpoint.text_config.get("attn_logit_softcapping")),
         adapter=request.adapter if checkpoint.adapters else None,
@@ -178,10 +178,10 @@ def _prompt(request: Request, tokens: range, seeds: int) -> dict[str, Any]:
     if request.prompt_ids:
         return {"prompt_token_ids": Code(spelled(request.prompt_ids, tokens, seeds))}
     messages = with_arguments(request.messages or [], as_text=False)
-    given: dict[str, Any] = {"text": request.prompt}
+    given: dict[str, Any] = {"prompt": request.prompt}
     if messages:
         given = {"messages": messages if request.images else plain_messages(messages)}
-    return given | ({"images": [*map(_image, request.images)]} if request.images else {})
+    return given | ({"multi_modal_data": {"image": [*map(_image, request.images)]}} if request.images else {})
 
 
 def _image(path: str) -> Code:

@@ -118,7 +118,8 @@ def test_a_server_as_either_side_of_the_edge_suite(llava, broken, tmp_path, monk
             result = harness.check(llava, reference=out, candidate=url)
             assert result.stage == "model"
             assert any(case.reference_text != case.candidate_text for case in result.cases)
-            assert all(len(case.token_ids) == 32 for case in result.cases)
+            lengths = [len(case.token_ids) for case in result.cases]
+            assert lengths == ([32] * len(lengths) if factors else [32] * 12 + [12, 8, 8])
 
 
 @pytest.mark.more

@@ -49,6 +49,10 @@ def filled(value: Mapping[str, Any] | list[Any]) -> str:
     return "\n".join([whole[0], *(f"   {line}" for line in lines), whole[-1]])
 
 
+def keywords(values: Mapping[str, str]) -> str:
+    return ", ".join(f"{name}={literal(value)}" for name, value in values.items())
+
+
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__, "."),
     undefined=jinja2.StrictUndefined,
@@ -56,7 +60,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.filters.update(literal=literal, filled=filled)
+_TEMPLATES.filters.update(literal=literal, filled=filled, keywords=keywords)
 
 
 def render(name: str, **values: Any) -> str:
