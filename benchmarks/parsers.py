@@ -65,12 +65,15 @@ class Dialect:
     opening: str = ""
     unthinking: str | None = None
     """In place of `opening`, with thinking off."""
+    turn_mark: str = "### "
+    """A parser that looks for the end of the reasoning in the prompt stops at this."""
 
     def write(self, folder: Path) -> Path:
         folder.mkdir(parents=True)
         turn = self.turn.replace("\\n", "{{ '\\n' }}")
         template = TEMPLATE.replace("@TURN@", turn).replace("@OPENING@", json.dumps(self.opening))
         template = template.replace("@UNTHINKING@", json.dumps(self.unthinking or self.opening))
+        template = template.replace("### ", self.turn_mark)
         vocabulary = write_tokenizer(folder, added=self.added, special=self.special, template=template)
         config = text_config("llama", vocabulary, max_position_embeddings=16384)
         save_weights(folder, as_saved(start_model(folder, config, vocabulary, 0)))
@@ -90,7 +93,9 @@ DIALECTS = {
         f"<think>\\n{THOUGHT}\\n</think>\\n\\n{CONTENT}"
         + each_call(f"\\n<tool_call>\\n{AS_JSON}\\n</tool_call>"),
         (*THINK, *TOOL_CALL),
+        ("<|im_start|>",),
         unthinking="<think>\n\n</think>\n\n",
+        turn_mark="<|im_start|>",
     ),
     "r1": Dialect("qwen3_coder", "deepseek_r1", CONTENT + XML, (*THINK, *TOOL_CALL), opening="<think>\n"),
     "glm": Dialect(
