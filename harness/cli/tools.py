@@ -30,7 +30,10 @@ def report(result: Path, html_path: Path) -> None:
 @click.argument("folder", metavar="DIR", type=FILE)
 @click.option("--variant", metavar="NAME", help="Turn on one thing that is off, such as attention_bias.")
 @click.option("--seed", type=int, default=0, show_default=True, help="The seed of the weights.")
-def tiny(source: str, folder: Path, variant: str | None, seed: int) -> None:
+@click.option(
+    "--trust-remote-code", is_flag=True, help="Run the code that the checkpoint brings, and keep it."
+)
+def tiny(source: str, folder: Path, variant: str | None, seed: int, trust_remote_code: bool) -> None:
     """Write a small, seeded, random checkpoint of a real architecture.
 
     SOURCE is a model_type, such as qwen3_moe. Or it is a checkpoint's folder or Hub name, whose config is
@@ -39,7 +42,7 @@ def tiny(source: str, folder: Path, variant: str | None, seed: int) -> None:
     """
     from harness.tiny import write_tiny
 
-    show(f"Wrote {write_tiny(source, folder, seed, variant)}")
+    show(f"Wrote {write_tiny(source, folder, seed, variant, trust_remote_code=trust_remote_code)}")
 
 
 @click.command()

@@ -13,12 +13,20 @@ from harness.core.errors import InputError
 from harness.families import Family, all_families
 
 
-def write_tiny(source: str | Path, folder: Path | str, seed: int = 0, variant: str | None = None) -> Path:
+def write_tiny(
+    source: str | Path,
+    folder: Path | str,
+    seed: int = 0,
+    variant: str | None = None,
+    *,
+    trust_remote_code: bool = False,
+) -> Path:
     """Write a tiny checkpoint as `folder`, which appears whole or not at all.
 
     `source` is a family's name, a `model_type`, or a checkpoint's folder or Hub name, tried in that order.
     `type:` before a model type passes over a family of the same name. `variant` turns on one thing that the
-    config has off. A folder that holds this very checkpoint already is left as it is.
+    config has off. With `trust_remote_code`, the code that a checkpoint brings is run, and kept. A folder
+    that holds this very checkpoint already is left as it is.
     """
     if seed < 0:
         raise InputError(f"The seed {seed} is negative. Give 0 or more.")
@@ -28,7 +36,7 @@ def write_tiny(source: str | Path, folder: Path | str, seed: int = 0, variant: s
         is_written = (target / "config.json").is_file()
         if target.exists() and not is_written and (not target.is_dir() or any(target.iterdir())):
             raise InputError(f"{folder} exists and is not an empty folder. Name a new or empty one.")
-        write = _writer(source, variant)
+        write = _writer(source, variant, trust_remote_code)
         partial.mkdir(parents=True)
         write(partial, seed)
         if is_written:
@@ -57,13 +65,13 @@ def _same_files(one: Path, other: Path) -> bool:
     return all(_same_files(one / name, other / name) for name in names)
 
 
-def _writer(source: str | Path, variant: str | None) -> Callable[[Path, int], None]:
+def _writer(source: str | Path, variant: str | None, trust_remote_code: bool) -> Callable[[Path, int], None]:
     families = _tiny_writers()
     if isinstance(source, str) and source in families and variant is None:
         return families[source].write_tiny
     from harness.tiny.sources import writer_for
 
-    return writer_for(source, variant, sorted(families))
+    return writer_for(source, variant, sorted(families), trust_remote_code)
 
 
 def _tiny_writers() -> dict[str, type[Family]]:

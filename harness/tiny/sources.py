@@ -15,7 +15,8 @@ from harness.core.errors import InputError
 from harness.tiny import vision
 from harness.tiny.shrinking.defaults import require_text_model, text_model_types
 from harness.tiny.shrinking.pooling import FORMS, write_pooling
-from harness.tiny.shrinking.write import write_from_checkpoint, write_from_type
+from harness.tiny.shrinking.remote import uses_own_code
+from harness.tiny.shrinking.write import write_from_checkpoint, write_from_type, write_with_code
 
 TYPE_PREFIX = "type:"
 
@@ -23,7 +24,9 @@ Writer = Callable[[Path, int], None]
 """It is given an empty folder and a seed."""
 
 
-def writer_for(source: str | Path, variant: str | None, families: Sequence[str]) -> Writer:
+def writer_for(
+    source: str | Path, variant: str | None, families: Sequence[str], trust_remote_code: bool
+) -> Writer:
     """`families` are the names that have a checkpoint of their own, to offer in place of a wrong one."""
     if isinstance(source, str):
         name = source.removeprefix(TYPE_PREFIX)
@@ -43,6 +46,8 @@ def writer_for(source: str | Path, variant: str | None, families: Sequence[str])
         logging.getLogger(__name__).warning(
             "%s is quantised. Its tiny checkpoint is not, and has float32 weights.", checkpoint.name
         )
+    if uses_own_code(checkpoint, trust_remote_code):
+        return lambda folder, seed: write_with_code(checkpoint, folder, seed, variant)
     if str(checkpoint.config.get("model_type")) in vision.MODEL_TYPES:
         return _for_vision(checkpoint, variant)
     return lambda folder, seed: write_from_checkpoint(checkpoint, folder, seed, variant)

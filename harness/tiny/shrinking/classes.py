@@ -6,21 +6,35 @@ import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import transformers
 
+from harness.checkpoints.outdated import VERSION_4, advice
 from harness.core.errors import InputError
 
 Config = dict[str, Any]
 """The content of a config.json."""
 
 
+class Brought(NamedTuple):
+    """A checkpoint's own classes, which take the place of those in Transformers."""
+
+    config: Any = None
+    model: Any = None
+
+
+BROUGHT: ContextVar[Brought | None] = ContextVar("brought", default=None)
+
+
 def config_class(model_type: str) -> Any:
+    if (brought := BROUGHT.get()) and brought.config:
+        return brought.config
     if model_type not in transformers.CONFIG_MAPPING:
         raise InputError(
-            f"Transformers {transformers.__version__} has no model type {model_type!r}, and a checkpoint's "
-            "own code is not run to shrink it. Use a Transformers that has the type."
+            f"Transformers {transformers.__version__} has no model type {model_type!r}, and the checkpoint "
+            "brings no code for it. Use a Transformers that has the type."
         )
     return transformers.CONFIG_MAPPING[model_type]
 
@@ -57,8 +71,8 @@ def blaming(action: str) -> Iterator[None]:
         raise
     except Exception as error:
         words = " ".join(str(error).split())[:300]
-        raise InputError(
-            f"Transformers {transformers.__version__} cannot {action} ({type(error).__name__}: {words})."
-        ) from error
+        cause = f"Transformers {transformers.__version__} cannot {action} ({type(error).__name__}: {words})."
+        remedy = f"shrink it where transformers=={VERSION_4} is installed, and check it with --reference hf@"
+        raise InputError(f"{cause} {advice(error, remedy + VERSION_4)}".rstrip()) from error
     finally:
         logging.set_verbosity(verbosity)

@@ -9,7 +9,7 @@ from typing import Any
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from harness.core.errors import InputError
-from harness.tiny.shrinking.classes import Config, config_class, declared
+from harness.tiny.shrinking.classes import BROUGHT, Config, config_class, declared
 from harness.tiny.shrinking.table import exceptions_for
 
 _MULTIPLIER = re.compile(r"_multipliers?$|scaling_factor$|^(route_scale|logits_scaling)$")
@@ -29,8 +29,8 @@ def text_model_types() -> dict[str, str]:
 
 def require_text_model(model_type: str) -> None:
     """Refuse a type that is not a decoder of text alone."""
-    found = config_class(model_type)
-    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    found, brought = config_class(model_type), BROUGHT.get()
+    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not (brought and brought.model):
         raise InputError(f"{model_type} is not a causal language model, so there is no rule to shrink it by.")
     if declared(model_type).get("is_encoder_decoder") or getattr(found, "is_encoder_decoder", False):
         raise InputError(f"{model_type} has an encoder as well as a decoder, and no rule shrinks the two.")

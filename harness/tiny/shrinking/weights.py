@@ -13,7 +13,7 @@ import transformers
 
 from harness.core.errors import InputError
 from harness.tiny.shared.weights import SHARPNESS, normal, quieten
-from harness.tiny.shrinking.classes import blaming, resolve
+from harness.tiny.shrinking.classes import BROUGHT, blaming, resolve
 
 MOST_PARAMETERS = 300_000_000
 """Room for the embeddings of the largest vocabularies. Beyond it, some size has escaped the rules."""
@@ -94,6 +94,8 @@ def probe(model: Any) -> torch.Tensor:
 def _new_model(config: Mapping[str, Any], auto_class: str) -> Any:
     # The default kernel leaves a soft cap out.
     kernel = {"attn_implementation": "eager"} if config.get("attn_logit_softcapping") else {}
+    if (brought := BROUGHT.get()) and brought.model:
+        return brought.model._from_config(resolve(config), **kernel)
     return getattr(transformers, auto_class).from_config(resolve(config), **kernel)
 
 

@@ -13,10 +13,11 @@ from harness.core.errors import InputError
 from harness.core.files import write_json
 from harness.tiny.shared.tokenizer import chat_template, write_tokenizer
 from harness.tiny.shared.weights import as_saved, save_weights
-from harness.tiny.shrinking.classes import Config, resolve
+from harness.tiny.shrinking.classes import BROUGHT, Config, resolve
 from harness.tiny.shrinking.config import shrink_config
 from harness.tiny.shrinking.defaults import default_config, require_text_model, text_model_types
-from harness.tiny.shrinking.table import exceptions_for
+from harness.tiny.shrinking.remote import copy_code, own_classes
+from harness.tiny.shrinking.table import Exceptions, exceptions_for
 from harness.tiny.shrinking.variants import with_variant
 from harness.tiny.shrinking.weights import build
 
@@ -48,8 +49,18 @@ def write_from_checkpoint(
     require_text_model(model_type)
     copy_tokenizer(source, folder)
     config = shrink_config(with_variant(source.config, variant))
-    config["architectures"] = config.get("architectures") or [text_model_types()[model_type]]
+    if brought := BROUGHT.get():
+        config["auto_map"] = source.config["auto_map"]
+    usual = brought.model.__name__ if brought and brought.model else text_model_types()[model_type]
+    config["architectures"] = config.get("architectures") or [usual]
     _write_model(folder, config, never_generated(source, resolve(config).vocab_size), seed)
+
+
+def write_with_code(source: Checkpoint, folder: Path, seed: int = 0, variant: str | None = None) -> None:
+    """The same with the classes that the checkpoint brings. It keeps their code and its `auto_map`."""
+    with own_classes(source):
+        write_from_checkpoint(source, folder, seed, variant)
+    copy_code(source, folder)
 
 
 def copy_tokenizer(source: Checkpoint, folder: Path) -> None:
@@ -87,7 +98,9 @@ def _spelled_out(config: Config) -> Config:
 
 def _write_model(folder: Path, config: Config, special_ids: Sequence[int], seed: int) -> None:
     weights = as_saved(build(config, special_ids, seed))
-    exceptions = exceptions_for(config["model_type"])
+    # A checkpoint's own model saves its weights under the names that it loads them by.
+    is_own = (brought := BROUGHT.get()) and brought.model
+    exceptions = Exceptions() if is_own else exceptions_for(config["model_type"])
     for pattern, published in exceptions.rename.items():
         weights = {re.sub(pattern, published, name): value for name, value in weights.items()}
     for unused, like in exceptions.unused_weights.items():

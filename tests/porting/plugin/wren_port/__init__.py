@@ -1,0 +1,4 @@
+def register():
+    from vllm import ModelRegistry
+
+    ModelRegistry.register_model("WrenForCausalLM", "wren_port.model:WrenForCausalLM")
