@@ -218,6 +218,9 @@ class Worker:
             if not line.endswith(b"\n"):
                 raise self._death()
             message = json.loads(line)
+            if message.get("advice"):  # No other case, and no new start, would fare better.
+                cause = f"{self.name} failed: {message['error'].rstrip('.')}."
+                raise EngineError(f"{cause}\n{message['advice']}\nThe traceback is in {self.log}.")
             if "error" in message:
                 error = WorkerError(
                     f"{self.name} failed: {message['error']}", self.log, needs=message["needs"]

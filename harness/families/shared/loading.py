@@ -18,6 +18,7 @@ import transformers
 from safetensors.torch import load_file
 
 from harness.core.errors import needs_trust
+from harness.families.shared.buffers import refusing_unset
 
 IS_VERSION_5 = int(transformers.__version__.split(".")[0]) >= 5
 DTYPE_ARGUMENT = "dtype" if IS_VERSION_5 else "torch_dtype"
@@ -90,7 +91,10 @@ def _load_model(folder: str, config: Any, dtype: torch.dtype, asked: Asked) -> A
     elif len(asked.gpus) > 1:
         arguments.update(spread_over(asked.gpus))
     arguments.update(asked.model_kwargs or {})
-    with streaming.holding_little() if asked.streamed else nullcontext():
+    with (
+        streaming.holding_little() if asked.streamed else nullcontext(),
+        refusing_unset() if asked.trust_remote_code else nullcontext(),
+    ):
         model, report = loader.from_pretrained(
             folder, trust_remote_code=asked.trust_remote_code, output_loading_info=True, **arguments
         )

@@ -19,6 +19,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoints.outdated import AS_REFERENCE, VERSION_4, advice
 from harness.core.request import Request
 from harness.core.trace import Target, Trace
 from harness.runtime.worker.log_secrets import hidden, keep_out_of_log
@@ -76,7 +77,8 @@ def serve(module: str, descriptor: int) -> None:
             send(done=value)
         except Exception as error:
             print(traceback.format_exc(), file=sys.stderr)
-            send(error=describe_error(error), needs=getattr(error, "needs", None), kinds=error_kinds(error))
+            facts = {"needs": getattr(error, "needs", None), "kinds": error_kinds(error)}
+            send(error=describe_error(error), advice=_advice(error), **facts)
 
 
 class ContextTooShort(Exception):
@@ -98,7 +100,15 @@ def not_run(error: Exception) -> Trace:
     if _is_rejection(chain[-1]):
         return Trace(refusal=describe_error(error))
     print("".join(traceback.format_exception(error)), file=sys.stderr)
-    return Trace.failed(describe_error(error))
+    return Trace.failed(". ".join(filter(None, [describe_error(error), _advice(error)])))
+
+
+def _advice(error: BaseException) -> str:
+    """In vLLM only a failed import is a sure sign, since a plugin may well misread a checkpoint's config."""
+    if "vllm" not in sys.modules:
+        return advice(error, AS_REFERENCE)
+    remedy = f"{AS_REFERENCE}, and give vLLM a plugin for the model or transformers=={VERSION_4}"
+    return advice(error, remedy, imports_only=True)
 
 
 def _is_rejection(error: BaseException) -> bool:
