@@ -1,4 +1,4 @@
-"""Tells whether files have changed, without reading them.
+"""Tells whether files have changed, as a rule without reading them.
 
 A stamp belongs to a path. One that ends with `/` stands for what can be imported from a folder, and one that
 ends with `/*` for the names of a model's files in it.
@@ -7,8 +7,10 @@ ends with `/*` for the names of a model's files in it.
 from __future__ import annotations
 
 import os
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ from harness.checkpoints.model_files import loadable_files
 
 IMPORTABLE = (".py", ".so", ".pth", ".dist-info", ".egg-info", ".egg-link", ".egg")
 ABSENT = ""
+LARGE = 1 << 24
+"""So large a file is sealed only if it is a library, whose start has the linker's digest of the whole."""
 
 Stamps = dict[str, str]
 
@@ -31,6 +35,13 @@ def stamp(path: str) -> str:
     return own
 
 
+def sealed(path: str, known: str) -> str:
+    """A stamp with its file's checksum, by which it outlasts any coming and going of hard links."""
+    is_plain = known == _own_stamp(path) and os.path.isfile(path)
+    checksum = _checksum(path, known) if is_plain else None
+    return f"{known} {checksum}" if checksum else known
+
+
 def holds(path: str, known: str) -> bool:
     if path.endswith("/*"):
         return stamp(path) == known
@@ -41,7 +52,11 @@ def holds(path: str, known: str) -> bool:
         return stamp(path).partition("/")[2] == names
     # An installer that shares files between environments adds a hard link, which moves the change time.
     before, after = own.split(), now.split()
-    return before[:3] == after[:3] and before[3] != after[3]
+    if before[:3] != after[:3]:
+        return False
+    if len(before) == len(after):  # It has no seal.
+        return before[3] != after[3]
+    return before[:5] == after or before[5] == _checksum(path, now)
 
 
 def first_change(stamps: Mapping[str, str]) -> str | None:
@@ -76,6 +91,17 @@ def _own_stamp(path: str) -> str:
     except (OSError, ValueError):
         return ABSENT
     return f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_nlink} {found.st_ctime_ns}"
+
+
+@lru_cache(maxsize=1 << 15)
+def _checksum(path: str, known: str) -> str | None:
+    """Of the file that has this stamp. None if it has another by now, or is too large."""
+    with suppress(OSError), open(path, "rb") as file:
+        is_large = int(known.split()[1]) >= LARGE
+        data = file.read(1 << 20 if is_large else -1)
+        if (not is_large or data.startswith(b"\x7fELF")) and _own_stamp(path) == known:
+            return f"{zlib.crc32(data):08x}"
+    return None
 
 
 def _is_importable(entry: os.DirEntry[str]) -> bool:

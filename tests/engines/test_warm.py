@@ -14,6 +14,7 @@ import psutil
 import pytest
 from commands import run, wait_for
 
+from harness.checkpoints.stamps import first_change, sealed, stamp
 from harness.core.errors import EngineError
 from harness.runtime import warm, warm_store
 from harness.runtime.environments import Environment
@@ -98,6 +99,31 @@ def test_an_edit_that_keeps_the_size_and_the_date_is_seen(source, capsys):
     assert command()["early"] == 2
     assert f"{path} has changed" in capsys.readouterr().err
     wait_for(lambda: len(running()) == 1, seconds=10)
+
+
+def test_a_hard_link_that_comes_and_goes_is_no_edit_and_hides_none(source):
+    first, path, link = command(), source / "early.py", source / "link"
+    before = path.stat()
+    for change in (lambda: os.link(path, link), link.unlink):
+        change()
+        assert command()["importer"] == first["importer"]
+    with closing(connect()) as launcher, closing(Worker(launcher, "vLLM")) as worker:
+        worker.send("runtime.worker.reads:news", 60)
+        with pytest.raises(StopIteration) as end:
+            next(worker.receive(60))
+    assert first_change({str(path): end.value.value["files"][str(path)]}) is None
+
+    write(path, path.read_text().replace("VALUE = 1", "VALUE = 2"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    os.link(path, link)
+    assert command()["early"] == 2
+
+
+def test_a_file_that_changed_since_its_stamp_gets_no_seal(tmp_path):
+    (file := tmp_path / "a").write_text("1")
+    known = stamp(str(file))
+    file.write_text("22")
+    assert sealed(str(file), known) == known
 
 
 def test_an_edit_during_the_import_is_seen(source):

@@ -16,7 +16,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoints.stamps import ABSENT, Stamps, stamp
+from harness.checkpoints.stamps import ABSENT, Stamps, sealed, stamp
 from harness.runtime.worker.sources import sources
 
 OF_INSTALLATIONS = ("*.pth", "*-info/entry_points.txt", "*-info/METADATA", "*-info/PKG-INFO")
@@ -35,9 +35,14 @@ class Ledger:
         self._variables: set[str] = set()
         self._roots: list[str] = []
         self._since = self._modules = 0
+        self._seals = False
 
-    def begin(self) -> None:
-        """Each file is stamped just before it is read, so a write during the read shows as a change."""
+    def begin(self, seals: bool) -> None:
+        """Each file is stamped just before it is read, so a write during the read shows as a change.
+
+        To seal the stamps, all is read once more. That pays for a launcher which outlives its command.
+        """
+        self._seals = seals
         self._since, self._roots = time.time_ns(), [sys.prefix, *sys.path[1:]]
         for folder in sys.path[1:]:
             for path in (f"{folder}/", *(p for form in OF_INSTALLATIONS for p in Path(folder).glob(form))):
@@ -62,15 +67,14 @@ class Ledger:
         """The `files` that were read since the last call, with their stamps, and all `variables` so far."""
         self._settle()
         is_input, temporary = self._input_test(), tempfile.gettempdir() + "/"
-        fresh = [(path, known) for path, known in list(self._stamps.items()) if path not in self._told]
-        self._told.update(path for path, _ in fresh)
-        files = {
-            path: known
-            for path, known in ((_lasting(path), known) for path, known in fresh)
-            if is_input(path)
-            and (path not in self._written or path.endswith(".py"))
-            and not (path.startswith(temporary) and known != ABSENT and not os.path.exists(path))
-        }
+        files = {}
+        for name, known in [item for item in list(self._stamps.items()) if item[0] not in self._told]:
+            self._told.add(name)
+            path = _lasting(name)
+            is_gone = path.startswith(temporary) and known != ABSENT and not os.path.exists(path)
+            if is_input(path) and (path not in self._written or path.endswith(".py")) and not is_gone:
+                # It is kept, so that the engines that are forked from here need not read the file again.
+                files[path] = self._stamps[name] = sealed(name, known) if self._seals else known
         return {"files": files, "variables": sorted(self._variables)}
 
     def _note(self, path: str) -> None:
