@@ -16,6 +16,8 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 from vllm.plugins import load_general_plugins
 
+from harness.families.shared.loading import read_json
+
 _DECIDING = {"model", "trust_remote_code", "hf_overrides", "hf_config_path", "config_format", "model_impl"}
 _DECIDING |= {"runner", "convert", "model_class_overrides"}
 """The engine arguments that have a say in which class runs a model."""
@@ -27,9 +29,19 @@ def architectures() -> list[str]:
     return sorted(registry.ModelRegistry.get_supported_archs())
 
 
+def asked_for(arguments: dict[str, Any]) -> list[str]:
+    """The architectures that these engine arguments name, unless they turn vLLM's own models down."""
+    if arguments.get("model_impl") == "transformers":
+        return []
+    config, overrides = read_json(arguments["model"], "config.json"), arguments.get("hf_overrides")
+    return (config | (overrides if isinstance(overrides, dict) else {})).get("architectures") or []
+
+
 def why_unsupported(arguments: dict[str, Any]) -> str | None:
     """One line, if vLLM has no code that could run the model. Any other trouble is left for its start."""
-    load_general_plugins()
+    # Asked about a plugin's model, vLLM would import itself again in another process after each edit.
+    if set(asked_for(arguments)) & set(architectures()):
+        return None
     name, remedy = f"vLLM {vllm.__version__}", "Install a plugin that adds it, or name another vllm@VERSION."
     try:
         config = EngineArgs(**{k: v for k, v in arguments.items() if k in _DECIDING}).create_model_config()
