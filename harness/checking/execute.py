@@ -38,6 +38,7 @@ class Executor:
 
         This is the first that the engines hear of the plan, so one that cannot run its model says so here.
         """
+        self.progress.show("Starting the engines")
         for role in ("candidate", "reference"):
             side = getattr(plan, role)
             side.engine.refuse_unsupported(side)

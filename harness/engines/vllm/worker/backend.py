@@ -37,7 +37,6 @@ from harness.engines.worker.precision import turn_off_tf32
 from harness.engines.worker.settings import config_settings, package_versions
 from harness.engines.worker.tensors import to_array
 from harness.engines.worker.text import answer_ids
-from harness.families.shared.loading import read_json
 from harness.runtime.worker import pickles, remote
 from harness.runtime.worker.serve import ContextTooShort, not_run
 
@@ -83,10 +82,8 @@ class Backend:
         self.running: dict[str, Any] = {"plugins": plugins} if plugins else {}
         arguments = {"model": folder, "dtype": dtype, **sizing["arguments"], **pickles.unpacked(arguments)}
         self.overrides = arguments.get("hf_overrides")
-        if arguments.get("model_impl") != "transformers":
-            architectures = read_json(folder, "config.json").get("architectures") or []
-            registry.check_syntax(architectures)
-            registry.inspect_here(architectures if api.on_cpu() else [])
+        registry.check_syntax(architectures := registry.asked_for(arguments))
+        registry.inspect_here(architectures if api.on_cpu() else [])
         if not weights:
             self.llm = api.start_front_end(arguments)
             return
