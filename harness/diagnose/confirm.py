@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from harness.compare.values import measure
 from harness.core.capture import Capture, Step
 from harness.core.errors import EngineError
 from harness.core.result import Location
-from harness.diagnose.locate import BLOCKS, Measured, Placement, describe, errors_between
+from harness.diagnose.locate import (
+    BLOCKS,
+    Measured,
+    Placement,
+    describe,
+    error_beside,
+    errors_between,
+    factor_between,
+)
 from harness.report.wording.explaining import said
 
 HELPS = 0.7
@@ -59,22 +69,29 @@ def _confirm(suspect: Placement, trial: Trial, top_k: int) -> Outcome:
         if after < HELPS * before:
             return Outcome(_unsure(suspect, "not_the_head"))
         lines = [said("in_the_head", before=before, after=after), *_weights(step)]
-        return Outcome(replace(suspect, evidence=lines))
+        return Outcome(replace(suspect, evidence=lines, causes=_causes(step)))
     later = [each for each in _later(suspect.measured, at) if each.name in tried.values]
     changes = [(m, errors_between(plain, other, m.name), errors_between(tried, other, m.name)) for m in later]
     helped = [(m.point.label, a, b) for m, a, b in changes if a > m.point.threshold and b < HELPS * a]
     if not later and after < HELPS * before:
         helped = [("logprobs", before, after)]
-    if any(b > max(HARMS * a, m.point.threshold) for m, a, b in changes):
+    is_harmed = any(b > max(HARMS * a, m.point.threshold) for m, a, b in changes)
+    if (is_harmed or not helped) and (beside := _beside_blocks(later, captures)):
+        helped = [beside]
+    elif is_harmed:
         return Outcome(_unsure(suspect, "did_not_help"), is_convention=True)
     if not helped:
         return Outcome(_unsure(suspect, "did_not_help"))
     label, before, after = helped[0]
     location = _refined(suspect.location, step)
     lines = [said("helped", point=item.point.label, label=label, before=before, after=after)]
-    lines += [*_about(step), *_weights(step)]
+    factor = None if step.weights else factor_between(plain, other, item.name, item.point.threshold)
+    scaled = [] if factor is None else [said("scaled", point=item.point.label, factor=factor)]
+    lines += [*scaled, *_about(step), *_weights(step)]
     summary = f"The first difference is at {describe(location)}: {suspect.size}"
-    placed = replace(suspect, summary=summary, location=location, evidence=lines)
+    placed = replace(
+        suspect, summary=summary, location=location, evidence=lines, causes=scaled + _causes(step)
+    )
     return Outcome(replace(placed, settings=(tried.settings, other.settings)))
 
 
@@ -90,6 +107,17 @@ def _later(measured: list[Measured], at: int) -> list[Measured]:
     return found
 
 
+def _beside_blocks(later: list[Measured], captures: tuple[Capture, ...]) -> tuple[str, float, float] | None:
+    """A second fault, in a block before the stream is next seen, would hide that the first one has gone."""
+    blocks = [item.name for item in takewhile(lambda item: item.name.endswith(BLOCKS), later)]
+    if not 0 < len(blocks) < len(later):
+        return None
+    (plain, other, tried), stream = captures, later[len(blocks)]
+    before, after = (error_beside(each, other, stream.name, blocks) for each in (plain, tried))
+    is_gone = after <= stream.point.threshold < HELPS * before < math.inf
+    return (said("beside_blocks", label=stream.point.label), before, after) if is_gone else None
+
+
 def _refined(location: Location, step: Step) -> Location:
     if step.errors or step.name:
         return replace(location, block=step.block, step=step.name)
@@ -97,7 +125,9 @@ def _refined(location: Location, step: Step) -> Location:
 
 
 def _about(step: Step) -> Iterator[str]:
-    if step.name and step.errors:
+    if any(facts["code"].endswith("swapped") for facts in step.weights):
+        yield said("swap", before=step.errors[0], after=step.errors[1])
+    elif step.name and step.errors:
         yield said("step", name=step.name, before=step.errors[0], after=step.errors[1])
     elif step.name:
         yield said(step.name)
@@ -113,6 +143,11 @@ def _about(step: Step) -> Iterator[str]:
 
 def _weights(step: Step) -> Iterator[str]:
     return (said(**facts) for facts in step.weights)
+
+
+def _causes(step: Step) -> list[str]:
+    found = [said(**facts) for facts in step.weights if facts["code"] != "weight_same"]
+    return found + [said("other_steps", names=", ".join(dict.fromkeys(step.others)))] * bool(step.others)
 
 
 def _unsure(suspect: Placement, why: str) -> Placement:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +41,8 @@ class Placement:
     size: str = ""
     """The summary's words on how large the error is, and where."""
     evidence: list[str] = field(default_factory=list)
+    causes: list[str] = field(default_factory=list)
+    """Those lines of the evidence that say what is wrong at the place."""
     settings: tuple[Mapping[str, Any], Mapping[str, Any]] = ({}, {})
     """What the suspect layer's modules compute with in Transformers, and on the other side."""
 
@@ -147,6 +149,34 @@ def rms(values: np.ndarray) -> float:
 def errors_between(reference: Capture, candidate: Capture, name: str) -> float:
     forms = _forms(reference.values[name], candidate, name, batched=True) if name in reference.values else []
     return min((rms(row_errors(reference.values[name], form)) for form in forms), default=math.inf)
+
+
+def factor_between(reference: Capture, candidate: Capture, name: str, threshold: float) -> float | None:
+    """The one factor by which the candidate's values at a point differ, if that is all."""
+    values = reference.values[name]
+    for form in _forms(values, candidate, name, batched=True):
+        factor = float((values * form).sum() / max(np.square(values).sum(), 1e-30))
+        if rms(row_errors(factor * values, form)) <= min(threshold, 0.1 * abs(factor - 1)):
+            return factor
+    return None
+
+
+def error_beside(reference: Capture, candidate: Capture, stream: str, blocks: Sequence[str]) -> float:
+    """The error in a stream that is left once the errors of blocks that were added to it are taken out."""
+    forms = {
+        name: _forms(reference.values[name], candidate, name, batched=True) for name in (stream, *blocks)
+    }
+    if not all(forms.values()) or len({each[0].shape for each in forms.values()}) > 1:
+        return math.inf
+    added = np.stack([(forms[name][0] - reference.values[name]).ravel() for name in blocks], axis=1)
+    errors = [math.inf]
+    for form in forms[stream]:
+        gap = (form - reference.values[stream]).ravel()
+        if np.isfinite(gap).all() and np.isfinite(added).all():
+            # Some models scale a block's output as they add it, so its share is fitted.
+            share = (added @ np.linalg.lstsq(added, gap, rcond=None)[0]).reshape(form.shape)
+            errors.append(rms(row_errors(form, reference.values[stream] + share)))
+    return min(errors)
 
 
 def _forms(ours: np.ndarray, candidate: Capture, name: str, batched: bool) -> list[np.ndarray]:

@@ -50,6 +50,11 @@ def test_a_location_is_as_exact_as_its_trial(step, location):
     assert place(capture(from_mlp), lambda _: capture(from_mlp, step=step)).location == location
 
 
+def test_a_plain_factor_is_named():
+    [cause] = place(capture(from_mlp), lambda _: capture(from_mlp)).causes
+    assert cause == "At 'decoder 0 MLP', the other side's values are those of Transformers times 1.01."
+
+
 def test_a_suspect_whose_replacement_changes_nothing_is_not_named():
     placement = place(capture(from_mlp), lambda _: capture(lambda _: 0))
     assert placement.location is None
@@ -68,3 +73,18 @@ def test_a_suspect_whose_replacement_does_harm_is_passed_over():
 def test_the_head_is_named_only_if_it_differs_on_the_same_input(logprob, location):
     theirs = capture(lambda _: 1e-6, logprob=-2.0)
     assert place(theirs, lambda _: capture(lambda _: 1e-6, logprob)).location == location
+
+
+@pytest.mark.parametrize(("is_carried", "location"), [(True, Location("embedding")), (False, None)])
+def test_a_second_fault_does_not_hide_the_first(is_carried, location):
+    """The attention is far off. The other side's embeddings differ a little, in earnest or by convention."""
+    small, large = np.random.default_rng(0).standard_normal((2, 4, 8)) * [[[0.01]], [[1.0]]]
+
+    def moved(first, block, stream):
+        found = capture(lambda _: 0)
+        for name, change in zip(POINTS, [first, block, *[stream] * 8], strict=True):
+            found.values[name] += change
+        return found
+
+    other = moved(small, large, 0.5 * large + small * is_carried)
+    assert place(other, lambda _: moved(small, 0, small)).location == location

@@ -18,6 +18,8 @@ SENTENCES = {
     "before, {after:.2g} after).",
     "helped": "Confirmed: when Transformers is given the other side's values at '{point}', the error at "
     "'{label}' falls from {before:.2g} to {after:.2g}.",
+    "beside_blocks": "{label}, less what the blocks on the way add",
+    "scaled": "At '{point}', the other side's values are those of Transformers times {factor:.4g}.",
     "step": "The input of the step {name} agrees. With its output from the other side, the error falls from "
     "{before:.2g} to {after:.2g}.",
     "router": "The experts' input agrees, and the difference is a sum of what the same experts make of it. "
@@ -36,6 +38,13 @@ SENTENCES = {
     "as_if_lost": "The other side computes as if {name} were lost: with it at zero, Transformers agrees.",
     "as_if_scaled": "The other side computes as if {name} were scaled by {factor:.4g}: with that, "
     "Transformers agrees.",
+    "as_if_swapped": "The other side computes as if the weights of {name} and {other} were swapped: with "
+    "that, Transformers agrees.",
+    "as_if_parts_swapped": "The other side computes as if the {part} and the {other} of {name} were swapped: "
+    "with that, Transformers agrees.",
+    "swap": "With two projections in each other's place, the error falls from {before:.2g} to {after:.2g}.",
+    "rope_pairs": "The rope is {own} in Transformers and {other} on the other side. In vLLM, "
+    "is_neox_style=True is half-split.",
     "alone": "Alone and on cold caches, it {outcome}.",
     "eager": "It shows in eager mode, so compilation and CUDA graphs are not the cause.",
     "patched": "The candidate was changed with apply_model, which the command below does not repeat.",
@@ -43,6 +52,8 @@ SENTENCES = {
     "in_eager": "In eager mode, it still shows.",
     "compiled": "In eager mode, it goes away: compilation or CUDA graphs cause it.",
     "argument": "It goes away without --engine-arg {name}, so that setting causes it.",
+    "scheduling": "It goes away without --engine-arg {name}. That setting only decides what runs together "
+    "and what stays cached, so it may just bring the fault out.",
     "arguments_cleared": "It still shows without each of these engine arguments: {names}.",
     "argument_needed": "Without --engine-arg {name}, vLLM did not run the case.",
     "plugin": "It goes away with vLLM's plugin {name} turned off, so that plugin causes it.",

@@ -2,8 +2,9 @@
 
 If a module's input agrees, and its output from the other side makes the difference go, the cause is in that
 module. A module that differs only by convention fails this test, so no table of either engine's names is
-needed. `replay` runs one layer with some values replaced, `steps` searches with it, `experts` tells routing
-from experts, and `weights` names a tensor.
+needed. `replay` runs one layer with some values replaced, `products` finds the core of an attention
+that is written out, and `steps` searches with them. `experts` tells routing from experts, `rotation` knows a
+rope, `swaps` tries projections in each other's place, and `weights` names a tensor.
 """
 
 from __future__ import annotations

@@ -62,8 +62,8 @@ class OtherSide:
         return [tensor for tensor in found if tensor.shape == ours.shape]
 
     def calls(self, ours: Sequence[Any]) -> list[list[Any]]:
-        """The first arguments of each module whose arguments have the shapes of ours."""
-        modules = {key.split()[0] for key in self.arrays if f" in {len(ours) - 1}" in key}
+        """The first arguments of each module that takes three, as an attention does, in these shapes."""
+        modules = {key.split()[0] for key in self.arrays if key.endswith(" in 2")}
         found = ([self.forms([f"{m} in {n}"], one) for n, one in enumerate(ours)] for m in sorted(modules))
         return [[forms[0] for forms in call] for call in found if all(call)]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 import transformers
 
 from harness.core.trace import Trace
+from harness.engines.hf.worker.trial.products import FirstProduct
 from harness.engines.worker import structure
 from harness.engines.worker.activations import Recorder
 from harness.engines.worker.precision import full_float32
@@ -29,8 +31,8 @@ class Site:
     module: str
     """Its name within the layer."""
     what: str
-    """`in` or `out` of a module, `core` for an attention's queries, keys and values, or `rope in` and `rope
-    out`, which are only read."""
+    """`in` or `out` of a module, `core` for an attention's queries, keys and, if they go in with those,
+    values, or `rope in` and `rope out`, which are only read."""
 
 
 @dataclass
@@ -59,6 +61,9 @@ class Replay(Recorder):
         self._changes: Changes = {}
         self._run = Run({}, None)
         self._inside: list[str] = []
+        self._products: AbstractContextManager[Any] = nullcontext()
+        self.head_size = 1
+        """Of the queries at the core."""
 
     def __enter__(self) -> Replay:
         try:
@@ -74,7 +79,7 @@ class Replay(Recorder):
     def __call__(self, changes: Changes) -> Run:
         self._changes, self._run, self._inside = changes, Run({}, None), []
         args, kwargs = self._call
-        with torch.no_grad(), full_float32():
+        with torch.no_grad(), full_float32(), self._products:
             self.layer.module(*map(_copy, args), **{key: _copy(value) for key, value in kwargs.items()})
         return self._run
 
@@ -100,6 +105,16 @@ class Replay(Recorder):
             self._wrap(code, "eager_attention_forward", self._core)
         if kernels := getattr(getattr(transformers, "AttentionInterface", None), "_global_mapping", None):
             self._undo.enter_context(mock.patch.dict(kernels, sdpa=partial(self._core, kernels["sdpa"])))
+        if not any(site.what == "core" for site in self({}).sites):
+            self._products = FirstProduct(self._at_core, self._tokens_before_core)
+
+    def _tokens_before_core(self) -> int | None:
+        block = self.layer.blocks["attention"][0].rpartition(".")[2]
+        return self._count if self._inside == [block] and Site(block, "core") not in self._run.sites else None
+
+    def _at_core(self, tensors: list[Any]) -> list[Any]:
+        self.head_size = tensors[0].shape[-1]
+        return self._at("core", tensors)
 
     def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         self._undo.enter_context(mock.patch.object(owner, name, partial(around, getattr(owner, name))))
@@ -148,7 +163,7 @@ class Replay(Recorder):
         return output
 
     def _core(self, original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-        given = self._at("core", list(args[:3])) if self._inside and len(floats(args[:3])) == 3 else args[:3]
+        given = self._at_core(list(args[:3])) if self._inside and len(floats(args[:3])) == 3 else args[:3]
         return original(module, *given, *args[3:], **kwargs)
 
 

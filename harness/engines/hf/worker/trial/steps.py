@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from harness.core.capture import ALONE
+from harness.engines.hf.worker.trial import rotation
 from harness.engines.hf.worker.trial.experts import routing_or_experts
 from harness.engines.hf.worker.trial.names import Names
 from harness.engines.hf.worker.trial.other_side import Match, OtherSide
 from harness.engines.hf.worker.trial.replay import Replay, Run, Site, is_experts_name, is_router_name
+from harness.engines.hf.worker.trial.swaps import swaps
 from harness.engines.hf.worker.trial.weights import as_if, loaded_weights
 from harness.engines.worker.rows import relative_error
 
@@ -48,10 +50,14 @@ class Search:
         self._near = min(threshold, 0.5 * self._before)
         """Two tensors that are no further apart than this agree."""
         self._gone = min(max(LEFT * self._before, 0.6 * threshold), 0.6 * self._before)
+        self._all_gone = min(self._gone, max(self._near, 0.02 * self._before))
+        """What may remain when a guess at the very cause is said to be right."""
         self._distances: dict[bytes, float] = {}
         self._outputs = [site for site in run.sites if site.what == "out" and site.module in replay.parts]
 
     def outcome(self) -> dict[str, Any]:
+        if swapped := self._swapped():
+            return swapped
         changes, what = self._culprits(), self._replay.point.rpartition("/")[2]
         inside = [site for site in self._outputs if self._names.block(site.module) == what]
         agree = {self._names.step(s.module): True for s in inside}
@@ -73,7 +79,37 @@ class Search:
             found["weights"] = loaded_weights(name, module, first.match, self._other, self._near)
         elif found["block"] == "mixer":
             found["weights"] = self._as_if(_parent(first.site.module))
+        elif found["name"] == "rope":
+            found["weights"] = self._pairings(first)
         return found
+
+    def _swapped(self) -> dict[str, Any]:
+        for one, other, outputs in swaps(self._plain, self._outputs, self._names):
+            left = self._error([Change(site, [values]) for site, values in outputs.items()])
+            if left <= self._all_gone:
+                module, other_module = (self._full(piece.site.module) for piece in (one, other))
+                facts = {"code": "as_if_swapped", "name": module, "other": other_module}
+                if one.site == other.site:
+                    facts |= {"code": "as_if_parts_swapped", "part": one.part, "other": other.part}
+                return {
+                    "name": self._names.step(one.site.module),
+                    "block": self._names.block(one.site.module),
+                    "errors": (self._before, left),
+                    "weights": [facts],
+                }
+        return {}
+
+    def _pairings(self, change: Change) -> list[dict[str, Any]]:
+        """Whether the two ropes turn other features together, seen on the queries."""
+        run, size = self._plain, self._replay.head_size
+        queries, earlier = run.sites[change.site][0], list(run.sites)[: list(run.sites).index(change.site)]
+        # They are the first columns of what a projection or a norm gave, fused or not.
+        outputs = (run.sites[site][0][:, : queries.shape[1]] for site in earlier if site.what == "out")
+        for before in (each for each in outputs if each.shape == queries.shape):
+            own, other = (rotation.pairing(before, q, size, self._near) for q in (queries, change.values[0]))
+            if own and other and own != other:
+                return [{"code": "rope_pairs", "own": own, "other": other}]
+        return []
 
     def _culprits(self) -> list[Change]:
         """The first changes, each where the input agrees, that together make the difference go."""
@@ -88,7 +124,8 @@ class Search:
                         needed = self._needed([*changes, change])
                         # With the others dropped, the first must be a suspect by itself.
                         return needed if any(self._suspects(self._plain, needed[0].site)) else []
-                    if site.what == "out" and change.match and change.match.is_likely:
+                    is_likely = site.what == "out" and change.match and change.match.is_likely
+                    if is_likely or (site.what == "core" and self._is_rope(run, change)):
                         partial = partial or change
             if partial is None:
                 break
@@ -99,7 +136,9 @@ class Search:
         """What the other side may have at this site, if all that leads to the site agrees."""
         values = run.sites[site]
         if site.what == "core" and self._all_before_agree(run, site):
-            yield from (Change(site, call) for call in self._other.calls(values))
+            for call in self._other.calls(values):
+                yield Change(site, call)
+                yield Change(site, [*map(rotation.rescaled, call[:2], values), *call[2:]])
         elif len(values) == 1 and site.module in self._replay.parts:
             is_own = site.what == "out" and self._agrees(run, Site(site.module, "in"))
             if is_own or (site.what == "in" and self._all_before_agree(run, site)):
@@ -129,7 +168,8 @@ class Search:
         steps = [s for s in steps if s.module in self._replay.parts and block(s.module) == block(site.module)]
         # An engine need not show each tensor on the way, if it shows what goes into the attention.
         core = [s for s in earlier if s == Site(home, "core")]
-        return bool(core or steps) and all(self._agrees(run, each) for each in core or steps)
+        needed = core if core and len(run.sites[core[0]]) == 3 else core + steps
+        return bool(needed) and all(self._agrees(run, each) for each in needed)
 
     def _step(self, change: Change) -> str | None:
         """Of a module's input, it is the step before: one that Transformers has no module for."""
@@ -142,10 +182,7 @@ class Search:
         if site.what == "out" or name == "shared_expert":
             return name
         if site.what == "core":
-            enters, leaves = (self._agrees(run, Site(site.module, f"rope {end}")) for end in ("in", "out"))
-            return (
-                "rope" if enters and not leaves and self._distance(run.sites[site][2]) <= self._near else None
-            )
+            return "rope" if self._is_rope(run, change) else None
         if block == "mlp":
             return "activation" if name == "down_proj" else None
         if block == "mixer":
@@ -153,6 +190,15 @@ class Search:
             return "core" if name in ("out_proj", "gated_norm") and is_first else None
         has_rope = any(re.search("rotary|rope", key) for key in self._other.arrays)
         return "core" if name == "o_proj" and (Site(home, "core") in run.sites or not has_rope) else None
+
+    def _is_rope(self, run: Run, change: Change) -> bool:
+        """Of a change at the core. Where Transformers has no function for its rope, the values must tell."""
+        own, home = run.sites[change.site], change.site.module
+        if any(relative_error(*pair) > self._near for pair in zip(own[2:], change.values[2:], strict=True)):
+            return False
+        if Site(home, "rope in") in run.sites:
+            return self._agrees(run, Site(home, "rope in")) and not self._agrees(run, Site(home, "rope out"))
+        return rotation.is_turned(own, change.values, self._replay.head_size, self._near)
 
     def _among_experts(self, changes: list[Change]) -> dict[str, Any]:
         run = self._plain
@@ -188,11 +234,10 @@ class Search:
             if value.is_floating_point() and _parent(name) not in seen
         }
         sizes = self._plain.result.norm(dim=1, keepdim=True).clamp_min(1e-30)
-        enough = min(self._gone, max(self._near, 0.02 * self._before))
         return as_if(
             tensors,
             lambda: (self._replay({}).result - self._target) / sizes,
-            lambda left: left.square().sum(dim=1).mean().sqrt() <= enough,
+            lambda left: left.square().sum(dim=1).mean().sqrt() <= self._all_gone,
         )
 
     def _is_in_block(self, what: str) -> bool:
@@ -204,7 +249,15 @@ class Search:
         return f"{self._replay.layer.name}.{name}"
 
     def _agrees(self, run: Run, site: Site) -> bool:
-        return site in run.sites and all(self._distance(values) <= self._near for values in run.sites[site])
+        if (own := run.sites.get(site)) is None:
+            return False
+        if all(self._distance(values) <= self._near for values in own):
+            return True
+        # A factor on the way from the rope to a product that is written out belongs to the core.
+        rope = Site(site.module, "rope out")
+        if site.what != "core" or len(own) == 3 or (rope in run.sites and not self._agrees(run, rope)):
+            return False
+        return any(rotation.is_scaled(own, call, self._near) for call in self._other.calls(own))
 
     def _distance(self, values: Any) -> float:
         key = values.sum(dim=0).numpy().tobytes()
