@@ -16,6 +16,12 @@ from harness.report.wording.explaining import said
 CACHES_OFF = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
 ABOUT_THE_CHECK = ("enforce_eager", "logprobs_mode")
 """The first is tried by itself, and the cases were made for the second."""
+SCHEDULING = {
+    *("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "long_prefill_token_threshold"),
+    *("max_num_partial_prefills", "scheduling_policy", "enable_prefix_caching", "mm_processor_cache_gb"),
+    *("num_gpu_blocks_override", "kv_cache_memory_bytes", "gpu_memory_utilization"),
+}
+"""These say what runs together and what stays cached. They bring out faults that lie elsewhere."""
 
 
 @dataclass
@@ -48,8 +54,9 @@ def find_conditions(retrier: Retrier, number: int, jobs: list[Job]) -> Condition
     # Fewer cases would get a shorter context, and some kinds of rope depend on it.
     plan = plan.retry(plan.jobs, **retrier.executor.session(plan.candidate).grown_arguments())
     if alone is False:
-        differs = not retrier.is_gone(plan.retry(jobs, **CACHES_OFF), number)
-        found.evidence.append(said("caches_off", outcome=_outcome(differs)))
+        answer = retrier.trial(plan.retry(jobs, **CACHES_OFF), retrier.finding_of(number))
+        if answer is not Answer.UNKNOWN:
+            found.evidence.append(said("caches_off", outcome=_outcome(answer is Answer.SAME)))
     if not is_eager:
         eager = plan.retry(jobs, enforce_eager=True)
         found.candidate, found.needs_compiling = eager.candidate, retrier.is_gone(eager, number)
@@ -84,7 +91,9 @@ def _try_settings(retrier: Retrier, number: int, retry: CheckPlan, facts: Facts,
             answer = retrier.trial(replace(retry, candidate=changed), retrier.finding_of(number))
         except EngineError:
             answer = Answer.UNKNOWN
-        if answer is Answer.GONE:
+        if answer is Answer.GONE and kind == "argument" and name in SCHEDULING:
+            found.evidence.append(said("scheduling", name=name))
+        elif answer is Answer.GONE:
             found.causes.append(said(kind, name=name))
             found.evidence.append(found.causes[-1])
         elif answer is Answer.SAME:

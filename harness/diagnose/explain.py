@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -76,12 +77,12 @@ def explain(retrier: Retrier) -> None:
 
 
 class Inquiry:
-    def __init__(self, retrier: Retrier, number: int) -> None:
+    def __init__(self, retrier: Retrier, number: int, conditions: Conditions | None = None) -> None:
+        """With `conditions` given, none is tried."""
         self.retrier, self.plan, self.result, self.number = retrier, retrier.plan, retrier.result, number
         self.job, self.alone = self.plan.jobs[number], retrier.alone.get(number)
-        self.jobs = [replace(self.job, schedule="alone")] if self.alone else retrier.round_of(self.job)
-        """The least that is known to show the difference."""
-        self.conditions = (
+        self.jobs = retrier.least_jobs(number)
+        self.conditions = conditions or (
             Conditions(self.plan.candidate)
             if retrier.only_in_prompts
             else find_conditions(retrier, number, self.jobs)
@@ -96,13 +97,16 @@ class Inquiry:
         ours, theirs = placement.settings if self.plan.reference.can(Capability.NOISE) else ({}, {})
         read = sorted(ours.keys() & theirs.keys())
         found = differing_settings({**self._settings[0], **ours}, {**self._settings[1], **theirs})
-        for name, *values in found:
-            one, other = ("off" if value is None else value for value in values)
-            yield said("setting", name=name, ours=one, theirs=other)
+        yield from _in_words(found)
         if (dtype := self.plan.reference.dtype) != self.candidate.dtype:
             yield said("dtypes", ours=dtype, theirs=self.candidate.dtype)
         if same := [name for name in read if name not in {change[0] for change in found}]:
             yield said("same_settings", names=", ".join(same))
+
+    def differing_settings(self, placement: Placement) -> list[str]:
+        """Only those that the suspect layer's modules compute with."""
+        is_read = self.plan.reference.can(Capability.NOISE)
+        return _in_words(differing_settings(*map(dict, placement.settings))) if is_read else []
 
     def place(self) -> Placement:
         plan, job, capture = self.plan, self.job, self.retrier.executor.capture
@@ -114,7 +118,7 @@ class Inquiry:
             reference = replace(reference, engine_args=reference.engine_args | {"enforce_eager": True})
         if needs_compiling:
             return Placement("Unsure: activations can be seen only in eager mode.")
-        if job.schedule == "warm" and not self.alone:
+        if self.jobs[0].schedule == "warm" and not self.alone:
             return Placement(
                 "Unsure: it shows only on a warm cache, where the cached steps are not computed again."
             )
@@ -183,3 +187,8 @@ class Inquiry:
             batched=len(batch) > 1,
         )
         return confirmed(search, trial, job.request.num_logprobs)
+
+
+def _in_words(settings: Iterable[Sequence[Any]]) -> list[str]:
+    shown = (["off" if value is None else value for value in setting] for setting in settings)
+    return [said("setting", name=name, ours=one, theirs=other) for name, one, other in shown]

@@ -25,6 +25,9 @@ class Retrier:
     alone: dict[int, bool] = field(default_factory=dict)
     """By case number, whether it still differs alone and on cold caches."""
 
+    in_turn: set[int] = field(default_factory=set)
+    """The numbers of the cases that ran in a batch, and need only what the others leave in the caches."""
+
     @cached_property
     def trial(self) -> Trials:
         return Trials(self.executor, self.result)
@@ -44,6 +47,13 @@ class Retrier:
     def round_of(self, job: Job) -> list[Job]:
         return next(jobs for jobs in rounds(self.plan.jobs) if job in jobs)
 
+    def least_jobs(self, number: int) -> list[Job]:
+        """The least that is known to show the difference in the case of this number."""
+        job = self.plan.jobs[number]
+        if self.alone.get(number):
+            return [replace(job, schedule="alone")]
+        return self._one_by_one(job) if number in self.in_turn else self.round_of(job)
+
     def name_conditions(self) -> None:
         """Add to the worst findings whether they need their batch, their warm cache or their split."""
         if not self.plan.candidate.can(Capability.GENERATE) or self.result.stage == "response":
@@ -60,9 +70,11 @@ class Retrier:
             )
             if self.alone[number]:
                 return
+            needs = self._batch_or_cache(number) if job.schedule == "batch" else job.schedule
+            self.in_turn |= {number} if (job.schedule, needs) == ("batch", "warm") else set()
             for finding in self.result.findings:
                 if finding.case == number:
-                    finding.remarks.append(Remark(f"only_{job.schedule}"))
+                    finding.remarks.append(Remark(f"only_{needs}"))
                     finding.causes.append(sentence(finding.remarks[-1]))
 
     def finding_of(self, number: int | None) -> Finding:
@@ -71,3 +83,14 @@ class Retrier:
 
     def is_gone(self, retry: CheckPlan, number: int) -> bool:
         return self.trial(retry, self.finding_of(number)) is Answer.GONE
+
+    def _batch_or_cache(self, number: int) -> str:
+        """The cases of a batch also fill the caches for each other, and an engine may run them one by one."""
+        if self.result.coverage and self.result.coverage.largest_batch == 1:
+            return "warm"
+        retry = self.plan.retry(self._one_by_one(self.plan.jobs[number]))
+        answer = self.trial(retry, self.finding_of(number))
+        return {Answer.SAME: "warm", Answer.GONE: "batch", Answer.UNKNOWN: "traffic"}[answer]
+
+    def _one_by_one(self, job: Job) -> list[Job]:
+        return [replace(other, schedule="warm") for other in self.round_of(job)]
