@@ -17,6 +17,7 @@ from harness.core.errors import EngineError, InputError, changed_under_run, desc
 from harness.core.evidence import CutShort, Evidence
 from harness.core.options import BLANK_PROMPT, Options
 from harness.core.result import Remark, Result
+from harness.diagnose.at_once import name_place
 from harness.diagnose.explain import explain
 from harness.diagnose.own_output import add_own_output
 from harness.diagnose.retry import Retrier
@@ -153,6 +154,8 @@ def _investigate(retrier: Retrier, must_locate: bool) -> None:
         retrier.name_conditions()
         if retrier.plan.options.explain or must_locate:
             explain(retrier)
+        else:
+            name_place(retrier)
     except (EngineError, OSError, MemoryError) as error:
         retrier.result.notes.append(f"The difference could not be looked into further: {error}")
     except CutShort:

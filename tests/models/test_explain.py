@@ -89,6 +89,15 @@ def test_real_differences_are_placed(tmp_path, model_type, variant, place, words
 
 
 @more
+def test_a_default_check_names_swapped_weights(llama, broken):
+    gate, up = (f"model.layers.3.mlp.{name}_proj" for name in ("gate", "up"))
+    swapped = broken(llama, edits.swap_weights(f"{gate}.weight", f"{up}.weight"))
+    result = harness.check(llama, candidate_model=swapped, **ONE | {"explain": False})
+    assert (astuple(result.location), result.explanation) == (("decoder", 3, "mlp", "gate_proj"), None)
+    assert f"{gate} and {up} were swapped" in str(result)
+
+
+@more
 def test_one_quantised_layer_is_placed_in_that_layer(llama, broken):
     result = harness.check(llama, candidate_model=broken(llama, edits.quantise(layer=3)), **ONE)
     assert astuple(result.location)[:3] == ("decoder", 3, "attention"), str(result)

@@ -31,7 +31,9 @@ def test_a_fault_is_named_at_its_stage(models, name, words):
     result = fault.check(models)
     assert (result.verdict, result.stage, result.exit_code) == ("different", fault.stage, 1)
     assert not result
-    assert str(result).startswith(f"DIFFERENT at stage {fault.stage}: ")
+    assert str(result).startswith(
+        f"DIFFERENT at stage {fault.stage}{',' if fault.stage == 'model' else ':'} "
+    )
     assert words in str(result)
     assert bool(result.cases[0].pixel_views) == (fault.stage == "pixels")
 
@@ -174,6 +176,9 @@ def test_stored_evidence_is_judged_as_the_run_was(models, tmp_path, name):
     assert live["stage"] == BY_NAME[name].stage
     for case in live["cases"]:
         case["reference_own_text"] = None  # It is asked for after the verdict.
+    if live["location"]:  # So is this, with the line that says what is wrong there.
+        live["location"] = None
+        next(finding for finding in live["findings"] if finding["causes"])["causes"].pop()
     assert {**live, "seconds": 0} == again
 
 

@@ -73,12 +73,12 @@ def test_watch_follows_edits_and_leaves_nothing(llama, tmp_path):
             assert json.loads(saved.read_text())["verdict"] == "error"
 
             scale_attention(source, 1.05)
-            assert "ERROR -> DIFFERENT at stage model; mean error" in until_watching(process)
+            assert "ERROR -> DIFFERENT at stage model, decoder layer 0, attention" in until_watching(process)
 
             scale_attention(source, 1)
             cases.write_text("Hello there\nAnd again\nAnd once more\n")
             output = until_watching(process)
-            assert "model -> EQUIVALENT" in output
+            assert "core -> EQUIVALENT; mean error" in output
             assert "3 of 3 cases" in output
 
             (model / "config.json").write_text("{")
