@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import psutil
@@ -150,6 +151,15 @@ class Pool:
     def stop_idle(self) -> None:
         while self._idle:
             self._idle.pop()[1].stop()
+
+    def leave(self, python: Path) -> None:
+        """Stop the idle engines and the launchers that run under this Python."""
+        mark = json.dumps(str(python))
+        for key, engine in [one for one in self._idle if mark in one[0]]:
+            self._idle.remove((key, engine))
+            engine.stop()
+        for key in [key for key in self._launchers if mark in key]:
+            self._launchers.pop(key).close()
 
     def disown(self) -> None:
         """In a forked child. The parent's engines are not the child's to use, change or stop."""
