@@ -26,6 +26,7 @@ from harness.runtime.environments.recipes import (
     vllm_recipe,
 )
 from harness.runtime.environments.store import environments_folder, provide, provided, run_installer
+from harness.runtime.environments.temporary import TemporaryStore
 
 _PACKAGES = {"hf": "transformers", "vllm": "vllm"}
 _PROBE_SECONDS = 60
@@ -64,7 +65,7 @@ def resolve_environment(kind: str, where: str | None, say: Callable[[str], None]
         python, facts = Path(sys.executable), probe.describe(package)
     else:
         version = parse_version(where)
-        python = _built(kind, version, say) if version else _absolute(where)
+        python = built_python(recipe_for(kind, version), say) if version else _absolute(where)
         facts = _probe(python, package, {})
     if not facts["found"]:
         raise EngineError(f"{package} is not installed for {python}. {missing_remedy(kind)}")
@@ -81,8 +82,7 @@ def contents_of(kind: str, where: str | None) -> Contents | None:
     """None if that environment is yet to be built or lacks the engine, which starting it then reports."""
     python: Path | None = None
     if where and (version := parse_version(where)):
-        recipe = _recipe(kind, version)
-        if not (folder := provided(recipe.name, recipe.identity(), "bin/python")):
+        if not (folder := built_folder(recipe_for(kind, version))):
             return None
         python = folder / "bin" / "python"
     elif where:
@@ -120,18 +120,31 @@ def _absolute(where: str) -> Path:
     return Path(os.path.expanduser(where)).absolute()
 
 
-def _recipe(kind: str, version: str) -> Recipe:
+def recipe_for(kind: str, version: str) -> Recipe:
     return hf_recipe(version) if kind == "hf" else vllm_recipe(version, gpu=has_nvidia_gpu())
 
 
-def _built(kind: str, version: str, say: Callable[[str], None]) -> Path:
-    recipe = _recipe(kind, version)
+def built_folder(recipe: Recipe) -> Path | None:
+    kept, store = provided(recipe.name, recipe.identity(), "bin/python"), TemporaryStore.current
+    return kept or (store.provided(recipe.name) if store else None)
 
+
+def built_python(recipe: Recipe, say: Callable[[str], None]) -> Path:
     def build(folder: Path) -> None:
-        say(f"Installing {recipe.summary}. It will be kept in {environments_folder() / recipe.name}.")
-        install(recipe, folder)
+        store = TemporaryStore.current
+        fate = "It will not be kept" if store else f"It will be kept in {environments_folder() / recipe.name}"
+        say(f"Installing {recipe.summary}. {fate}.")
+        install(recipe, folder, store.downloads if store else None)
 
-    return provide(recipe.name, recipe.identity(), "bin/python", build, say) / "bin" / "python"
+    return _provide(recipe.name, recipe.identity(), "bin/python", build, say) / "bin" / "python"
+
+
+def _provide(
+    name: str, recipe: str, entry: str, build: Callable[[Path], None], say: Callable[[str], None]
+) -> Path:
+    if store := TemporaryStore.current:
+        return provided(name, recipe, entry) or store.provide(name, build)
+    return provide(name, recipe, entry, build, say)
 
 
 def _newer_libstdcxx(needed: int, say: Callable[[str], None]) -> dict[str, str]:
@@ -156,7 +169,7 @@ def _newer_libstdcxx(needed: int, say: Callable[[str], None]) -> dict[str, str]:
             shutil.copyfile(prefix / "lib" / library, folder / library)
         shutil.rmtree(prefix)
 
-    folder = provide("libstdcxx", f"{_LIBSTDCXX}\n", _LIBRARIES[0], build, say)
+    folder = _provide("libstdcxx", f"{_LIBSTDCXX}\n", _LIBRARIES[0], build, say)
     # Unlike LD_PRELOAD, this takes a path with spaces in it.
     folders = [str(folder), os.environ.get("LD_LIBRARY_PATH")]
     return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}

@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from harness.core.errors import EngineError, InputError
 from harness.core.files import cache_folder
@@ -68,19 +68,39 @@ def provided(name: str, recipe: str, entry: str) -> Path | None:
     return None
 
 
-def run_installer(command: Sequence[str | Path], purpose: str) -> None:
-    """Run one step of a build. It is ended if this process is interrupted."""
-    done = subprocess.run(
+def unfinished_folder(purpose: str) -> tuple[Path, BaseFileLock]:
+    """A hidden folder, and the lock that shows it to be in use. Those of `purpose` that are not in use go."""
+    environments_folder().mkdir(parents=True, exist_ok=True)
+    for name in _folders_by_name():
+        if name.startswith(f"{purpose}-"):
+            with suppress(InputError):
+                remove_environment(name)
+                Path(_lock(name).lock_file).unlink(missing_ok=True)
+    name = f"{purpose}-{uuid.uuid4().hex[:8]}"
+    lock, folder = _lock(name), _hidden(environments_folder() / name)
+    lock.acquire()
+    folder.mkdir()
+    return folder, lock
+
+
+def run_program(command: Sequence[str | Path], given: str = "") -> subprocess.CompletedProcess[str]:
+    """All that it prints is in `stdout`. It is ended if this process is interrupted."""
+    return subprocess.run(
         command,
         # Away from the user's project, whose own uv settings would otherwise apply.
         cwd=environments_folder(),
         env={**os.environ, "NO_COLOR": "1"},
-        stdin=subprocess.DEVNULL,
+        input=given,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
     )
+
+
+def run_installer(command: Sequence[str | Path], purpose: str) -> None:
+    """Run one step of a build."""
+    done = run_program(command)
     if done.returncode:
         end = "\n".join(done.stdout.splitlines()[-_LINES_SHOWN:])
         raise EngineError(
