@@ -58,7 +58,7 @@ def commands(group: click.Group, parent: click.Context) -> Iterator[dict[str, An
         if isinstance(command, click.Group):
             yield from commands(command, context)
             continue
-        own = [p for p in command.params if isinstance(p, click.Option)]
+        own = [p for p in command.params if isinstance(p, click.Option) and not p.hidden]
         is_declared = hasattr(command, "examples")
         # `list` alone says only "List them", so a command of a group has the group's help too.
         texts = [group.help if parent.parent else None, command.help]
@@ -142,6 +142,10 @@ def pages() -> dict[Path, str]:
         "commands": [*commands(cli, click.Context(cli, info_name="vllm-parity"))],
         "groups": {g.value: {name: use for name, use in USES.items() if use.group is g} for g in Group},
         "flags": FLAGS,
+        "takers": {
+            field: [name for name, command in cli.commands.items() if field in getattr(command, "shown", ())]
+            for field in FLAGS
+        },
         "kinds": KINDS,
         "pytest_options": OWN_OPTIONS,
         "exit_codes": EXIT_CODES,

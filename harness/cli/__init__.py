@@ -12,6 +12,7 @@ from pathlib import Path
 
 import click
 
+from harness.cli.bisect import bisect
 from harness.cli.checks import check, record, survey
 from harness.cli.flags import outputs_in
 from harness.cli.output import BAD_INPUT, COULD_NOT_RUN, INTERRUPTED, show
@@ -22,7 +23,7 @@ from harness.core.signals import end_as_ctrl_c, undisturbed
 
 
 @click.group(
-    commands=[check, record, survey, report, tiny, doctor, envs, warm],
+    commands=[check, record, survey, bisect, report, tiny, doctor, envs, warm],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="vllm-parity")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +19,16 @@ def outputs_in(values: Mapping[str, Any]) -> dict[str, Path]:
     return {kind: path for kind in ("json", "html") if (path := values.get(f"{kind}_path"))}
 
 
-def declared_flags(name: str) -> Callable[[Any], Any]:
-    """A decorator for the command that is called `name`."""
+def declared_flags(name: str, hidden: Collection[str] = ()) -> Callable[[Any], Any]:
+    """A decorator for the command that is called `name`. It parses the `hidden` only to refuse them."""
 
     def decorate(command: Any) -> Any:
         for field, flag in reversed(FLAGS.items()):
             if name in flag.commands:
                 value = {"type": flag.kind, "metavar": flag.metavar, "multiple": flag.repeatable}
                 kind: dict[str, Any] = value if flag.metavar else {"is_flag": True}
-                command = click.option(f"--{flag.name}", field, help=flag.help, **kind)(command)
+                option = click.option(f"--{flag.name}", field, help=flag.help, hidden=field in hidden, **kind)
+                command = option(command)
         return command
 
     return decorate
@@ -38,6 +39,11 @@ class GroupedCommand(click.Command):
         """`examples` has the words that follow the command's name, by what they are for."""
         super().__init__(*arguments, **keywords)
         self.examples = {purpose: f"vllm-parity {self.name} {words}" for purpose, words in examples.items()}
+
+    @property
+    def shown(self) -> list[str | None]:
+        """The names of the options that it takes."""
+        return [one.name for one in self.params if isinstance(one, click.Option) and not one.hidden]
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Examples"):
@@ -56,6 +62,6 @@ class GroupedCommand(click.Command):
 
     def _limit(self, kinds: tuple[str, ...]) -> str:
         """Names the kinds that take an option, unless they are all that this command can run."""
-        runs = [kind for kind in KINDS if kind != "rollouts" or self.name in FLAGS["rollouts"].commands]
+        runs = [kind for kind in KINDS if kind != "rollouts" or "rollouts" in self.shown]
         taking = [kind for kind in runs if kind in kinds]
         return "" if taking == runs else f"  [{', '.join(taking)}]"
