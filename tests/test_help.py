@@ -37,7 +37,7 @@ def test_an_option_names_its_kinds_unless_it_is_for_all_that_the_command_runs():
     assert "[" not in check["Running"]["keep-warm"] + record["Cases"]["suite"]
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", [*COMMANDS, "bisect"])
 def test_the_examples_are_shown_whole_and_can_be_parsed(name):
     command, text = cli.commands[name], CliRunner().invoke(cli, [name, "--help"]).output
     assert command.examples

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,7 +16,7 @@ from harness.core.result import Result
 from harness.engines.sides import default_candidate, find_families
 from harness.report.wording.bisecting import said
 from harness.running.check import run_check
-from harness.runtime.environments import built_folder, built_python, recipe_for
+from harness.runtime.environments import built_folder, built_python, contents_of, recipe_for
 from harness.runtime.environments.recipes import Recipe, parse_version
 from harness.runtime.environments.temporary import TemporaryStore
 from harness.runtime.pool import shared_pool
@@ -46,10 +46,13 @@ class Bench:
         # No later check could use what the reference's cache kept of an environment that is gone.
         no_cache = self.options.no_cache or (self.kind == "hf" and release.needs_building)
         options = replace(release.taking_part(self.options), explain=explain, no_cache=no_cache)
-        if release.is_installed:
-            return run_check(options)
-        with self._removing(release.recipe):
-            return run_check(options)
+        with nullcontext() if release.is_installed else self._removing(release.recipe):
+            result = run_check(options)
+            if self.kind == "vllm" and result.candidate and not result.candidate.packages:
+                # A server does not say which Transformers it has.
+                contents = contents_of("vllm", release.engine.partition("@")[2] or None)
+                result.candidate.packages = contents.versions if contents else {}
+            return result
 
     def check_with(self, release: Release, transformers: str, explain: bool) -> Result:
         """A release of vLLM, with another Transformers than it would bring."""

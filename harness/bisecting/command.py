@@ -81,37 +81,52 @@ class Bisection:
             self.crossed = self._attempt(partial(self.bench.check_with, bad, versions["good"], self.explains))
 
     def lines(self) -> Iterator[str]:
-        search, sought, options = self.search, self.sought, self.bench.options
-        good, bad, result = self.releases[search.good], self.releases[search.bad], self.results[search.bad]
-        older, newer = sorted((search.good, search.bad))
-        names = {"older": self.releases[older], "newer": self.releases[newer], "good": good, "bad": bad}
-        change = "appears" if search.bad == newer else "is gone"
-        versions = self._transformers()
-        crossed = sought.answer(self.crossed) if self.crossed is not None else Answer.UNKNOWN
-        is_in_doubt = versions and crossed is not Answer.SAME
-        by = said(f"by_{crossed.name.lower()}") if is_in_doubt else ""
-        if search.between:
-            suspects = ", ".join(str(self.releases[at].version) for at in (*search.between, newer))
-            yield said("not_found", change=change, suspects=suspects, by=by, **names)
-        else:
-            yield said("found", change=change, by=by, **names)
-        yield said("fault", words=difference(sought.result, sought.finding))
+        search, options, result = self.search, self.bench.options, self.results[self.search.bad]
+        newer = max(search.good, search.bad)
+        suspects = ", ".join(str(self.releases[at].version) for at in (*search.between, newer))
+        yield self._said(
+            "not_found" if search.between else "found",
+            change="appears" if search.bad == newer else "is gone",
+            suspects=suspects,
+            by=said(f"by_{self._blame()}") if self._transformers() else "",
+        )
+        yield said("fault", words=difference(self.sought.result, self.sought.finding))
         rows = {str(self.releases[at]): self._standing(one) for at, one in sorted(self.results.items())}
         yield from (f"  {line}" for line in aligned(rows))
-        if versions:
+        yield from (f"Note: {note}" for note in self._notes())
+        again = replace(self.releases[search.bad].taking_part(options), model=result.model)
+        yield f"\n{result}" if options.explain else hide(f"Next: {again.command()} --explain")
+
+    def _notes(self) -> Iterator[str]:
+        """All that speaks against the release alone being the cause."""
+        sought, result = self.sought, self.results[self.search.bad]
+        nearest = sorted((self.search.good, self.search.bad))
+        if versions := self._transformers():
             why = self._standing(self.crossed) if self.crossed is not None else "not tried"
-            yield said(f"crossed_{crossed.name.lower()}", theirs=versions, why=why, **names)
-        if changed := changed_packages(*(self._packages(at) for at in (older, newer))):
-            yield said("packages", changed=changed, **names)
+            yield self._said(f"crossed_{self._blame()}", transformers=versions, why=why)
+        older, newer = ({**self._packages(at), "transformers": ""} for at in nearest)
+        if changed := changed_packages(older, newer):
+            yield self._said("packages", changed=changed)
+        yield from (
+            said("installed", end=self.releases[at]) for at in nearest if self.releases[at].is_installed
+        )
         sizes = [one.size for one in (sought.finding, sought.match(result)) if one and one.size]
         if sizes and max(sizes) > SIZES_APART * min(sizes):
-            yield said("sizes", here=sizes[-1], there=sizes[0], **names)
+            yield self._said("sizes", here=sizes[-1], there=sizes[0])
         if sought.fault.stage == "model" and not (sought.result.location and sought.place_in(result)):
-            yield said("no_place", **names)
-        if options.explain:
-            yield f"\n{result}"
-        else:
-            yield hide(f"Next: {replace(bad.taking_part(options), model=result.model).command()} --explain")
+            yield self._said("no_place")
+
+    def _blame(self) -> str:
+        """What was built to try the other Transformers also lacks the installed vLLM's plugins and edits."""
+        is_bad = None if self.crossed is None else IS_BAD[self.sought.answer(self.crossed)]
+        if is_bad is None or (not is_bad and self.releases[self.search.bad].is_installed):
+            return "unknown"
+        return "vllm" if is_bad else "transformers"
+
+    def _said(self, code: str, **facts: object) -> str:
+        good, bad = self.releases[self.search.good], self.releases[self.search.bad]
+        older, newer = (good, bad) if good.version < bad.version else (bad, good)
+        return said(code, good=good, bad=bad, older=older, newer=newer, **facts)
 
     def _attempt(self, check: Callable[[], Result]) -> Result:
         """Both ends took the options, so whatever objects now is the release."""

@@ -10,7 +10,7 @@ from harness.core.result import Finding, Result
 from harness.report.wording import place
 
 REASON_WIDTH = 200
-_BROUGHT = "Note: {good} ran with transformers {theirs[good]}, and {bad} with {theirs[bad]}. "
+_BROUGHT = "{good} ran with transformers {transformers[good]}, and {bad} with {transformers[bad]}. "
 
 SENTENCES = {
     "range": "From {first} to {last} there are {count} releases. That takes up to {checks} checks, and more "
@@ -30,17 +30,21 @@ SENTENCES = {
     "another release or other cases. To find any change between the two, add {remedy}.",
     "found": "FOUND: the fault {change} in {newer}, the release after {older.version}{by}.",
     "not_found": "NO SINGLE RELEASE: the fault {change} after {older}, in one of {suspects}{by}.",
-    "by_gone": ", but through a change of Transformers",
+    "by_vllm": "",
+    "by_transformers": ", but through a change of Transformers",
     "by_unknown": ", but a change of Transformers may be the cause",
     "fault": "The fault: the sides differ {words}.",
-    "crossed_same": _BROUGHT + "With {theirs[good]} it has the fault too, so that is not the cause.",
-    "crossed_gone": _BROUGHT + "With {theirs[good]} it does not have the fault, so look at what Transformers "
+    "crossed_vllm": _BROUGHT + "With {transformers[good]} it has the fault too, so that is not the cause.",
+    "crossed_transformers": _BROUGHT
+    + "With {transformers[good]} it does not have the fault, so look at what Transformers "
     "changed between those.",
-    "crossed_unknown": _BROUGHT + "With {theirs[good]} it was {why}.",
-    "packages": "Note: from {older} to {newer.version}, these changed too: {changed}.",
-    "sizes": "Note: the fault's size is {here:.2g} in {bad} and {there:.2g} at --bad, so it may be more than "
+    "crossed_unknown": _BROUGHT + "With {transformers[good]} it was {why}.",
+    "packages": "From {older} to {newer.version}, these changed too: {changed}.",
+    "installed": "{end} may have plugins, edits or packages that the release lacks. To rule those out, give "
+    "it as {end.kind}@{end.version}.",
+    "sizes": "The fault's size is {here:.2g} in {bad} and {there:.2g} at --bad, so it may be more than "
     "one change.",
-    "no_place": "Note: the fault could not be placed in the model both at --bad and in {bad}. Another fault "
+    "no_place": "The fault could not be placed in the model both at --bad and in {bad}. Another fault "
     "of the same kind, in the same case, would look like it.",
 }
 

@@ -12,8 +12,9 @@ from packaging.version import Version
 
 from harness.core.errors import EngineError
 from harness.runtime.environments.recipes import COMMUNITY_PACKAGE, run_uv
+from harness.runtime.environments.temporary import TemporaryStore
 
-_ASK = ("pip", "compile", "-", "--no-deps", "--no-cache", "--universal", "--resolution", "highest")
+_ASK = ("pip", "compile", "-", "--no-deps", "--universal", "--resolution", "highest")
 
 
 def releases_between(package: str, older: Version, newer: Version) -> list[Version]:
@@ -36,7 +37,8 @@ def releases_between(package: str, older: Version, newer: Version) -> list[Versi
 
 def newest(requirement: str) -> Version | None:
     """None if no release meets it."""
-    done = run_uv([*_ASK, "--python", sys.executable], requirement)
+    cache = ["--cache-dir", str(store.downloads)] if (store := TemporaryStore.current) else []
+    done = run_uv([*_ASK, *cache, "--python", sys.executable], requirement)
     if pins := re.findall(r"^[\w.-]+==([\w.!+]+)", done.stdout, re.MULTILINE):
         return max(map(Version, pins))
     if "No solution found" in done.stdout:

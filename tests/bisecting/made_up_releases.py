@@ -1,0 +1,40 @@
+"""A package index of empty wheels, and results with chosen findings."""
+
+import zipfile
+
+from harness.core.result import STAGES, CaseResult, Finding, Location, Result, StageSummary
+from harness.report.terminal import ReadableResult
+
+MLP, ATTENTION = Location("decoder", 1, "mlp"), Location("decoder", 1, "attention")
+
+
+def publish(index, package, version, requires=None, yanked=False):
+    module = package.removesuffix("-cpu")
+    stem, folder = f"{package.replace('-', '_')}-{version}", index / package
+    folder.mkdir(parents=True, exist_ok=True)
+    metadata = f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n"
+    with zipfile.ZipFile(folder / (name := f"{stem}-py3-none-any.whl"), "w") as wheel:
+        wheel.writestr(f"{module}/__init__.py", "")
+        wheel.writestr(
+            f"{stem}.dist-info/METADATA", metadata + f"Requires-Dist: {requires}\n" * bool(requires)
+        )
+        wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr(f"{stem}.dist-info/RECORD", "")
+    with (folder / "index.html").open("a") as page:
+        print(f'<a href="{name}"{" data-yanked" * yanked}>{name}</a>', file=page)
+
+
+def logprobs(case=0, size=1.0):
+    return Finding("model", case=case, size=size, code="logprobs")
+
+
+def result(*findings, location=None) -> Result:
+    """Of the two cases `a` and `b`, which were compared at every stage."""
+    made = ReadableResult("model", "different" if findings else "equivalent", location=location)
+    made.stage = min((finding.stage for finding in findings), key=STAGES.index, default=None)
+    made.stages = {stage: StageSummary(checked=2) for stage in STAGES}
+    made.findings = list(findings)
+    for number, name in enumerate("ab"):
+        verdict = "different" if any(finding.case == number for finding in findings) else "equivalent"
+        made.cases.append(CaseResult(name, verdict=verdict, outcome="compared"))
+    return made
