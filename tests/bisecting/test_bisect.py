@@ -158,7 +158,7 @@ def test_both_ends_are_confirmed_first(bisect, outcome, words):
     ("outcome", "ending", "note"),
     [
         (lambda hf, vllm: fault_if(vllm >= 2), ".", "it has the fault too, so that is not the cause"),
-        (lambda hf, vllm: fault_if(hf >= 2), ", but through a change of Transformers.", "does not have"),
+        (lambda hf, vllm: fault_if(hf >= 2), ", but through a change of Transformers.", "it is good"),
         (
             lambda hf, vllm: fault_if(vllm >= 2) if hf == vllm else Result(errors=["No import."]),
             ", but a change of Transformers may be the cause.",

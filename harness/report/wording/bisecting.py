@@ -35,9 +35,7 @@ SENTENCES = {
     "by_unknown": ", but a change of Transformers may be the cause",
     "fault": "The fault: the sides differ {words}.",
     "crossed_vllm": _BROUGHT + "With {transformers[good]} it has the fault too, so that is not the cause.",
-    "crossed_transformers": _BROUGHT
-    + "With {transformers[good]} it does not have the fault, so look at what Transformers "
-    "changed between those.",
+    "crossed_transformers": _BROUGHT + "With {transformers[good]} it is good, so look at Transformers.",
     "crossed_unknown": _BROUGHT + "With {transformers[good]} it was {why}.",
     "packages": "From {older} to {newer.version}, these changed too: {changed}.",
     "installed": "{end} may have plugins, edits or packages that the release lacks. To rule those out, give "
