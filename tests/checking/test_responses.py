@@ -12,6 +12,8 @@ from harness.core.request import Request
 from harness.core.responses import Call, Defaults, Exchange, Response, Script, ServingEvidence, Spelling
 from harness.engines.server.responses import added_up
 from harness.kinds.serving.defaults import NEUTRAL, probe_defaults
+from harness.kinds.serving.questions import _play
+from harness.kinds.serving.scripts import Scene
 from harness.report.worded import result_of
 
 CALL = Call("tide", '{"port": "Brest", "low": true}')
@@ -174,3 +176,14 @@ def test_a_servers_defaults_show_in_its_draws(own, is_busy, expected):
     )
     found = probe_defaults(server, {}, is_told=False)
     assert (found.differing, found.agreeing) == (expected, 0 if own or is_busy else 64)
+
+
+@pytest.mark.parametrize(("unparsed", "is_blamed"), [("A call.", True), ("", False)])
+def test_an_error_under_our_own_forcing_is_not_the_parsers(unparsed, is_blamed):
+    def respond(body, chunk=0):
+        return Response(error="HTTP 500") if "messages" in body else Response(written=unparsed)
+
+    scene = Scene("a call", {"messages": []}, [1], Script("A call."))
+    playwright = SimpleNamespace(forcings=lambda _: [(scene.script, {"logit_bias": {}})])
+    [exchange] = _play(SimpleNamespace(respond=respond), playwright, scene)
+    assert (bool(exchange.script), bool(exchange.responses)) == (is_blamed, is_blamed)

@@ -47,11 +47,20 @@ def test_a_config_whose_parser_and_defaults_change_what_clients_get(llama, broke
 def test_parsers_give_back_what_their_templates_write(name, tmp_path):
     dialect = DIALECTS[name]
     result = harness.check(serve=dialect.line(dialect.write(tmp_path / name)))
-    assert result, result
+    assert result, str(result)
     assert result.coverage.cached_tokens
     assert result.stages["response"].checked > len(result.cases) + 8
     # vLLM lets GLM's model call a tool of its own choice beside any grammar.
     assert any("could not be made to write" in note for note in result.notes) == (name == "glm")
+
+
+@pytest.mark.extended
+def test_jambas_streamed_arguments_are_a_known_fault(tmp_path):
+    dialect = DIALECTS["jamba"]
+    result = harness.check(serve=dialect.line(dialect.write(tmp_path / "jamba")), prompts=["Hello"])
+    assert {(one.code, "streamed" in one.message) for one in result.findings} == {
+        ("response_arguments", True)
+    }
 
 
 @pytest.mark.extended

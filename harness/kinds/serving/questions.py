@@ -81,7 +81,9 @@ def _play(server: Session, playwright: Playwright, scene: Scene) -> list[Exchang
         tried.append(whole := server.respond(body))
         if "tool_call_parser" in whole.error.replace("-", "_"):
             return []  # It has none, and its clients are told so.
-        if whole.written == script.text or whole.error.startswith("HTTP 5"):
+        # Our own forcing can end a request too. The parser is to blame only if the text comes without it.
+        unparsed = GREEDY | forcing | {"prompt": scene.prompt_ids}
+        if (server.respond(unparsed) if whole.error.startswith("HTTP 5") else whole).written == script.text:
             found = [replace(_exchange(server, scene.name, body, whole), script=script)]
             if script.calls == CALLS[:1] and not whole.error:
                 cut = body | {"max_tokens": len(whole.token_ids) * 3 // 4}
