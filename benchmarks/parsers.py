@@ -90,7 +90,8 @@ DIALECTS = {
     "qwen3": Dialect(
         "hermes",
         "qwen3",
-        f"<think>\\n{THOUGHT}\\n</think>\\n\\n{CONTENT}"
+        "{% if loop.last or message.reasoning_content %}"
+        f"<think>\\n{THOUGHT}\\n</think>\\n\\n{{% endif %}}{CONTENT}"
         + each_call(f"\\n<tool_call>\\n{AS_JSON}\\n</tool_call>"),
         (*THINK, *TOOL_CALL),
         ("<|im_start|>",),
