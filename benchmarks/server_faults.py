@@ -55,6 +55,8 @@ def breaking_server(models: Path) -> tuple[Path, str]:
         assert process.alive, process.log.read_text()[-3000:]
         time.sleep(0.2)
     client.close()
+    healthy = harness.check(folder, candidate=url, prompts=["Hello"])
+    assert healthy, f"It differs with no fault in it: {healthy}"
     return folder, url
 
 

@@ -72,7 +72,7 @@ class Trials:
     executor: Executor
     result: Result
     budget: int = BUDGET
-    _run: list[tuple[CheckPlan, Evidence]] = field(default_factory=list)
+    _run: list[tuple[CheckPlan | None, Evidence]] = field(default_factory=list)
 
     def __call__(self, plan: CheckPlan, finding: Finding) -> Answer:
         """A retry is judged by the result's allowance. Any other plan has to earn a verdict of its own."""
@@ -113,6 +113,10 @@ class Trials:
         if is_like and not (is_near and (has_same_causes or found.stage == "model")):
             return None
         return Sighting(found, seen, errors.worst if errors and found.stage in ("pixels", "model") else None)
+
+    def forget(self, plan: CheckPlan) -> None:
+        """So that it runs again. It still counts against the budget."""
+        self._run = [(None if known == plan else known, evidence) for known, evidence in self._run]
 
     def _evidence(self, plan: CheckPlan) -> Evidence | None:
         evidence = next((evidence for known, evidence in self._run if known == plan), None)

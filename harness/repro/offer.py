@@ -149,7 +149,8 @@ def offer(draft: Draft, result: Result, options: Options) -> None:
             return
     printed = "\n".join(line[0] for line in _LAST_LINES.finditer(done.stdout))
     if done.returncode != 1 or not shows(printed, draft.seen):
-        words = printed if done.returncode in (0, 1) else done.stderr.strip().rpartition("\n")[2]
+        errors = re.findall(r"(?m)^[\w.]*(?:Error|Exception)\b.*", done.stderr)
+        words = printed or "".join(errors[-1:])
         result.reduced.reason = WHY_NOT["not_shown"].format(
             code=done.returncode, words=words.replace("\n", " ")
         )

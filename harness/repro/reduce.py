@@ -21,7 +21,7 @@ from harness.repro.models import Recipe, built, recipes
 from harness.repro.search import Search
 from harness.repro.settings import fewer_settings
 
-BUDGET = 300
+BUDGET = 400
 """The most trials on one model."""
 ROOM_IN_A_TWIN = 512
 

@@ -54,7 +54,7 @@ def write_script(search: Search, result: Result, recipe: Recipe | None) -> str:
     request, requests = sent[at].sent.request, [fan.sent.request for fan in sent]
     check = _check(finding.stage, finding.code, request, requests)
     has_images = any(one.images for one in requests)
-    has_text = has_images or check in ("prompt", "text")
+    has_text = has_images or check == "text" or (check == "prompt" and not request.prompt_ids)
     needs_tokenizer = has_text or any(one.stop or one.constraints for one in requests)
     session = search.trial.executor.session(plan.candidate)
     assert isinstance(session, LocalSession)
@@ -111,9 +111,7 @@ def _check(stage: str | None, code: str, request: Request, requests: list[Reques
     check = "prompt" if stage == "prompt" and code not in ("refusal", "tokenizer_ids") else CHECKS.get(code)
     if any(one.audio or one.videos or one.decoder_prompt is not None for one in requests):
         raise Unwritable("medium")
-    is_plain = all(one.prompt_ids or one.images for one in requests) or (
-        check == "prompt" and len(requests) == 1
-    )
+    is_plain = len(requests) == 1 if check == "prompt" else all(r.prompt_ids or r.images for r in requests)
     is_known = not request.reports_masked and (check != "choice" or request.sampling.keys() <= RULES)
     if not (check and is_plain and is_known) or (request.stop and check in ("end", "text")):
         raise Unwritable("kind")

@@ -35,9 +35,15 @@ class Search:
 
     def takes(self, plan: CheckPlan) -> bool:
         """Go on from this plan if it shows the same fault."""
-        if plan != self.plan and (seen := self.trial.sighting(plan, self.first, is_like=True)):
+        if plan == self.plan:
+            return True
+        seen = self.trial.sighting(plan, self.first, is_like=True)
+        if seen and len(self.plan.jobs) > 1:  # It may have met what the trial before it left in the engine.
+            self.trial.forget(plan)
+            seen = self.trial.sighting(plan, self.first, is_like=True)
+        if seen:
             self.plan, self.seen = plan, seen
-        return plan == self.plan
+        return bool(seen)
 
     def takes_jobs(self, jobs: Iterable[Job]) -> bool:
         return self.takes(replace(self.plan, jobs=tuple(jobs)))

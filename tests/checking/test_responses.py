@@ -63,6 +63,8 @@ def test_with_no_reasoning_parser_the_reasoning_stays_in_the_content():
     exchange = Exchange("a call", [whole], replace(SCRIPT, is_parsed=False))
     assert codes(exchange) == []
     assert codes(exchange, facts=Facts(reasoning_parser="qwen3")) == ["response_part"]
+    # A server at a URL names no parser, but another answer shows that it has one.
+    assert codes(exchange, Exchange("another", [RIGHT], SCRIPT)) == ["response_part"]
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_one_flag_of_a_server_against_a_vllm_without_it(llama):
 
 @pytest.mark.extended
 def test_a_servers_difference_is_explained_by_a_local_vllm(llama):
-    line = f"""TORCH_COMPILE_DISABLE=1 vllm serve {llama} {SMALL} --hf-overrides '{{"rope_theta": 500}}'"""
+    line = f"""TORCH_COMPILE_DISABLE=1 vllm serve {llama} {SMALL} --hf-overrides '{{"rms_norm_eps": 0.01}}'"""
     result = harness.check(serve=line, explain=True, max_tokens=8)
     assert (result.stage, result.location.layer, result.location.block) == ("model", 0, "attention"), result
     assert "hf_overrides" in result.explanation.summary

@@ -64,6 +64,7 @@ def test_traffic_shrinks_to_the_two_requests_that_matter(models, tmp_path):
         ("one seed", "full", "sampling"),
         ("penalty", "quick", "sampling"),
         ("extra token", "quick", "prompt"),
+        ("extra token", "Hello there", "prompt"),
         ("upper case", "quick", "text"),
     ],
 )
@@ -73,7 +74,8 @@ def test_a_script_shows_a_fault_of_each_stage_and_passes_without_it(llama, tmp_p
     (about / "entry_points.txt").write_text("[vllm.general_plugins]\nfaults = faults_as_plugin:register\n")
     variables = {"PYTHONPATH": os.pathsep.join(map(str, [tmp_path, HERE, HERE.parents[1]])), "FAULT": fault}
     script, saved = tmp_path / "shown.py", tmp_path / "result.json"
-    code, output = run("check", llama, "--suite", suite, "--repro", script, "--json", saved, **variables)
+    cases = ["--prompt" if " " in suite else "--suite", suite]
+    code, output = run("check", llama, *cases, "--repro", script, "--json", saved, **variables)
     result = json.loads(saved.read_text())
     assert (code, result["stage"], result["reduced"]["script"]) == (1, stage, str(script)), output
     assert exit_code(script) == 0
@@ -81,7 +83,7 @@ def test_a_script_shows_a_fault_of_each_stage_and_passes_without_it(llama, tmp_p
 
 @pytest.mark.extended
 def test_a_model_of_the_hub_in_16_bits_gets_a_twin_that_needs_no_download(tmp_path):
-    given = {"hf_overrides": {"rope_theta": 500}}
+    given = {"hf_overrides": {"rms_norm_eps": 0.1}}
     result = harness.check(
         REAL["SmolLM2"], dtype="bfloat16", engine_args=given, prompts=["Hello"], repro=tmp_path / "s.py"
     )

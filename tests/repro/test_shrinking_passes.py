@@ -36,7 +36,7 @@ def searching(jobs, shows, compared=0, **engine_args):
     def sighting(plan, _finding, is_like=False):
         return SimpleNamespace(finding=None) if shows(plan) else None
 
-    trial = SimpleNamespace(sighting=sighting, executor=SimpleNamespace(session=lambda side: None))
+    trial = SimpleNamespace(sighting=sighting, forget=id, executor=SimpleNamespace(session=id))
     return Search.begin(trial, Plan(tuple(jobs), frozenset({compared}), Side(engine_args)), None)
 
 
@@ -164,3 +164,17 @@ def test_first_layers_cut_the_text_model_and_no_tower():
         "text_config": {**text, "num_hidden_layers": 2, "layer_types": [*"ab"]},
         "vision_config": tower,
     }
+
+
+def test_what_an_earlier_trial_left_in_the_engine_is_not_relied_on():
+    stale = []
+
+    def shows(plan):
+        """The first request leaves a mask behind, which the second meets, in this run or the next."""
+        indices = [one.index for one in plan.jobs]
+        is_there, stale[:] = bool(stale) or 0 in indices, [True] * (0 in indices)
+        return is_there
+
+    search = searching([job(0, [1]), job(1, [2])], shows, compared=1)
+    requests.fewer_requests(search)
+    assert len(search.jobs) == 2

@@ -60,6 +60,8 @@ def _in_exchange(exchange: Exchange, serving: ServingEvidence, facts: Facts) -> 
     whole, script = exchange.responses[0], exchange.script
     if whole.error.startswith("HTTP 4"):
         return  # It does not take such a request, and says so.
+    # A server at a URL does not name its parser. One answer with reasoning shows that it has one.
+    is_parsed = facts.reasoning_parser or any(r.reasoning for one in serving.exchanges for r in one.responses)
     for response in exchange.responses:
         found = [Remark("response_error", {"words": response.error})] if response.error else []
         if not found:
@@ -68,7 +70,7 @@ def _in_exchange(exchange: Exchange, serving: ServingEvidence, facts: Facts) -> 
             if script and script.is_cut:
                 found += cut_faults(response)
             elif script and is_scripted:
-                found += script_faults(response, script, bool(facts.reasoning_parser))
+                found += script_faults(response, script, bool(is_parsed))
             elif response.chunk and _is_comparable(response.written):
                 found += stream_faults(response, whole)
             found += spelling_faults(response, serving.pieces)
