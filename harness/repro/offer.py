@@ -74,7 +74,12 @@ def draft(retrier: Retrier, evidence: Evidence, options: Options, folder: Path) 
     plan, result = retrier.plan, retrier.result
     if not options.repro or options.serve:
         return None
-    if not (found := Reducer(retrier.executor, Checked(plan, evidence, result), folder).reduce()):
+    try:
+        found = Reducer(retrier.executor, Checked(plan, evidence, result), folder).reduce()
+    except Exception as error:  # Whatever a smaller request or model sets off, the verdict stands.
+        result.notes.append(WHY_NOT["failed"].format(words=f"{type(error).__name__}: {error}"))
+        return None
+    if not found:
         result.notes.append(WHY_NOT["not_again"])
         return None
     result.reduced = reduced = _figures(found)
@@ -135,8 +140,7 @@ def offer(draft: Draft, result: Result, options: Options) -> None:
         (folder / "shown.py").write_text(draft.text, encoding="utf-8")
         try:
             done = subprocess.run(
-                [draft.environment.python, "shown.py"],
-                cwd=folder,
+                [draft.environment.python, folder / "shown.py"],
                 env={**os.environ, **draft.environment.variables},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,

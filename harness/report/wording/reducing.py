@@ -23,6 +23,7 @@ CLAIMS = {
 WHY_NOT = {
     "not_again": "--repro wrote nothing, since no single case showed the same difference again, clear of the "
     "rounding. Try --dtype float32, or --suite full.",
+    "failed": "--repro wrote nothing, since shrinking failed with {words}",
     "served": "--repro wrote nothing, since it could not get this difference from a local vLLM.",
     "patched": "The candidate was changed with apply_model, which a script cannot repeat.",
     "medium": "A script takes text and images, and this needs audio, video or an encoder's prompt.",
