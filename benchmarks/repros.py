@@ -17,11 +17,17 @@ from benchmarks.detection import row
 from harness.engines.hf.engine import TINY, HfEngine
 from harness.known.entries import read_known
 from harness.report.wording.reducing import extent
+from harness.runtime.devices import has_nvidia_gpu
 from harness.runtime.pool import shared_pool
 from harness.survey.run import CASES
 
 LONGEST = 79
-OWN_ROW = {"cpu-rope-3d": "lfm2", "latent-norm-epsilon": "minicpm3", "tied-head-ignored": "olmoe"}
+OWN_ROW = {
+    "dropped-mlp-bias": "falcon_h1",
+    "cpu-rope-3d": "lfm2",
+    "latent-norm-epsilon": "minicpm3",
+    "tied-head-ignored": "olmoe",
+}
 """The first row of these causes has a second fault too."""
 
 
@@ -34,6 +40,7 @@ def main(folder: Path, match: str) -> None:
         for one in read_known("default").architectures
         if one.verdict == "different" and one.kind != "pooling"
     ]
+    rows = [one for one in rows if one.device != "gpu" or has_nvidia_gpu()]
     chosen = {one.cause: one for one in reversed(rows)}
     chosen |= {one.cause: one for one in reversed(rows) if OWN_ROW.get(one.cause) == one.model_type}
     row("cause", "model", "lines", "seconds", "what is left")

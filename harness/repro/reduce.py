@@ -24,6 +24,8 @@ from harness.repro.settings import fewer_settings
 BUDGET = 400
 """The most trials on one model."""
 ROOM_IN_A_TWIN = 512
+SHORTEST_PROMPTS = (1, 4)
+"""Tried in turn. With one token, queries and keys have no say, so a fault may be placed at a later step."""
 
 
 @dataclass
@@ -69,19 +71,20 @@ class Reducer:
         if max(map(len, tokens.prompts_of(search.jobs).values()), default=0) > ROOM_IN_A_TWIN:
             self._shorten(search)
         for found in filter(None, [self._on_smaller_model(search), Reduction(search, start)]):
-            before = replace(found.search)
-            self._shorten(found.search)
-            for each in (found.search, before):
+            for shortest in (*SHORTEST_PROMPTS, None):
+                each = replace(found.search)
+                if shortest:
+                    self._shorten(each, shortest)
                 if checked := self._confirmed(each.plan, is_same_model=found.recipe is None):
                     counts = [trial.count for trial in self._trials]
                     return Reduction(each, checked, found.recipe, others, sum(counts), max(counts) < BUDGET)
         return None
 
-    def _shorten(self, search: Search) -> None:
+    def _shorten(self, search: Search, shortest: int = 1) -> None:
         tokens.with_filler(search)
         requests.shorter_outputs(search)
         content.less_content(search, self._folder)
-        tokens.shorter_prompts(search)
+        tokens.shorter_prompts(search, shortest)
         requests.fewer_requests(search)
 
     def _with_exact_sides(self) -> Checked:

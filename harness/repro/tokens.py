@@ -51,9 +51,9 @@ def _edited(jobs: Sequence[Job], edit: Callable[[int, list[int]], list[int]]) ->
     ]
 
 
-def shorter_prompts(search: Search) -> None:
+def shorter_prompts(search: Search, shortest: int = 1) -> None:
     """First all to one length. Then each stretch from its end, the last first so that places stay."""
-    jobs, lowest = search.jobs, 1 + any(not job.request.generates for job in search.jobs)
+    jobs, lowest = search.jobs, max(shortest, 1 + any(not job.request.generates for job in search.jobs))
     longest = max(map(len, prompts_of(jobs).values()), default=0)
     least(longest, lambda most: search.takes_jobs(_edited(jobs, lambda _, ids: ids[:most])), lowest)
     prompts = prompts_of(search.jobs)
