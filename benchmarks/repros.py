@@ -23,12 +23,13 @@ from harness.survey.run import CASES
 
 LONGEST = 79
 OWN_ROW = {
+    "llama4-temperature-tuning": "llama4_text",
     "dropped-mlp-bias": "falcon_h1",
     "cpu-rope-3d": "lfm2",
     "latent-norm-epsilon": "minicpm3",
     "tied-head-ignored": "olmoe",
 }
-"""The first row of these causes has a second fault too."""
+"""The first row of these causes has a second fault too, or needs an image."""
 
 
 @click.command(help=__doc__)

@@ -49,7 +49,11 @@ def render(result: Result) -> str:
     lines = [headline(result)]
     if any(summary.checked for summary in result.stages.values()):
         for stage in ("model",) if result.rollouts else STAGES:
-            lines += _stage(result, stage) if stage != "response" or result.stages[stage].checked else ()
+            summary = result.stages[stage]
+            is_idle = summary.status == "not checked" and (
+                stage == "response" or summary.detail == "no images"
+            )
+            lines += () if is_idle else _stage(result, stage)
     if result.coverage:
         lines += _coverage(result, result.coverage)
     if result.rollouts and result.rollouts.tokens:
