@@ -23,13 +23,12 @@ from harness.survey.run import CASES
 
 LONGEST = 79
 OWN_ROW = {
-    "llama4-temperature-tuning": "llama4_text",
     "dropped-mlp-bias": "falcon_h1",
     "cpu-rope-3d": "lfm2",
     "latent-norm-epsilon": "minicpm3",
     "tied-head-ignored": "olmoe",
 }
-"""The first row of these causes has a second fault too, or needs an image."""
+"""The first row of these causes has a second fault too."""
 
 
 @click.command(help=__doc__)

@@ -153,7 +153,7 @@ def offer(draft: Draft, result: Result, options: Options) -> None:
             return
     printed = "\n".join(line[0] for line in _LAST_LINES.finditer(done.stdout))
     if done.returncode != 1 or not shows(printed, draft.seen):
-        errors = re.findall(r"(?m)^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*)", done.stderr)
+        errors = re.findall(r"(?m)^[\w.]*(?:Error|Exception)\b.*", done.stderr)
         words = printed or "".join(errors[-1:])
         result.reduced.reason = WHY_NOT["not_shown"].format(
             code=done.returncode, words=words.replace("\n", " ")

@@ -97,6 +97,15 @@ def test_a_model_of_the_hub_in_16_bits_gets_a_twin_that_needs_no_download(tmp_pa
 
 
 @pytest.mark.extended
+def test_a_script_that_breaks_says_why_and_exits_with_3(llava, tmp_path, capfd):
+    given, script = {"hf_overrides": {"vision_feature_layer": -1}}, tmp_path / "shown.py"
+    result = harness.check(llava, engine_args=given, size_factors=[0.25], repro=script)
+    assert (result.reduced.reason, "noise(" in script.read_text()) == ("", True), str(result)
+    script.write_text(script.read_text().replace("errors.max() > ALLOWED", "1 / 0"))
+    assert (exit_code(script), "ZeroDivisionError" in capfd.readouterr().err) == (3, True)
+
+
+@pytest.mark.extended
 def test_a_converted_checkpoint_is_named_beside_its_original(llama, broken, tmp_path):
     other = broken(llama, scale_weight("layers.1.mlp.down_proj.weight", 1.01))
     result = harness.check(llama, candidate_model=other, prompts=["Hello"], repro=tmp_path / "shown.py")
