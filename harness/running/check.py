@@ -65,11 +65,12 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
                 return result
             listing = read_listing(options.known)
             # What is known has no part in what runs, or in a command that shows the difference again.
-            asked = replace(options, known=None, repro=None, explain=bool(options.explain or options.repro))
+            asked = replace(options, known=None, explain=bool(options.explain or options.repro))
             plan = make_plan(asked, folder := stack.enter_context(spool()))
             _refuse_blank_prompts(plan)
             if options.repro:
                 refuse_unwritable(options, plan)
+                plan = replace(plan, options=replace(plan.options, repro=None))
             executor = Executor(stack)
             plan = with_histories(executor, executor.with_dtypes(plan))
             evidence = _at_one_time(executor, plan)
