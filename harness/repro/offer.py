@@ -122,11 +122,12 @@ def _refuse_secrets(text: str, found: Reduction, options: Options) -> None:
         tokenizer.decode(r.prompt_ids) if tokenizer and r.prompt_ids else [r.prompt, r.messages, r.chat]
         for r in requests
     ]
-    known = spellings(secrets_of(options), in_part=True)
+    secrets = secrets_of(options)
+    known = spellings(secrets, in_part=True)
     if (
         hide(said) != said
         or any(any(places_of(known, str(one))) for one in said)
-        or any(places_of(spellings(secrets_of(options)), text))
+        or any(places_of(spellings(secrets), text))
     ):
         raise Unwritable("secret")
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from harness.cases.load import BLOCK
+
 T = TypeVar("T")
-BLOCK = 128
-"""A fault of the KV cache often recurs in each of its blocks."""
 EXACT_UP_TO = 32
 """A larger count is found to within this part of itself."""
 
@@ -33,7 +33,7 @@ def least(count: int, works: Callable[[int], bool], lowest: int = 1) -> int:
     if count <= lowest or works(lowest):
         return min(count, lowest)
     fails = lowest
-    for rest in (count % BLOCK, count % BLOCK + BLOCK):
+    for rest in (count % BLOCK, count % BLOCK + BLOCK):  # A fault of the KV cache may recur in each block.
         if fails < rest < count:
             fails, count = (fails, rest) if works(rest) else (rest, count)
     while count - fails > max(1, count // EXACT_UP_TO):
