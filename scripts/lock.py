@@ -18,7 +18,7 @@ from harness.runtime.environments.recipes import COMPANIONS, LOCKED, lock_file
 ROOT = Path(__file__).resolve().parent.parent
 REQUIREMENTS = ROOT / "requirements"
 CPU_VLLM = "0.32.0"
-GPU_VLLM = "0.35.0"
+GPU_ENGINES = ["vllm==0.36.0", "transformers==5.27.1"]
 # Only intel-openmp's Linux wheel declares this dependency, and a resolution for all platforms reads another.
 LINUX_ONLY = {
     version: ["intel-cmplr-lib-ur==2024.2.1; sys_platform == 'linux' and platform_machine == 'x86_64'"]
@@ -71,7 +71,7 @@ def main() -> None:
     installer = REQUIREMENTS / "uv.txt"
     write_lock(installer, ["uv"])
     write_lock(REQUIREMENTS / "cpu.txt", project, LEFT_OUT, beside=[installer, lock_file(CPU_VLLM)])
-    write_lock(REQUIREMENTS / "gpu.txt", [*project, f"vllm=={GPU_VLLM}"], LEFT_OUT, beside=[installer])
+    write_lock(REQUIREMENTS / "gpu.txt", [*project, *GPU_ENGINES], LEFT_OUT, beside=[installer])
 
 
 if __name__ == "__main__":
