@@ -25,7 +25,7 @@ from benchmarks.faults import FAULTS, Fault, where_found
 from benchmarks.healthy import fresh_cases
 from benchmarks.models import model_path
 from harness import doctor
-from harness.core.files import write_json
+from harness.core.system.files import write_json
 from harness.report.saving import check_writable
 from harness.runtime.devices import has_nvidia_gpu
 

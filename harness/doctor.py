@@ -13,8 +13,8 @@ from huggingface_hub import constants as hub
 from rich.filesize import decimal
 
 from harness.core.errors import EngineError, InputError
-from harness.core.extras import EXTRAS, installed_version
-from harness.core.files import cache_folder
+from harness.core.system.extras import EXTRAS, installed_version
+from harness.core.system.files import cache_folder
 from harness.runtime.devices import gpu_memory, has_nvidia_gpu, visible_gpus
 from harness.runtime.environments import missing_remedy
 from harness.runtime.environments.probe import describe

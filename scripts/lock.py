@@ -12,7 +12,7 @@ from pathlib import Path
 
 import uv
 
-from harness.core.files import write_atomic
+from harness.core.system.files import write_atomic
 from harness.runtime.environments.recipes import COMPANIONS, LOCKED, lock_file
 
 ROOT = Path(__file__).resolve().parent.parent

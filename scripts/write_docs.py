@@ -18,10 +18,10 @@ import jinja2
 from harness.cli import cli
 from harness.cli.output import EXIT_CODES
 from harness.core import result
-from harness.core.files import write_atomic
 from harness.core.options import FLAGS, KINDS, USES
 from harness.core.options.uses import Group
 from harness.core.serial import TRANSIENT
+from harness.core.system.files import write_atomic
 from harness.known.entries import read_known
 from harness.known.survey import Row
 from harness.pytest_plugin.hooks import OWN_OPTIONS

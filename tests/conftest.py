@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from benchmarks.models import model_path
-from harness.core.files import cache_folder
+from harness.core.system.files import cache_folder
 
 MARKED_BY_FIXTURE = {"engine": {"models", "parity", "hf_runner", "vllm_runner"}, "browser": {"browser"}}
 

@@ -11,8 +11,8 @@ import pytest
 from commands import COMMAND, start, wait_for
 
 import harness
-from harness.core.progress import Progress
-from harness.core.signals import undisturbed
+from harness.core.system.progress import Progress
+from harness.core.system.signals import undisturbed
 
 PLUGIN = """
 import pathlib, time

@@ -12,10 +12,10 @@ from commands import run
 from PIL import Image
 
 from harness.core.errors import InputError
-from harness.core.files import write_atomic
 from harness.core.options import Options
 from harness.core.result import Result
 from harness.core.secrets import hide
+from harness.core.system.files import write_atomic
 from harness.report import saving
 
 PASSED = json.loads((Path(__file__).parent / "data/result-format-1.json").read_text()) | {

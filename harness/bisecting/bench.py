@@ -11,8 +11,8 @@ from functools import cached_property
 from harness.bisecting.ends import Release
 from harness.core.errors import EngineError
 from harness.core.options import Options
-from harness.core.progress import say
 from harness.core.result import Result
+from harness.core.system.progress import say
 from harness.engines.sides import default_candidate, find_families
 from harness.report.wording.bisecting import said
 from harness.running.check import run_check

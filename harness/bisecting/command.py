@@ -13,9 +13,9 @@ from harness.bisecting.search import Search
 from harness.bisecting.sought import Sought
 from harness.core.errors import EngineError, InputError
 from harness.core.options import Options
-from harness.core.progress import say
 from harness.core.result import Result
 from harness.core.secrets import hide
+from harness.core.system.progress import say
 from harness.diagnose.trial import Answer
 from harness.report.secrets import hide_in_result
 from harness.report.terminal import printable

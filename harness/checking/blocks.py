@@ -23,8 +23,8 @@ from harness.core.case import ON_A_CACHE
 from harness.core.errors import EngineError
 from harness.core.evidence import Evidence, Observation
 from harness.core.job import Job, rounds
-from harness.core.progress import Progress
 from harness.core.request import MEDIA_FIELDS
+from harness.core.system.progress import Progress
 from harness.core.trace import Target, Trace
 from harness.engines.base import Capability, Session, Side
 from harness.runtime.scratch import spool

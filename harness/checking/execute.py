@@ -15,8 +15,8 @@ from harness.core.capture import Capture
 from harness.core.errors import EngineError, changed_under_run, describe_failure
 from harness.core.evidence import COARSEST_FIRST, CutShort, Evidence, Noise
 from harness.core.job import Job, rounds
-from harness.core.progress import Progress
 from harness.core.result import Setup
+from harness.core.system.progress import Progress
 from harness.core.trace import Target, Trace
 from harness.engines.base import Capability, Session, Side
 from harness.kinds.base import Sessions, Traced

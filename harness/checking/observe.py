@@ -21,10 +21,10 @@ from harness.compare.inputs import code_finding, few_levels_apart, pixel_finding
 from harness.compare.settings.resolved import differences
 from harness.core.errors import InputError
 from harness.core.evidence import Evidence, Observation, Pair
-from harness.core.files import digest
 from harness.core.job import Job
 from harness.core.request import WHOLE_PROMPT
 from harness.core.result import Finding, Remark
+from harness.core.system.files import digest
 from harness.core.trace import Trace, load_array
 from harness.engines.worker.text import whole_pieces
 from harness.families import Family

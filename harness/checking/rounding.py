@@ -13,8 +13,8 @@ from harness.core import rope
 from harness.core.errors import EngineError
 from harness.core.evidence import CaseNoise, Evidence, Noise, Observation
 from harness.core.job import BATCH_SIZE, Job
-from harness.core.progress import Progress
 from harness.core.result import Setup
+from harness.core.system.progress import Progress
 from harness.core.trace import Target, Trace
 from harness.engines.base import Session, Side
 

@@ -15,7 +15,7 @@ from typing import Any
 from harness.checkpoints.model_files import WEIGHT_SUFFIXES, model_files
 from harness.checkpoints.stamps import Stamps, model_stamps
 from harness.core.errors import InputError
-from harness.core.files import digest, remembered_digest
+from harness.core.system.files import digest, remembered_digest
 
 MISTRAL_WEIGHTS = "consolidated"
 _FURTHER_TEMPLATES = "additional_chat_templates/*.jinja"

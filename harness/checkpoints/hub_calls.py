@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from harness.core.errors import EngineError, InputError
-from harness.core.progress import say
+from harness.core.system.progress import say
 
 WAITS = (1, 2, 4)
 """Seconds between tries, unless the Hub says how long to wait."""

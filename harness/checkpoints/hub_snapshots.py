@@ -16,8 +16,8 @@ from harness.checkpoints.hub_calls import RATE_LIMITED, HubFailure, patiently
 from harness.checkpoints.hub_files import indexed_weights, wanted_files
 from harness.checkpoints.model_files import gguf_refusal, is_only_gguf
 from harness.core.errors import EngineError, InputError
-from harness.core.files import cache_folder, write_atomic, write_json
-from harness.core.progress import say
+from harness.core.system.files import cache_folder, write_atomic, write_json
+from harness.core.system.progress import say
 
 LOOKUP_SECONDS = 10
 SECONDS_LEFT_ALONE = 60

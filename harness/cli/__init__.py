@@ -19,7 +19,7 @@ from harness.cli.output import BAD_INPUT, COULD_NOT_RUN, INTERRUPTED, show
 from harness.cli.tools import doctor, envs, report, tiny, warm
 from harness.core.errors import EngineError, InputError
 from harness.core.secrets import hide, secrets_in
-from harness.core.signals import end_as_ctrl_c, undisturbed
+from harness.core.system.signals import end_as_ctrl_c, undisturbed
 
 
 @click.group(

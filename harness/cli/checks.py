@@ -11,7 +11,7 @@ from harness.cli.flags import FILE, GroupedCommand, declared_flags, outputs_in
 from harness.cli.output import INTERRUPTED, show
 from harness.core.errors import InputError
 from harness.core.options import Options, given_options
-from harness.core.signals import undisturbed
+from harness.core.system.signals import undisturbed
 
 if TYPE_CHECKING:
     from harness.core.result import Result

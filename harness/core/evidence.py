@@ -11,11 +11,11 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from harness.core.blocks import BlockEvidence
-from harness.core.files import write_atomic
 from harness.core.job import Job
 from harness.core.responses import ServingEvidence
 from harness.core.result import Coverage, Finding, Remark, Setup
 from harness.core.serial import Rows, StoredTrace, plain
+from harness.core.system.files import write_atomic
 from harness.core.trace import Logprobs
 
 COARSEST_FIRST = ("bfloat16", "float16", "float32")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from harness.core.files import digest
+from harness.core.system.files import digest
 
 MEDIA_FIELDS = ("images", "audio", "videos")
 """The fields of a request that list files. `harness.media` has a medium for each."""

@@ -12,8 +12,8 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from harness.core.files import store
 from harness.core.responses import Response
+from harness.core.system.files import store
 
 _TOO_LONG = re.compile(
     r"maximum (context|model) length|max_model_len|max_total_tokens|max_tokens must be at least 1, got 0"

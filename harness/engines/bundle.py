@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.core.files import atomic_file, digest, store
+from harness.core.system.files import atomic_file, digest, store
 from harness.core.trace import Trace
 
 DOCUMENT = "document.json"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
-from harness.core.files import digest
 from harness.core.result import IN_PROMPT, Finding, Result
+from harness.core.system.files import digest
 from harness.known.survey import Symptom
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from harness.core.errors import InputError, out_of_memory
-from harness.core.files import store
 from harness.core.secrets import without_credentials
+from harness.core.system.files import store
 from harness.media.base import Medium
 
 SAMPLE_RATE = 16_000

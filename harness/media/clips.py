@@ -12,7 +12,7 @@ from PIL import Image
 
 from harness.core.case import Clip
 from harness.core.errors import InputError
-from harness.core.files import store
+from harness.core.system.files import store
 from harness.media.decoding import Facts, inspect_video, read_frames
 from harness.media.frames import as_picture, check_size, checked, describe, spread, store_frames
 from harness.media.pixels import rescale_image_size

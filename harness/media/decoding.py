@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from harness.core.errors import InputError, out_of_memory
-from harness.core.extras import require_extra
 from harness.core.secrets import without_credentials
+from harness.core.system.extras import require_extra
 
 MAX_FILE_BYTES = 500 * 10**6
 MAX_SECONDS = 3600

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from harness.core.errors import InputError
-from harness.core.files import store
+from harness.core.system.files import store
 from harness.media.pixels import normalise
 
 SUFFIX = ".frames"

@@ -16,8 +16,8 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from harness.core.case import Picture
 from harness.core.errors import InputError, out_of_memory
-from harness.core.files import store
 from harness.core.secrets import without_credentials
+from harness.core.system.files import store
 from harness.media.base import Medium
 from harness.media.pixels import MAX_PIXELS, normalise, orientation, quirks, rescale_image_size, upright
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from harness.core.files import atomic_file
+from harness.core.system.files import atomic_file
 from harness.media import frames as stored
 from harness.media.base import Medium
 from harness.media.decoding import inspect_video, read_frames

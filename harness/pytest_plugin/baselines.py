@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from harness.core.errors import InputError
-from harness.core.files import digest
+from harness.core.system.files import digest
 from harness.engines.registry import engine_named
 from harness.pytest_plugin.placement import SWEPT, parameters_of, plain_id, sweep_id
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from harness.core.signals import end_as_ctrl_c, undisturbed
+from harness.core.system.signals import end_as_ctrl_c, undisturbed
 
 WORST_FIRST = ("error", "different", "equivalent")
 PASSES = ("nothing new", "equivalent")
@@ -76,8 +76,8 @@ class Summary:
     def _write_files(self, passed: bool) -> None:
         if not any(self._files.values()):
             return
-        from harness.core.files import write_atomic
         from harness.core.result import FORMAT, STAGES
+        from harness.core.system.files import write_atomic
         from harness.report.saving import save_html
         from harness.report.stored import read_result
 

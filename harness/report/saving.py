@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.core.errors import InputError
-from harness.core.files import atomic_file, write_atomic
 from harness.core.result import Result
 from harness.core.serial import plain
+from harness.core.system.files import atomic_file, write_atomic
 
 
 def check_writable(path: Path, option: str, spared: Sequence[object] = ()) -> None:

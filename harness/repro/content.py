@@ -12,8 +12,8 @@ from typing import Any
 
 from PIL import Image
 
-from harness.core.files import store
 from harness.core.request import Request
+from harness.core.system.files import store
 from harness.media.image import open_image
 from harness.repro.search import Search
 from harness.repro.shrinking import fewest, least

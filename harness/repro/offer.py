@@ -12,11 +12,11 @@ from pathlib import Path
 from harness.checking.plan import CheckPlan
 from harness.core.errors import InputError
 from harness.core.evidence import Evidence
-from harness.core.files import write_atomic
 from harness.core.options import Options
-from harness.core.progress import Progress
 from harness.core.result import Reduced, Result
 from harness.core.secrets import hide, places_of, spellings
+from harness.core.system.files import write_atomic
+from harness.core.system.progress import Progress
 from harness.diagnose.retry import Retrier
 from harness.diagnose.trial import LIKE_SIZE, Sighting, size_of
 from harness.engines.base import Capability

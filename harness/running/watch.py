@@ -21,9 +21,9 @@ import cloudpickle
 
 from harness.core.errors import InputError
 from harness.core.options import Options
-from harness.core.progress import say
 from harness.core.result import Result
 from harness.core.secrets import hide
+from harness.core.system.progress import say
 from harness.report.saving import retire
 from harness.report.terminal import ReadableResult, movement, printable
 from harness.running.check import run_check

@@ -19,7 +19,7 @@ from typing import Any, Protocol
 
 from harness.checkpoints.stamps import first_change
 from harness.core.errors import EngineError
-from harness.core.files import cache_folder, private_folder, write_atomic
+from harness.core.system.files import cache_folder, private_folder, write_atomic
 from harness.runtime.devices import has_nvidia_gpu
 from harness.runtime.environments import Environment
 from harness.runtime.scratch import scratch_folder

@@ -20,8 +20,8 @@ from typing import Any
 
 from harness.checkpoints.stamps import first_change
 from harness.core.errors import EngineError
-from harness.core.files import digest, write_json
-from harness.core.progress import say
+from harness.core.system.files import digest, write_json
+from harness.core.system.progress import say
 from harness.runtime.devices import has_nvidia_gpu
 from harness.runtime.environments import Environment
 from harness.runtime.process import (

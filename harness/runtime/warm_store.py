@@ -21,7 +21,7 @@ import psutil
 from filelock import FileLock
 
 from harness.core.errors import EngineError
-from harness.core.files import cache_folder
+from harness.core.system.files import cache_folder
 
 TITLES = {"hf": "Transformers", "vllm": "vLLM"}
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.core.files import write_atomic
-from harness.core.progress import say
 from harness.core.serial import plain
+from harness.core.system.files import write_atomic
+from harness.core.system.progress import say
 from harness.known.entries import read_known
 from harness.known.survey import FORMAT, Row, Surveyed
 from harness.report import survey as report

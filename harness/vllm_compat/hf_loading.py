@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from harness.core.extras import require_extra
+from harness.core.system.extras import require_extra
 from harness.families.shared import loading
 
 

@@ -24,7 +24,7 @@ def is_strict() -> bool:
 
 def leave(outcome: Any) -> Path:
     """`outcome` is a check's result, or a sentence on what was not checked."""
-    from harness.core.files import write_atomic
+    from harness.core.system.files import write_atomic
 
     path = Path(os.environ[STRICT_VARIABLE], f"{time.time_ns()}-{os.getpid()}.outcome")
     write_atomic(path, pickle.dumps(outcome))

@@ -7,10 +7,10 @@ import pytest
 from safetensors.numpy import save_file
 
 from harness.checking.plan import make_plan
-from harness.core import extras
 from harness.core.errors import InputError
 from harness.core.job import rounds
 from harness.core.options import Options
+from harness.core.system import extras
 from harness.engines.local.capacity import Capacity
 
 

@@ -13,7 +13,7 @@ from harness.core.errors import InputError
 from harness.core.options import Options
 from harness.core.request import Request
 from harness.core.trace import Logprobs
-from harness.kinds.generate.closeness import _mean, _positive, _share
+from harness.kinds.generate.compare.closeness import _mean, _positive, _share
 from harness.report.html import render_html
 from harness.report.stored import load_results
 from harness.report.worded import result_of

@@ -13,7 +13,7 @@ from harness.core.request import Request
 from harness.core.trace import Target, Trace
 from harness.engines.hf.worker.draws import DrawScorer
 from harness.engines.hf.worker.sampler import Rule
-from harness.kinds.generate.draws import fit_finding, independent_draws, unchecked
+from harness.kinds.generate.compare.draws import fit_finding, independent_draws, unchecked
 
 RANKED = np.log([0.4, 0.3, 0.2, 0.1])
 

@@ -15,8 +15,8 @@ from benchmarks.lora_faults import ADAPTER_CONFIG, write_adapter
 from harness import doctor
 from harness.checking.plan import make_plan
 from harness.core.errors import InputError
-from harness.core.extras import EXTRAS, require_extra
 from harness.core.options import Options
+from harness.core.system.extras import EXTRAS, require_extra
 from harness.families import Family
 from harness.runtime.environments.recipes import LOCKED, hf_recipe, lock_file, vllm_recipe
 

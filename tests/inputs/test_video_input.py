@@ -13,10 +13,10 @@ from PIL import Image
 from harness.cases.assets import IMAGE_ASSETS, VIDEO_ASSETS, VideoAsset
 from harness.cases.files.case_files import read_cases
 from harness.checking.plan import make_plan
-from harness.core import extras
 from harness.core.case import VIDEO_MARK
 from harness.core.errors import InputError
 from harness.core.options import Options
+from harness.core.system import extras
 from harness.kinds.generate.videos import has_uneven_batch
 from harness.media import MEDIA, decoding, frames
 from harness.media.decoding import inspect_video, read_frames

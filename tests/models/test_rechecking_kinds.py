@@ -7,7 +7,7 @@ import pytest
 from commands import start
 
 from benchmarks.pooling_faults import EMBEDDER
-from harness.core.files import cache_folder
+from harness.core.system.files import cache_folder
 from harness.runtime.warm_store import running
 
 

@@ -15,7 +15,7 @@ from commands import all_gone, run, start, wait_for
 import harness
 from benchmarks import edits
 from benchmarks.own_vllm import own_vllm, scale_attention
-from harness.core.files import cache_folder
+from harness.core.system.files import cache_folder
 from harness.runtime.warm_store import running
 
 SMALL = ["--prompt", "Hello there", "--prompt", "And again", "--max-tokens", 8]

@@ -9,7 +9,7 @@ import pytest
 
 import harness
 from benchmarks import edits
-from harness.core.files import cache_folder
+from harness.core.system.files import cache_folder
 from harness.engines.local.engine import LocalSession
 
 FEW = {"prompts": ["Tell a story."], "max_tokens": 8}

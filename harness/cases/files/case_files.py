@@ -14,7 +14,7 @@ from harness.cases.files.reader import Entry, read_rows
 from harness.cases.files.rows import cases_from_row, set_aside
 from harness.cases.files.selection import Selection
 from harness.core.case import Case
-from harness.core.progress import say
+from harness.core.system.progress import say
 from harness.media.audio import load_audio
 from harness.media.decoding import inspect_video
 from harness.media.image import open_picture, picture_from_file

@@ -18,8 +18,8 @@ from harness.cases.files.messages import Message
 from harness.cases.files.values import TO_IGNORE
 from harness.core.case import IMAGE_MARK, OWN_ANSWER, VIDEO_MARK, VIDEO_TAG, Case, Clip, Picture, Turn
 from harness.core.errors import InputError
-from harness.core.files import digest
 from harness.core.secrets import without_credentials
+from harness.core.system.files import digest
 
 _NUMBERED = re.compile(r"<image[ _](\d{1,3})>")
 MOST_TURNS, MOST_ANSWERS = 100, 500

@@ -15,9 +15,9 @@ from typing import Any
 from harness.checkpoints.stamps import first_change
 from harness.core.capture import Capture
 from harness.core.errors import InputError
-from harness.core.files import cache_folder, digest, private_folder, write_atomic
 from harness.core.job import Job
 from harness.core.result import Setup
+from harness.core.system.files import cache_folder, digest, private_folder, write_atomic
 from harness.core.trace import Target
 from harness.engines.base import Session, Side, Traces
 from harness.engines.bundle import Damaged, portable, read_bundle, restore, write_bundle

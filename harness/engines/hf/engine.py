@@ -9,8 +9,8 @@ from typing import Any
 from harness.checkpoints.adapters import refuse_conditional
 from harness.checkpoints.tasks import PoolingModel
 from harness.core.errors import EngineError, InputError, needs_trust
-from harness.core.extras import EXTRAS, require_extra
 from harness.core.job import Job
+from harness.core.system.extras import EXTRAS, require_extra
 from harness.engines.base import Capability, Session, Side
 from harness.engines.hf.cache import CachedSession, can_cache
 from harness.engines.local.capacity import GIB, Capacity

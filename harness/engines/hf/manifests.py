@@ -18,7 +18,7 @@ from typing import Any
 from filelock import FileLock
 
 from harness.checkpoints.stamps import ABSENT, Stamps, first_change, holds, stamp
-from harness.core.files import digest, remembered_digest, write_atomic
+from harness.core.system.files import digest, remembered_digest, write_atomic
 
 MANIFESTS_TRIED = 4
 FEW = 100

@@ -17,10 +17,10 @@ from unittest import mock
 from harness.core.capture import Capture, Step
 from harness.core.errors import EngineError, InputError
 from harness.core.job import Job, fans
-from harness.core.progress import say
 from harness.core.request import Request
 from harness.core.result import Coverage, Setup
 from harness.core.secrets import hide
+from harness.core.system.progress import say
 from harness.core.trace import Target, Trace, load_array
 from harness.engines.base import Capability, Engine, Session, Side, Traces
 from harness.engines.local.capacity import DTYPE_BYTES, GIB, ROOMY_VIDEOS, Capacity, round_up

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.errors import InputError
-from harness.core.files import write_atomic
 from harness.core.options import Options
+from harness.core.system.files import write_atomic
 from harness.engines.base import Capability, Engine
 from harness.engines.local.engine import LocalEngine
 from harness.engines.server.deployment import Deployment, read_deployment

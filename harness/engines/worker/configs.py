@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness.core.files import digest
 from harness.core.secrets import hide
+from harness.core.system.files import digest
 
 ROPES = ("rope_scaling", "rope_parameters")
 BESIDE_ROPE = ("rope_theta", "partial_rotary_factor")

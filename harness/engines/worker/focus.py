@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from harness.core.capture import ALONE
-from harness.core.files import store
+from harness.core.system.files import store
 from harness.engines.worker import structure
 from harness.engines.worker.activations import Recorder
 from harness.engines.worker.rows import as_rows, inputs_of, outputs_of

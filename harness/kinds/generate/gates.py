@@ -13,7 +13,7 @@ from harness.core.options import GATES, Options
 from harness.core.result import QuantisedRun, Result
 from harness.engines.base import Capability, Engine
 from harness.families import Family
-from harness.kinds.generate.decoding import FEWEST_STEPS
+from harness.kinds.generate.compare.decoding import FEWEST_STEPS
 from harness.kinds.generate.requests import JobMaker
 
 GATE_LOGPROBS = 256

@@ -21,11 +21,11 @@ from harness.core.trace import Target, Trace
 from harness.engines.base import Capability, Session, Side, Traces
 from harness.kinds.base import Method, Pairs, Rounds, Sessions, Traced
 from harness.kinds.generate import probes
-from harness.kinds.generate.closeness import closeness, gate_findings, undecided_gate
-from harness.kinds.generate.coverage import coverage_of, idle_feature
-from harness.kinds.generate.decoding import decode_findings, undecided_decoding
+from harness.kinds.generate.compare.closeness import closeness, gate_findings, undecided_gate
+from harness.kinds.generate.compare.coverage import coverage_of, idle_feature
+from harness.kinds.generate.compare.decoding import decode_findings, undecided_decoding
+from harness.kinds.generate.compare.repeats import variant_findings
 from harness.kinds.generate.prompts import prompt_jobs
-from harness.kinds.generate.repeats import variant_findings
 from harness.kinds.serving.questions import question
 from harness.kinds.serving.verdict import judge_responses
 

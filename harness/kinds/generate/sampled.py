@@ -17,9 +17,9 @@ from harness.core.request import Request
 from harness.core.result import Allowance, Finding, Remark, Result, Stage
 from harness.core.trace import Target, Trace
 from harness.kinds.base import Pairs, Rounds, Sessions
-from harness.kinds.generate import draws
+from harness.kinds.generate.compare import draws
+from harness.kinds.generate.compare.repeats import twin_finding
 from harness.kinds.generate.greedy import Greedy
-from harness.kinds.generate.repeats import twin_finding
 
 
 class Sampled(Greedy):

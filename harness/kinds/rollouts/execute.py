@@ -12,10 +12,10 @@ import numpy as np
 from harness.core.errors import EngineError, describe_failure
 from harness.core.evidence import CutShort, Evidence
 from harness.core.job import BATCH_SIZE, Job
-from harness.core.progress import Progress
 from harness.core.request import Request, Score
 from harness.core.result import Setup
-from harness.core.signals import undisturbed
+from harness.core.system.progress import Progress
+from harness.core.system.signals import undisturbed
 from harness.core.trace import Target
 from harness.engines.base import Capability, Session, Side
 from harness.kinds.rollouts.compare import Scored

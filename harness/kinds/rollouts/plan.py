@@ -13,7 +13,7 @@ from harness.checkpoints.stamps import Stamps, argument_stamps
 from harness.core.errors import InputError
 from harness.core.evidence import Terms
 from harness.core.options import Options, refuse_inapplicable
-from harness.core.progress import Progress
+from harness.core.system.progress import Progress
 from harness.engines.base import Capability, Side
 from harness.engines.hf.fitting import float32_fits
 from harness.engines.registry import find_engine

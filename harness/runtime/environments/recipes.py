@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.core.errors import EngineError
-from harness.core.extras import EXTRAS
-from harness.core.files import digest
+from harness.core.system.extras import EXTRAS
+from harness.core.system.files import digest
 from harness.runtime.environments.store import run_installer, run_program
 
 LOCKS = Path(__file__).with_name("locks")

@@ -19,7 +19,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 from harness.core.errors import EngineError, InputError
-from harness.core.files import cache_folder
+from harness.core.system.files import cache_folder
 
 _RECIPE_FILE = "recipe.txt"
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{32}\.partial")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from harness.core.errors import EngineError
-from harness.core.signals import undisturbed
+from harness.core.system.signals import undisturbed
 from harness.runtime.environments.store import folder_size, unfinished_folder
 
 

@@ -21,7 +21,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from harness.core.files import write_atomic
+from harness.core.system.files import write_atomic
 from harness.runtime.worker.reads import LEDGER
 from harness.runtime.worker.serve import import_engine, serve
 

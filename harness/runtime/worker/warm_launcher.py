@@ -19,7 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness.core.files import write_atomic
+from harness.core.system.files import write_atomic
 from harness.runtime.worker.launcher import fork_engine, noted_import
 
 SECONDS_TO_IMPORT = 1200

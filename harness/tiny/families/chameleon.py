@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from harness.core.files import write_json
+from harness.core.system.files import write_json
 from harness.tiny.shared.text import text_config
 from harness.tiny.shared.tokenizer import PLAIN_ADDED, write_tokenizer
 from harness.tiny.shared.weights import as_saved, save_weights, start_model

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from harness.core.files import write_json
+from harness.core.system.files import write_json
 from harness.families.florence2.reference import FEATURE_SOURCES, PROJECTION, native_config, rename
 from harness.tiny.shared.text import HEAD_SIZE, HIDDEN_SIZE
 from harness.tiny.shared.tokenizer import BOS, EOS, UNK, write_tokenizer

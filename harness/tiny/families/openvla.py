@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from harness.core.errors import InputError
-from harness.core.files import write_json
+from harness.core.system.files import write_json
 from harness.families.openvla.family import CONTEXT
 from harness.families.openvla.reference import own_config
 from harness.tiny.shared.text import text_config

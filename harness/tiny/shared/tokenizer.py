@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from harness.core.files import write_json
+from harness.core.system.files import write_json
 
 CONTEXT = 4096
 BOS, PAD, EOS, UNK = "<s>", "<pad>", "</s>", "<unk>"

@@ -14,7 +14,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from harness.core.files import write_json
+from harness.core.system.files import write_json
 from harness.tiny.shared.tokenizer import Vocabulary
 
 SHARPNESS = 3.0

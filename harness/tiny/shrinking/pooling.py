@@ -10,7 +10,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from harness.core.errors import InputError
-from harness.core.files import write_json
+from harness.core.system.files import write_json
 from harness.tiny.shared.tokenizer import BOS, EOS, write_tokenizer
 from harness.tiny.shared.weights import as_saved, normal, save_weights
 from harness.tiny.shrinking.classes import Config, blaming, resolve

@@ -10,7 +10,7 @@ from pathlib import Path
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.checkpoints.model_files import SMALL_SUFFIXES
 from harness.core.errors import InputError
-from harness.core.files import write_json
+from harness.core.system.files import write_json
 from harness.tiny.shared.tokenizer import chat_template, write_tokenizer
 from harness.tiny.shared.weights import as_saved, save_weights
 from harness.tiny.shrinking.classes import BROUGHT, Config, resolve

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.core.files import write_json
+from harness.core.system.files import write_json
 from harness.tiny.shared.tokenizer import BOS, PLAIN_ADDED, Vocabulary, chat_template, write_tokenizer
 from harness.tiny.shared.weights import start_model
 from harness.tiny.vision.description import Description

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.core.files import write_json
+from harness.core.system.files import write_json
 from harness.tiny.shared.weights import as_saved, normal, save_weights
 from harness.tiny.shrinking.weights import build
 

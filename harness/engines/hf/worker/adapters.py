@@ -9,8 +9,8 @@ from typing import Any
 from packaging.version import Version
 
 from harness.core.errors import InputError
-from harness.core.extras import EXTRAS, require_extra
 from harness.core.request import Request
+from harness.core.system.extras import EXTRAS, require_extra
 from harness.families.shared.loading import read_json
 
 _LOW_RANK = re.compile(r"\.lora_(embedding_)?[AB](\.weight)?$")

@@ -26,13 +26,11 @@ from harness.engines.vllm.worker import (
     probes,
     prompts,
     registry,
-    scoring,
-    steps,
-    traffic,
     video,
 )
-from harness.engines.vllm.worker.counts import Tally
 from harness.engines.vllm.worker.outputs import Pending, finished_items, rows_of, sampling_for, scored_trace
+from harness.engines.vllm.worker.stepping import scoring, steps, traffic
+from harness.engines.vllm.worker.stepping.counts import Tally
 from harness.engines.worker.precision import turn_off_tf32
 from harness.engines.worker.settings import config_settings, package_versions
 from harness.engines.worker.tensors import to_array

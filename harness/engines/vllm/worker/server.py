@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness.core.files import write_atomic
+from harness.core.system.files import write_atomic
 from harness.runtime.worker.log_secrets import keep_out_of_log
 
 TRANSPORT = ("uds", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from harness.engines.vllm.worker import api
-from harness.engines.vllm.worker.counts import Tally
+from harness.engines.vllm.worker.stepping.counts import Tally
 
 IDLE_STEPS = 8
 """An engine that schedules ahead has a few empty steps while it waits. More mean that nothing fits."""

@@ -10,7 +10,8 @@ from collections.abc import Generator
 from typing import Any
 
 from harness.core.request import MOST_LOGITS, Request
-from harness.engines.vllm.worker import api, old, steps
+from harness.engines.vllm.worker import api, old
+from harness.engines.vllm.worker.stepping import steps
 
 
 def most_rows(llm: Any) -> int:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from harness.compare.values import Errors
 from harness.core.evidence import Evidence
 from harness.core.result import Closeness, Estimate, Finding, Remark
-from harness.kinds.generate.closeness import BLOCK, FEWEST_BLOCKS, GATED, distinct, figures_of, holds
+from harness.kinds.generate.compare.closeness import BLOCK, FEWEST_BLOCKS, GATED, distinct, figures_of, holds
 
 FEWEST_STEPS = BLOCK * FEWEST_BLOCKS
 """Fewer have no range."""

@@ -1,0 +1,1 @@
+"""Stepping vLLM's scheduler, and counting what it did."""

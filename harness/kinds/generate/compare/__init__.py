@@ -1,0 +1,1 @@
+"""What only a model that generates is compared by."""
