@@ -47,3 +47,9 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
 def test_the_readme_leads_to_every_page():
     readme = prose(ROOT / "README.md")
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_manual_is_under_14000_words_without_its_generated_pages():
+    generated = {template.stem for template in ROOT.glob("scripts/pages/*.md.jinja")}
+    written = [page for page in ROOT.glob("docs/*.md") if page.name not in generated]
+    assert 10_000 < sum(len(page.read_text(encoding="utf-8").split()) for page in written) < 14_000

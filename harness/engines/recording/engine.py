@@ -1,4 +1,4 @@
-"""A recording: cases and what an engine did with them, in one file. docs/deployments.md has the format."""
+"""A recording: cases and what an engine did with them, in one file. docs/reference.md has the format."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ VIDEO_SENTENCES = {
     "--frame-counts 8 tells whether the decoders are the cause.",
     "video_overlaps_text": "A known fault of Transformers: this video has more steps in time than patches "
     "across, and it numbers the text that follows as if time did not count. vLLM goes on from the video's "
-    "highest position. A shorter or larger video avoids it. See docs/models.md.",
+    "highest position. A shorter or larger video avoids it. See docs/known-differences.md.",
     # Why a run has no verdict.
     "half_blind": "The reference's output depends on only a part of the video: changing its {half} frames "
     "moved no logprob by {response} nats. Agreement would say nothing about those. Check the checkpoint and "
