@@ -17,7 +17,7 @@ from harness import InputError
 from harness.cases.files.case_files import read_cases
 from harness.core.options import Options
 from harness.core.options.values import parse_arguments
-from harness.core.secrets import hide, secrets_in
+from harness.core.secrets import covered, hide, places_of, secrets_in, spellings
 from harness.engines.registry import find_engine
 from harness.media.decoding import inspect_video
 from harness.media.image import picture_from_file
@@ -63,7 +63,8 @@ def test_an_argument_is_hidden_in_a_command_and_however_an_engine_prints_it(form
 
 def test_a_secret_that_an_engine_has_cut_short_is_hidden_too():
     secret = f"{START}-and-more-{END}"
-    assert not leaks(hide(f"input_value='{secret[:12]}...{secret[-9:]}'", [secret], in_part=True))
+    quoted = f"input_value='{secret[:12]}...{secret[-9:]}'"
+    assert not leaks(covered(quoted, places_of(spellings([secret], in_part=True), quoted)))
 
 
 def test_a_number_and_a_python_object_are_hidden():

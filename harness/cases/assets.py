@@ -22,14 +22,8 @@ _Prompt = TypeVar("_Prompt")
 _PACKAGE = Path(__file__).parent.parent
 # Inside the package in a wheel, beside it in a checkout.
 _FOLDER = _PACKAGE / "assets" if (_PACKAGE / "assets").is_dir() else _PACKAGE.parent / "assets"
-_FILES = {
-    "stop_sign": "stop_sign.jpg",
-    "cherry_blossom": "cherry_blossom.jpg",
-    "page": "page.png",
-    "cat": "cat.png",
-    "coffee": "coffee.png",
-    "rocket": "rocket.jpg",
-}
+_IMAGES = ("stop_sign.jpg", "cherry_blossom.jpg", "page.png", "cat.png", "coffee.png", "rocket.jpg")
+_FILES = {Path(file).stem: file for file in _IMAGES}
 _CLIPS = ("mary_had_lamb", "winning_call")
 
 

@@ -7,13 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from harness.cases.assets import IMAGE_ASSETS, VIDEO_ASSETS, VideoAsset
 from harness.core.case import IMAGE_MARK, VIDEO_MARK, VIDEO_TAG, Case, Clip, Turn
 from harness.core.errors import InputError
 from harness.media.decoding import inspect_video
-from harness.media.frames import checked
+from harness.media.frames import checked, is_one_frame
 
 SCALED_FRAMES = 4
 """A file cannot be scaled, so at a size factor both sides get this many of its frames."""
@@ -21,8 +19,7 @@ SCALED_FRAMES = 4
 
 def own_clips(videos: Sequence[Any]) -> list[Clip]:
     """`videos` may also be the frames of one video, or its frames and metadata."""
-    first, last = (videos[0], videos[-1]) if videos else (None, None)
-    if isinstance(first, Image.Image) or getattr(first, "ndim", 0) == 3 or isinstance(last, Mapping):
+    if videos and (is_one_frame(videos[0]) or isinstance(videos[-1], Mapping)):
         videos = [tuple(videos)]
     return [_clip(video, number) for number, video in enumerate(videos, start=1)]
 

@@ -144,9 +144,8 @@ def _image_places(family: Model) -> Iterator[Case]:
         _ask("text around an image", f"Here is a photo.{MARK}What does it show?", blossom),
     ]
     if family.max_images != 1:
-        cases.append(
-            _ask("text between images", f"First:{MARK}Second:{MARK}How do they differ?", sign, blossom)
-        )
+        between = f"First:{MARK}Second:{MARK}How do they differ?"
+        cases.append(_ask("text between images", between, sign, blossom))
         turns = (
             Turn("user", f"{MARK}What is this?"),
             Turn("assistant", "A red road sign."),
@@ -195,11 +194,8 @@ def request_cases(template: str) -> Iterator[Case]:
     yield Case("continued turn", begun, settings={"chat": {"continue_final_message": True}})
     if "tools" in read:
         # Mistral's templates take only ids of nine characters.
-        call = {
-            "id": "call00001",
-            "type": "function",
-            "function": {"name": "tide", "arguments": '{"port": "Brest"}'},
-        }
+        function = {"name": "tide", "arguments": '{"port": "Brest"}'}
+        call = {"id": "call00001", "type": "function", "function": function}
         called = Turn("assistant", "", fields={"tool_calls": [call]})
         result = Turn("tool", "14:05", fields={"tool_call_id": call["id"]})
         offered = {"chat": {"tools": [TOOL], "tool_choice": "none"}}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -50,7 +51,7 @@ class Traffic:
     def __init__(self, checkpoint: Checkpoint, limit: int | None, seed: int) -> None:
         self._limit, self._random = limit or 1 << 20, random.Random(seed)
         self._start, self._sentences = _sentences(checkpoint)
-        self._names: dict[str, int] = {}
+        self._names: Counter[str] = Counter()
 
     def cheapest(self) -> list[Case]:
         """A prompt that is read in pieces beside a decoding one, and another that finds it in the cache."""
@@ -111,11 +112,8 @@ class Traffic:
 
     def _prefixes(self) -> Iterator[Case]:
         """One after another, on the cache that those before have left."""
-        wave, first, second = (
-            Arrival("prefixes", waits=True, budget=96),
-            self._prompt(BLOCK),
-            self._text(BLOCK),
-        )
+        wave = Arrival("prefixes", waits=True, budget=96)
+        first, second = self._prompt(BLOCK), self._text(BLOCK)
         whole, other = first + second + self._text(7), self._prompt(BLOCK)
         prompts = {
             "cold": whole,
@@ -179,16 +177,8 @@ class Traffic:
         """The prompts fill the cache, so some requests are preempted when the others grow."""
         wave = Arrival("crowded", room=SMALL_CACHE)
         # The last to come are the first to be preempted, and a penalty has a history to lose.
-        for rule in (
-            "greedy",
-            "top-p",
-            "sampled",
-            "greedy",
-            "repetition penalty",
-            "top-k",
-            "repeating",
-            "frequency penalty",
-        ):
+        plain = ("greedy", "top-p", "sampled", "greedy")
+        for rule in (*plain, "repetition penalty", "top-k", "repeating", "frequency penalty"):
             yield self._case(wave, rule, self._prompt(BLOCK - self._random.randint(4, 12)), OUTPUT, rule)
 
     def _evicted(self) -> Iterator[Case]:
@@ -213,7 +203,7 @@ class Traffic:
         )
 
     def _name(self, wave: str, name: str) -> str:
-        self._names[wave] = self._names.get(wave, 0) + 1
+        self._names[wave] += 1
         return f"{wave} {self._names[wave]} ({name})"
 
     def _text(self, length: int) -> list[int]:

@@ -16,14 +16,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from harness.core.case import Turn
 
 _EXTENSIONS = ["jinja2.ext.loopcontrols"]
-_GIVEN = {
-    "messages",
-    "add_generation_prompt",
-    "continue_final_message",
-    "tools",
-    "raise_exception",
-    "strftime_now",
-}
+_FUNCTIONS = ("raise_exception", "strftime_now")
+_GIVEN = {"messages", "add_generation_prompt", "continue_final_message", "tools", *_FUNCTIONS}
 _VALUES: dict[str, list[Any]] = {
     "documents": [[{"title": "Tides", "text": "At Brest, high tide is at 14:05."}]],
     "reasoning_effort": ["low"],
@@ -71,18 +65,12 @@ def template_options(text: str) -> Iterator[tuple[str, Any]]:
 
 def rendered(text: str, turns: Sequence[Turn], arguments: dict[str, Any]) -> str | None:
     """Roughly as an engine would, for choosing cases. None if the template cannot use our made-up values."""
-    given = {
-        "add_generation_prompt": True,
-        "bos_token": "<s>",
-        "eos_token": "</s>",
-        "strftime_now": str,
-        **arguments,
-    }
+    given = {"add_generation_prompt": True, "bos_token": "<s>", "eos_token": "</s>", "strftime_now": str}
     found = []
     for as_content in (str, lambda words: [{"type": "text", "text": words}]):
         messages = [{"role": turn.role, "content": as_content(turn.text), **turn.fields} for turn in turns]
         with suppress(Exception):
-            found.append(_compiled(text).render(messages=messages, **given))
+            found.append(_compiled(text).render(messages=messages, **given | arguments))
     return "\n".join(found) if found else None
 
 

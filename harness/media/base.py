@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import stat
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from harness.core.errors import InputError
+from harness.core.secrets import without_credentials
 
 
 @dataclass(frozen=True)
@@ -28,3 +32,22 @@ class Medium:
     """A small picture of a stored file, as a data URL."""
     alike: Callable[[str, str], bool] = lambda _one, _other: False
     """Whether two files with different bytes were made from one source, by different libraries."""
+
+
+def find_file(path: str | Path, kind: str) -> tuple[Path, tuple[int, ...]]:
+    """Its absolute path, and a key for a cache that changes with the file. `kind` is as a message says it."""
+    try:
+        file = Path(path).expanduser().absolute()
+        status = file.stat()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise unreadable(kind, path, error) from None
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{kind} {path} is not a file. Name each {kind.lower()} file by itself.")
+    return file, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def unreadable(kind: str, path: str | Path, error: Exception) -> InputError:
+    shown, reason = without_credentials(path), getattr(error, "strerror", None) or error
+    if isinstance(error, FileNotFoundError):
+        return InputError(f"{kind} {shown} does not exist. Check its path.")
+    return InputError(f"{kind} {shown[:300]} cannot be read: {reason}. Check its path and permissions.")

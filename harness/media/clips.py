@@ -31,9 +31,8 @@ def clip_preparer(
     def prepare(clip: Clip, count: int | None, factor: float) -> Path:
         source = store(folder, clip.source, ".video") if isinstance(clip.source, bytes) else clip.source
         if not isinstance(source, Path):
-            return store_frames(
-                source if (count, factor) == (None, 1) else _some(source, count, factor), folder
-            )
+            is_whole = (count, factor) == (None, 1)
+            return store_frames(source if is_whole else _some(source, count, factor), folder)
         try:
             facts = inspect_video(source)
         except InputError as error:

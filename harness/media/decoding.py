@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from harness.core.errors import InputError, out_of_memory
-from harness.core.secrets import without_credentials
 from harness.core.system.extras import require_extra
+from harness.media.base import find_file, unreadable
 
 MAX_FILE_BYTES = 500 * 10**6
 MAX_SECONDS = 3600
@@ -44,18 +43,10 @@ class Facts:
 def inspect_video(path: str | Path) -> Facts:
     """Decodes all of it once, so that a bad file stops the run before any model loads."""
     require_extra("video", "Video")
-    try:
-        file = Path(path).expanduser().absolute()
-        status = file.stat()
-    except FileNotFoundError:
-        raise InputError(f"Video {without_credentials(path)} does not exist. Check its path.") from None
-    except (OSError, ValueError, RuntimeError) as error:
-        raise _unreadable(path, error) from None
-    if not stat.S_ISREG(status.st_mode):
-        raise InputError(f"Video {path} is not a file. Name each video file by itself.")
-    if status.st_size > MAX_FILE_BYTES:
+    file, version = find_file(path, "Video")
+    if file.stat().st_size > MAX_FILE_BYTES:
         raise _over(path, f"{MAX_FILE_BYTES // 10**6} MB")
-    return _inspect(file, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return _inspect(file, version)
 
 
 def read_frames(path: str | Path, indices: Sequence[int]) -> Iterator[np.ndarray]:
@@ -74,7 +65,6 @@ def read_frames(path: str | Path, indices: Sequence[int]) -> Iterator[np.ndarray
 
 @functools.lru_cache(maxsize=4096)
 def _inspect(path: Path, version: tuple[int, ...]) -> Facts:
-    """`version` is there for the cache's key, so that a changed file is decoded again."""
     with _opened(path) as (container, stream):
         if stream.width * stream.height > MAX_FRAME_PIXELS:
             raise _over(path, f"{MAX_FRAME_PIXELS // 10**6} megapixels a frame")
@@ -125,7 +115,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
     try:
         file = path.open("rb")
     except OSError as error:
-        raise _unreadable(path, error) from None
+        raise unreadable("Video", path, error) from None
     with file:
         try:
             container = av.open(
@@ -159,9 +149,3 @@ def _over(path: str | Path, limit: str) -> InputError:
 
 def _damaged(path: Path, reason: str | None) -> InputError:
     return InputError(f"Video {path} is truncated or damaged ({reason}). Copy or export it again.")
-
-
-def _unreadable(path: str | Path, error: Exception) -> InputError:
-    reason = getattr(error, "strerror", None) or error
-    shown = without_credentials(path)[:300]
-    return InputError(f"Video {shown} cannot be read: {reason}. Check its path and permissions.")

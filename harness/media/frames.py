@@ -30,10 +30,17 @@ def is_frames(path: str | Path) -> bool:
     return Path(path).suffix == SUFFIX
 
 
+def is_one_frame(item: Any) -> bool:
+    """Whether an item of a list is a frame, and not a whole video."""
+    return isinstance(item, Image.Image) or getattr(item, "ndim", 0) == 3
+
+
 def store_frames(video: Any, folder: Path) -> Path:
     """A line of JSON, and then each frame as NumPy saves it."""
     frames, metadata = checked(video)
-    form = "array" if not isinstance(frames, list) else "images" if _is_image(frames[0]) else "arrays"
+    form = (
+        "images" if isinstance(frames[0], Image.Image) else "arrays" if isinstance(frames, list) else "array"
+    )
     buffer = io.BytesIO()
     header = {"form": form, "count": len(frames), "metadata": metadata}
     buffer.write(json.dumps(header, sort_keys=True).encode() + b"\n")
@@ -61,7 +68,7 @@ def checked(video: Any) -> tuple[Any, dict[str, Any] | None]:
     """Its frames, as one array or as a list, and its metadata as plain data."""
     has_metadata = isinstance(video, tuple) and len(video) == 2 and isinstance(video[1], Mapping)
     frames, metadata = (video[0], _plain(video[1])) if has_metadata else (video, None)
-    if isinstance(frames, list | tuple) and all(map(_is_image, frames)):
+    if isinstance(frames, list | tuple) and all(isinstance(frame, Image.Image) for frame in frames):
         frames = [frame if frame.mode in ("L", "RGB", "RGBA") else normalise(frame) for frame in frames]
     elif isinstance(frames, list | tuple):
         frames = [_array(frame, 3) for frame in frames]
@@ -101,16 +108,12 @@ def describe(indices: Sequence[int], total: int, fps: float) -> dict[str, Any]:
 
 def as_picture(frame: Any) -> Image.Image:
     """A frame in RGB, whichever way round its axes are."""
-    if _is_image(frame):
+    if isinstance(frame, Image.Image):
         return normalise(frame)
     values = frame if frame.shape[-1] in (1, 3, 4) else np.moveaxis(frame, 0, -1)
     if values.dtype != np.uint8:
         values = np.nan_to_num(values * (255.0 if values.max() <= 1 else 1.0)).clip(0, 255).astype(np.uint8)
     return normalise(Image.fromarray(values[..., 0] if values.shape[-1] == 1 else values))
-
-
-def _is_image(frame: Any) -> bool:
-    return isinstance(frame, Image.Image)
 
 
 def _array(value: Any, axes: int) -> np.ndarray:

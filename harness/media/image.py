@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import functools
 import io
-import stat
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,9 +15,8 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from harness.core.case import Picture
 from harness.core.errors import InputError, out_of_memory
-from harness.core.secrets import without_credentials
 from harness.core.system.files import store
-from harness.media.base import Medium
+from harness.media.base import Medium, find_file, unreadable
 from harness.media.pixels import MAX_PIXELS, normalise, orientation, quirks, rescale_image_size, upright
 
 _PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16"}
@@ -30,14 +28,8 @@ _lock = threading.RLock()
 
 def picture_from_file(path: str | Path) -> Picture:
     """Decode the file once now, so that a bad one stops the run before any model loads."""
-    try:
-        file = Path(path).expanduser().absolute()
-        status = file.stat()
-    except (OSError, ValueError, RuntimeError) as error:
-        raise _unreadable(path, error) from None
-    if not stat.S_ISREG(status.st_mode):
-        raise InputError(f"Image {path} is not a file. Name each image file by itself.")
-    _validate(file, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    file, version = find_file(path, "Image")
+    _validate(file, version)
     return Picture(file.stem, file)
 
 
@@ -87,12 +79,9 @@ def picture_preparer(raw: bool, folder: Path) -> Callable[[Picture, float], tupl
     return prepare
 
 
-def thumbnail(image_or_path: Image.Image | str | Path, side: int = 160) -> str:
+def thumbnail(source: Image.Image | str | Path, side: int = 160) -> str:
     """A JPEG data URL, at most `side` pixels each way."""
-    if isinstance(image_or_path, Image.Image):
-        image = normalise(image_or_path)
-    else:
-        image = normalise(_decode(Path(image_or_path), str(image_or_path)))
+    image = normalise(source if isinstance(source, Image.Image) else _decode(Path(source), str(source)))
     image.thumbnail((side, side))
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=80)
@@ -101,7 +90,6 @@ def thumbnail(image_or_path: Image.Image | str | Path, side: int = 160) -> str:
 
 @functools.lru_cache(maxsize=65536)
 def _validate(path: Path, version: tuple[int, ...]) -> None:
-    """`version` is there for the cache's key, so that a changed file is decoded again."""
     _decode(path, str(path))
 
 
@@ -122,7 +110,7 @@ def _decode(source: Path | io.BytesIO, label: str) -> Image.Image:
         # Given a path, Pillow may map the file into memory, and the pixels would then change with it.
         file = source.open("rb") if isinstance(source, Path) else source
     except OSError as error:
-        raise _unreadable(label, error) from None
+        raise unreadable("Image", label, error) from None
     try:
         with file, _our_limits():
             image = Image.open(file)
@@ -146,14 +134,6 @@ def _decode(source: Path | io.BytesIO, label: str) -> Image.Image:
             f"Image {label} is truncated or damaged ({error}). Copy or export it again."
         ) from None
     return image
-
-
-def _unreadable(label: str | Path, error: Exception) -> InputError:
-    label = without_credentials(label)
-    if isinstance(error, FileNotFoundError):
-        return InputError(f"Image {label} does not exist. Check its path.")
-    reason = getattr(error, "strerror", None) or error
-    return InputError(f"Image {label[:300]} cannot be read: {reason}. Check its path and permissions.")
 
 
 def _store(image: Image.Image, turn: int, folder: Path) -> Path:

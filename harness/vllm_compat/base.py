@@ -82,11 +82,7 @@ class Runner:
         engine.prepare(jobs)
         traces = {job.index: trace for some in rounds(jobs) for job, trace in engine.generate(some, None)}
         if engine.incidents:
-            failed = [
-                f"Prompt {number} broke the engine."
-                for number, trace in traces.items()
-                if trace.outcome == "failed"
-            ]
+            failed = [f"Prompt {n} broke the engine." for n, t in traces.items() if t.outcome == "failed"]
             raise EngineError(" ".join([*failed, engine.incidents.pop()]))
         return [traces[job.index] for job in jobs]
 

@@ -238,19 +238,13 @@ class HfRunner(Runner):
                 for t in traces
             ]
         named = {"eos_token_id": eos_token_id, "stop_strings": stop_strings, "tokenizer": tokenizer}
-        kwargs |= {
-            "use_cache": use_cache,
-            **{key: value for key, value in named.items() if value is not None},
-        }
+        kwargs |= {key: value for key, value in named.items() if value is not None} | {"use_cache": use_cache}
         media = {"images": images, "videos": videos, "audios": audios}
         outputs = []
         for one in self.get_inputs(prompts, **media, tokenization_kwargs=tokenization_kwargs):
             ids, rows = self._greedy(one, max_tokens, kwargs)
-            outputs.append(
-                Output(
-                    ids, self.tokenizer.decode(ids), [hf_calls.best(row, num_logprobs or 1) for row in rows]
-                )
-            )
+            best = [hf_calls.best(row, num_logprobs or 1) for row in rows]
+            outputs.append(Output(ids, self.tokenizer.decode(ids), best))
         return outputs
 
     def generate_encoder_decoder_greedy_logprobs_limit(

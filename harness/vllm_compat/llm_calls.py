@@ -61,10 +61,8 @@ class Call:
     @cached_property
     def sampling(self) -> list[dict[str, Any]]:
         """For each prompt, the sampling parameters that depart from vLLM's defaults."""
-        return [
-            _departures(one)
-            for one in self._each(self._argument(1, "sampling_params") if self.generates else None)
-        ]
+        given = self._argument(1, "sampling_params") if self.generates else None
+        return [_departures(one) for one in self._each(given)]
 
     @property
     def leaves_state(self) -> bool:
@@ -87,29 +85,19 @@ class Call:
         unknown += ["structured_outputs"] if "structured_outputs" in sampling else []
         if unknown or len(self.arguments) > 2:
             raise Unchecked(f"outputs of a call with {unknown[0] if unknown else 'further arguments'}")
-        rule = {
-            name: value
-            for name, value in sampling.items()
-            if name in Sampling.model_fields and name not in DRAWING
-        }
+        rule = {k: v for k, v in sampling.items() if k in Sampling.model_fields and k not in DRAWING}
         if not sampling.get("skip_special_tokens", True):
             rule.setdefault("spaces_between_special_tokens", True)
         if "logit_bias" in rule:
             rule["logit_bias"] = {str(token): bias for token, bias in rule["logit_bias"].items()}
         given = {name: sampling[name] for name in _IN_REQUEST if sampling.get(name) is not None}
-        given = {
-            "max_tokens": 16,
-            **given,
-            "sampling": rule,
-            "num_logprobs": max(sampling.get("logprobs") or 0, 0),
-        }
+        given.setdefault("max_tokens", 16)
+        given |= {"sampling": rule, "num_logprobs": max(sampling.get("logprobs") or 0, 0)}
         given["processor_args"] = dict(self.keywords.get("mm_processor_kwargs") or {})
         try:
-            return (
-                self._chat(prompt, folder, given)
-                if self.method == "chat"
-                else _plain(prompt, family, folder, given)
-            )
+            if self.method == "chat":
+                return self._chat(prompt, folder, given)
+            return _plain(prompt, family, folder, given)
         except InputError as error:
             raise Unchecked(f"outputs whose media could not be kept ({error})") from None
 

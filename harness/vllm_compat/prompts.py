@@ -13,6 +13,7 @@ from harness.core.errors import InputError
 from harness.core.request import Request
 from harness.families import Family
 from harness.media import MEDIA
+from harness.media.frames import is_one_frame
 from harness.media.pixels import normalise, quirks
 
 Input = dict[str, Any]
@@ -57,7 +58,7 @@ def media_in(one: Input) -> dict[str, list[Any]]:
 def listed(name: str, entry: Any) -> list[Any]:
     if not isinstance(entry, list):
         return [] if entry is None else [entry]
-    is_frames = name == "video" and entry and (isinstance(entry[0], Image.Image) or _axes(entry[0]) == 3)
+    is_frames = name == "video" and entry and is_one_frame(entry[0])
     return [entry] if is_frames else entry
 
 
@@ -122,7 +123,3 @@ def _is_storable(name: str, item: Any) -> bool:
     if name == "audio":
         return isinstance(item, tuple | str | Path)
     return not isinstance(item, Mapping) and not hasattr(item, "requires_grad")
-
-
-def _axes(item: Any) -> int | None:
-    return getattr(item, "ndim", None)

@@ -15,7 +15,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.core.capture import Capture
 from harness.core.errors import InputError
 from harness.core.job import Job
 from harness.core.options import GATES, Options
@@ -32,16 +31,7 @@ from harness.vllm_compat.llm_calls import Call, Unchecked, as_trace
 from harness.vllm_compat.proxy import LLM, Link, Proxy
 from harness.vllm_compat.pytest_run import is_strict, leave
 
-PASSED_ON = (
-    "reference",
-    "candidate_model",
-    "tolerance",
-    "trust_remote_code",
-    "explain",
-    "no_cache",
-    "timeout",
-    "known",
-)
+PASSED_ON = ("reference", "candidate_model", "trust_remote_code", "explain", "no_cache", "timeout", "known")
 """The options that say how to check, and not what."""
 ANOTHER_MODEL = (
     *("hf_overrides", "logits_processors", "default_mm_loras", "disable_sliding_window"),
@@ -64,7 +54,7 @@ class Watch:
 
     def __init__(self, session: Session, options: Options, link: Link | None) -> None:
         self._session, self._link = session, link
-        kept = {name: getattr(options, name) for name in (*PASSED_ON, *GATES)}
+        kept = {name: getattr(options, name) for name in (*PASSED_ON, *GATES, "tolerance")}
         self._options = Options(options.model, revision=options.revision, **kept)
         self._obstacle = _obstacle(options)
         self._jobs: list[Job] = []
@@ -93,15 +83,11 @@ class Watch:
         self._calls += 1
         for number, (request, trace) in enumerate(outputs, start=1):
             if not request.num_logprobs:
-                request, trace = (
-                    replace(request, num_logprobs=LOGPROBS),
-                    replace(trace, logprobs=Trace().logprobs),
-                )
+                request = replace(request, num_logprobs=LOGPROBS)
+                trace = replace(trace, logprobs=Trace().logprobs)
             shown = request.prompt or str(request.messages or request.prompt_ids or "")
-            request, name = (
-                request.generating(num_prompt_logprobs=None),
-                f"call {self._calls}, prompt {number}",
-            )
+            request = request.generating(num_prompt_logprobs=None)
+            name = f"call {self._calls}, prompt {number}"
             self._jobs.append(Job(len(self._jobs), name, request, "warm" if is_warm else "batch", shown))
             self._traces.append(trace)
         if self._promise is None:
@@ -126,12 +112,8 @@ class Watch:
             request = replace(request, adapter=self._adapters.index(adapter) if adapter else None)
             room = context - len(trace.prompt_ids)
             is_open_ended = call.sampling[number].get("max_tokens", 16) is None
-            seen.append(
-                (
-                    request.generating(max_tokens=room if is_open_ended else min(request.max_tokens, room)),
-                    trace,
-                )
-            )
+            tokens = room if is_open_ended else min(request.max_tokens, room)
+            seen.append((request.generating(max_tokens=tokens), trace))
         self.saw(seen, is_warm)
 
     def check(self) -> None:
@@ -198,32 +180,16 @@ class _Replay(Session):
     def __init__(self, session: Session, jobs: list[Job], traces: list[Trace]) -> None:
         super().__init__(session.side)
         self._session, self.incidents, self.notes = session, session.incidents, session.notes
+        for name in ("prepare", "score", "capture", "inspect", "blocks", "grown_arguments", "changed_input"):
+            setattr(self, name, getattr(session, name))
         self._left = {job.index: (job.request, trace) for job, trace in zip(jobs, traces, strict=True)}
 
     @property
     def footprint(self) -> Footprint:
         return self._session.footprint
 
-    def prepare(self, jobs: Sequence[Job]) -> None:
-        self._session.prepare(jobs)
-
-    def blocks(self, jobs: Sequence[Job], **how: Any) -> list[dict[str, Any]]:
-        return self._session.blocks(jobs, **how)
-
-    def grown_arguments(self) -> dict[str, Any]:
-        return self._session.grown_arguments()
-
     def setup(self) -> Setup:
         return self._session.setup()
-
-    def score(self, *arguments: Any, **keywords: Any) -> Traces:
-        return self._session.score(*arguments, **keywords)
-
-    def capture(self, *arguments: Any, **keywords: Any) -> Capture:
-        return self._session.capture(*arguments, **keywords)
-
-    def inspect(self, *arguments: Any, **keywords: Any) -> Capture:
-        return self._session.inspect(*arguments, **keywords)
 
     def generate(self, jobs: Sequence[Job], spool: Path | None) -> Traces:
         if not all(job.index in self._left and self._left[job.index][0] == job.request for job in jobs):

@@ -98,10 +98,7 @@ class VllmRunner(VllmDriver):
         """`(token_ids, text, logprobs)` of each prompt's last sample. What is asked of the prompt follows."""
         inputs = self.get_inputs(prompts, images, videos, audios)
         results = self._outputs("generate", inputs, sampling_params, **kwargs)
-        return [
-            _output(result, include_prompt_token_ids, result.prompt_logprobs is not None)
-            for result in results
-        ]
+        return [_output(one, include_prompt_token_ids, one.prompt_logprobs is not None) for one in results]
 
     @staticmethod
     def _final_steps_generate_w_logprobs(
@@ -124,13 +121,9 @@ class VllmRunner(VllmDriver):
         if self._needs_llm(inputs, bool(kwargs)):
             greedy = Made(SAMPLING, temperature=0.0, max_tokens=max_tokens)
             return [(ids[0], texts[0]) for ids, texts in self.generate(inputs, greedy, **kwargs)]
-        return [
-            (
-                trace.prompt_ids + trace.output_ids,
-                (prompt if isinstance(prompt, str) else "") + (trace.text or ""),
-            )
-            for prompt, trace in zip(prompts, self._run(inputs, max_tokens=max_tokens), strict=True)
-        ]
+        starts = [prompt if isinstance(prompt, str) else "" for prompt in prompts]
+        traces = zip(starts, self._run(inputs, max_tokens=max_tokens), strict=True)
+        return [(trace.prompt_ids + trace.output_ids, start + (trace.text or "")) for start, trace in traces]
 
     def generate_greedy_logprobs(
         self,
@@ -245,24 +238,15 @@ class VllmRunner(VllmDriver):
         return self.llm.collective_rpc(*args, **kwargs)
 
     def _output(self, trace: Trace, num_logprobs: int | None, num_prompt_logprobs: int | None) -> Any:
-        output = Output(
-            trace.output_ids, trace.text or "", None if num_logprobs is None else self._rows(trace.logprobs)
-        )
-        if num_prompt_logprobs is None:
-            return output
-        return OutputWithPrompt(
-            *output, [row or None for row in self._rows(trace.prompt_logprobs or Logprobs())]
-        )
+        rows = None if num_logprobs is None else self._rows(trace.logprobs)
+        output = Output(trace.output_ids, trace.text or "", rows)
+        in_prompt = [row or None for row in self._rows(trace.prompt_logprobs or Logprobs())]
+        return output if num_prompt_logprobs is None else OutputWithPrompt(*output, in_prompt)
 
     def _rows(self, logprobs: Logprobs) -> SampleLogprobs:
         text = self._candidate_family.checkpoint.token_text
-        return [
-            {
-                token: Logprob(value, rank, text(token))
-                for rank, (token, value) in enumerate(row.items(), start=1)
-            }
-            for row in logprobs.rows()
-        ]
+        ranked = (enumerate(row.items(), start=1) for row in logprobs.rows())
+        return [{token: Logprob(value, rank, text(token)) for rank, (token, value) in row} for row in ranked]
 
 
 def _output(result: Any, with_prompt_ids: bool, with_prompt_logprobs: bool) -> tuple[Any, ...]:

@@ -67,7 +67,9 @@ class VllmDriver(Runner):
     @property
     def llm(self) -> Any:
         """Stands for vLLM's `LLM`, which is in the worker."""
-        return _Llm(self._linked("`llm`"), LLM, "vllm:LLM", runner=self)
+        proxy = Proxy(self._linked("`llm`"), LLM, "vllm:LLM")
+        vars(proxy)["_runner"] = self  # It keeps its runner open, for a test that holds on to nothing else.
+        return proxy
 
     @property
     def _engine(self) -> Any:
@@ -110,12 +112,8 @@ class VllmDriver(Runner):
         if self._link:
             self._link.needs_reset = False
         if self._watch:
-            self._watch.saw(
-                [
-                    (self._request(one, self._watch.folder, {**fields, "adapter": None}), t)
-                    for one, t in zip(inputs, traces, strict=True)
-                ]
-            )
+            requests = [self._request(one, self._watch.folder, {**fields, "adapter": None}) for one in inputs]
+            self._watch.saw(list(zip(requests, traces, strict=True)))
         return traces
 
     def _outputs(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
@@ -161,14 +159,6 @@ class VllmDriver(Runner):
             self._watch.check()
 
 
-class _Llm(Proxy):
-    """It keeps its runner open, for a test that holds on to nothing else."""
-
-    def __init__(self, link: Link, path: tuple[Any, ...], kind: str, runner: VllmDriver) -> None:
-        super().__init__(link, path, kind)
-        vars(self)["_runner"] = runner
-
-
 def _method(link: Link, name: str) -> Proxy:
     return Proxy(link, (*LLM, (getattr, name)))
 
@@ -180,18 +170,14 @@ def _sizes(call: Call) -> Iterator[Request]:
             parts = [p for m in prompt if isinstance(m.get("content"), list) for p in m["content"]]
             kinds = [str(part.get("type") or next(iter(part))) for part in parts if isinstance(part, Mapping)]
             counts = Counter(name for kind in kinds for name in MEDIA if name in kind)
-            texts = [
-                *(m.get("content") for m in prompt),
-                *(p.get("text") for p in parts if isinstance(p, Mapping)),
-            ]
+            texts = [m.get("content") for m in prompt]
+            texts += [p.get("text") for p in parts if isinstance(p, Mapping)]
             length = sum(len(text.encode(errors="replace")) for text in texts if isinstance(text, str))
         else:
             one = as_input(prompt)
             counts = Counter({name: len(items) for name, items in media_in(one).items() if name in MEDIA})
-            length = max(
-                len(one[key]) if one.get(key) is not None else 0
-                for key in ("prompt", "prompt_token_ids", "prompt_embeds")
-            )
+            forms = (one.get(key) for key in ("prompt", "prompt_token_ids", "prompt_embeds"))
+            length = max((len(form) for form in forms if form is not None), default=0)
         media: dict[str, Any] = {MEDIA[name].field: [""] * count for name, count in counts.items()}
         logprobs = max(sampling.get("logprobs") or 0, sampling.get("prompt_logprobs") or 0)
         yield Request.of(

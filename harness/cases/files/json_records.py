@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -163,11 +164,8 @@ class _JsonReader:
         self.position = end
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in result:
-                self.repeated.append(key)
-            result[key] = value
+        if len(result := dict(pairs)) < len(pairs):
+            self.repeated += [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
         return result
 
 

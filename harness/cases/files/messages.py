@@ -11,18 +11,8 @@ from harness.core.errors import InputError
 
 _SHAREGPT_ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")}
 _IN_PLACE_OF_TEXT = {"tool_calls", "function_call", "reasoning", "reasoning_content", "refusal"}
-_CONTENT = {
-    "prompt",
-    "question",
-    "text",
-    "image",
-    "images",
-    "image_url",
-    "audio",
-    "video",
-    "videos",
-    "video_url",
-}
+_CONTENT = {"prompt", "question", "text", "audio"}
+_CONTENT |= {"image", "images", "image_url", "video", "videos", "video_url"}
 
 
 class _Nested(BaseModel):

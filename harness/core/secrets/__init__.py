@@ -43,12 +43,9 @@ def keys_in_environment() -> list[str]:
     return [key for name in KEY_VARIABLES if (key := os.environ.get(name, "").strip())]
 
 
-def hide(value: Any, secrets: Iterable[str] | None = None, *, in_part: bool = False) -> Any:
-    """Text or arguments without their own secrets, and without `secrets`, which came from elsewhere.
-
-    `in_part` is for an engine's words, which may quote only the start or the end of a long value.
-    """
-    known = spellings(secrets_in(value) if secrets is None else secrets, in_part)
+def hide(value: Any, secrets: Iterable[str] | None = None) -> Any:
+    """Text or arguments without their own secrets, and without `secrets`, which came from elsewhere."""
+    known = spellings(secrets_in(value) if secrets is None else secrets)
 
     def hidden(item: Any, is_secret: bool = False) -> Any:
         if isinstance(item, Mapping):
@@ -73,7 +70,10 @@ def without_credentials(reference: object) -> str:
 
 
 def spellings(secrets: Iterable[str], in_part: bool = False) -> set[str]:
-    """Each secret as Python, JSON or a URL would write it, also inside one another."""
+    """Each secret as Python, JSON or a URL would write it, also inside one another.
+
+    `in_part` is for an engine's words, which may quote only the start or the end of a long value.
+    """
     found = {secret for secret in secrets if len(secret) >= SHORTEST}
     found |= {change(s) for s in found for change in (unquote, lambda s: quote(s, "", errors="replace"))}
     for _ in range(3):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -114,11 +115,8 @@ def pooled_finding(
     allowed = limit.worst if errors.worst > limit.worst and len(errors) > 1 else limit.mean
     finding = Finding("model", size=errors.worst, allowance=allowed)
     if reference.shape != candidate.shape:
-        finding.code, finding.facts = (
-            "pooled_shape",
-            {"reference": [reference.shape], "candidate": [candidate.shape]},
-        )
-        return finding
+        shapes = {"reference": [reference.shape], "candidate": [candidate.shape]}
+        return replace(finding, code="pooled_shape", facts=shapes)
     row = int(np.argmax(errors.worsts))
     ours, theirs = reference[row], candidate[row]
     finding.position = row if request.pooling.task.startswith("token") else None

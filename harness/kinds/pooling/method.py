@@ -34,6 +34,8 @@ class Pooling(Method):
     guards = (guards.mostly_refused, pooled.too_noisy, pooled.ignores_input)
     has_logprobs = False
     float32_noise_cases = 32
+    allowance = staticmethod(pooled.pooled_allowance)
+    limits = staticmethod(pooled.pooled_limits)
 
     def accept(self, side: Side) -> None:
         if side.can(Capability.GENERATE) and not side.can(Capability.POOL):
@@ -93,14 +95,6 @@ class Pooling(Method):
         by_draw = found.means.reshape(draws, -1)
         return replace(found, means=by_draw.mean(axis=0), worsts=by_draw.max(axis=0))
 
-    def allowance(self, evidence: Evidence, errors: Mapping[int, Errors]) -> Allowance:
-        return pooled.pooled_allowance(evidence, errors)
-
-    def limits(
-        self, evidence: Evidence, errors: Mapping[int, Errors], allowance: Allowance
-    ) -> dict[int, Limit]:
-        return pooled.pooled_limits(evidence, errors, allowance)
-
     def compare(
         self, seen: Observation, errors: Errors | None, allowance: Allowance, limit: Limit
     ) -> dict[Stage, Finding | None]:
@@ -120,9 +114,7 @@ class Pooling(Method):
             return
         if ours.ran and theirs.refused and "maximum context length" in theirs.why:
             yield Remark("not_truncated")
-        elif (
-            seen.job.request.pooling.document == "" and seen.pair.ran and _lacks_only_separators(ours, theirs)
-        ):
+        elif given.document == "" and seen.pair.ran and _lacks_only_separators(ours, theirs):
             yield Remark("empty_document")
         elif given.truncation_side and seen.pair.ran:
             yield Remark("truncation_side")
@@ -130,9 +122,8 @@ class Pooling(Method):
             yield Remark("default_prompt", {"prompt": given.default_prompt})
 
     def remarks(self, evidence: Evidence, result: Result) -> Iterator[Remark]:
-        if any(
-            seen.pair.candidate.pooled and seen.pair.candidate.pooled.tokens for seen in evidence.observations
-        ):
+        outputs = (seen.pair.candidate.pooled for seen in evidence.observations)
+        if any(output and output.tokens for output in outputs):
             yield Remark("counted_tokens")
 
     def summarise(self, result: Result, evidence: Evidence) -> None:

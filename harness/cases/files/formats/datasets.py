@@ -160,11 +160,6 @@ def _called(text: Any, role: str) -> list[dict[str, Any]]:
         raise InputError(
             f'A {role!r} turn holds no call. Write {{"name": "f", "arguments": {{}}}}, or a list.'
         )
-    arguments = [call.get("arguments", {}) for call in calls]
-    return [
-        {
-            "name": call["name"],
-            "arguments": one if isinstance(one, str) else json.dumps(one, ensure_ascii=False),
-        }
-        for call, one in zip(calls, arguments, strict=True)
-    ]
+    given = [call.get("arguments", {}) for call in calls]
+    texts = [one if isinstance(one, str) else json.dumps(one, ensure_ascii=False) for one in given]
+    return [{"name": call["name"], "arguments": text} for call, text in zip(calls, texts, strict=True)]
