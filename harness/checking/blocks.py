@@ -119,9 +119,8 @@ class BlockRun:
             return not seen.job.request.generates, -errors[seen.job.index].mean / own
 
         ranked = sorted({seen.job.request.key(): seen for seen in alike}.values(), key=rank)
-        ranked = [
-            seen for seen in ranked if not (seen.job.arrival and seen.length > MOST_TOKENS // 4)
-        ] or ranked
+        light = [seen for seen in ranked if not (seen.job.arrival and seen.length > MOST_TOKENS // 4)]
+        ranked = light or ranked
         texts = [seen for seen in ranked if not seen.job.request.files]
         firsts = list({seen.job.request.adapter: seen for seen in texts[::-1]}.values())
         count = max(TEXT_CASES_WITH_EXPERTS if evidence.terms.has_experts else TEXT_CASES, len(texts) // 4)
@@ -231,12 +230,8 @@ def _differing_rounds(
     for seen in alike:
         own, limit = errors[seen.job.index], limits[seen.job.index]
         is_over = own.mean > limit.mean or own.worst > limit.worst
-        if (
-            is_over
-            and seen.job.schedule not in ON_A_CACHE
-            and not seen.job.request.pools
-            and seen.length <= room
-        ):
+        can_be_retraced = seen.job.schedule not in ON_A_CACHE and not seen.job.request.pools
+        if is_over and can_be_retraced and seen.length <= room:
             wanted.add(seen.job.index)
             room -= seen.length
     for jobs in rounds(plan.jobs):
@@ -274,8 +269,7 @@ def _merged(cases: Sequence[Tapped], followed: Sequence[dict[str, Any]]) -> list
     merged = []
     for some in pieces.values():
         names = [name for name in some[0].columns if all(name in span.columns for span in some)]
-        merged.append(
-            replace(some[0], columns={n: np.concatenate([s.columns[n] for s in some]) for n in names})
-        )
+        joined = {name: np.concatenate([span.columns[name] for span in some]) for name in names}
+        merged.append(replace(some[0], columns=joined))
     order = ("vision", "projector", "embedding")
     return sorted(merged, key=lambda span: (*order, part := span.blocks[0].partition("/")[0]).index(part))

@@ -72,10 +72,8 @@ def judge(evidence: Evidence) -> Judgement:
     judgement.errors += map(quoted, evidence.incidents)
     method.judge_whole(judgement, evidence, errors)
     # Where the logprobs differ, the draws would seem to as well.
-    if all(f.stage == "sampling" for f in result.findings) and (
-        whole := method.over_run(evidence.observations)
-    ):
-        result.findings.insert(0, whole)
+    if all(finding.stage == "sampling" for finding in result.findings):
+        result.findings[:0] = filter(None, [method.over_run(evidence.observations)])
     doubt = method.doubt(evidence, errors, result)
     _judge_settings(judgement, evidence)
     if doubt:
@@ -154,11 +152,8 @@ def _judge_case(
     case.thumbnails, case.pixel_views = seen.thumbnails, seen.pixel_views
     if errors:
         case.mean_error, case.worst_error, case.errors = errors.mean, errors.worst, errors.worsts
-        case.token_ids, case.reference_top, case.candidate_top = (
-            pair.tokens,
-            pair.reference_rows,
-            pair.candidate_rows,
-        )
+        case.token_ids = pair.tokens
+        case.reference_top, case.candidate_top = pair.reference_rows, pair.candidate_rows
 
 
 def _judge_prompts(judgement: Judgement, evidence: Evidence, prompts: Evidence) -> None:
@@ -213,9 +208,7 @@ def _judge_settings(judgement: Judgement, evidence: Evidence) -> None:
     judgement.changes = [Remark("change", {"name": n, "old": a, "new": b}) for n, a, b in changed]
     findings = setting_findings(evidence, found, METHODS[evidence.terms.method].runs_model)
     codes = {finding.code for finding in judgement.result.findings}
-    judgement.result.findings += [
-        found for found in findings if SHOWN_BY.get(found.facts["name"]) not in codes
-    ]
+    judgement.result.findings += [one for one in findings if SHOWN_BY.get(one.facts["name"]) not in codes]
 
 
 def _withdraw(judgement: Judgement, doubt: Remark) -> None:

@@ -95,11 +95,8 @@ class Observer:
         ours, theirs = pair.reference, pair.candidate
         if theirs.token_texts and job.request.scoring.prompt_positions == [WHOLE_PROMPT]:
             pieces = whole_pieces(self._family.checkpoint.tokenizer, {*theirs.output_ids})
-            both = [
-                (pieces[t], text)
-                for t, text in zip(theirs.output_ids, theirs.token_texts, strict=False)
-                if t in pieces
-            ]
+            given = zip(theirs.output_ids, theirs.token_texts, strict=False)
+            both = [(pieces[token], text) for token, text in given if token in pieces]
             return ("|".join(own for own, _ in both), "|".join(text for _, text in both)) if both else None
         if ours.text is None or theirs.text is None or ours.output_ids != theirs.output_ids:
             return None

@@ -162,17 +162,8 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
     candidate = candidate or default_candidate(candidate_family, notes)
     processor_args = _processor_args(options, family, [recorded, *presets], all(loads), notes)
     engines = (reference or candidate, candidate)
-    brief = Brief(
-        options,
-        family,
-        candidate_family.checkpoint,
-        engines,
-        recorded,
-        processor_args,
-        is_merged,
-        folder,
-        notes,
-    )
+    under_test = candidate_family.checkpoint
+    brief = Brief(options, family, under_test, engines, recorded, processor_args, is_merged, folder, notes)
     is_replay = recorded.jobs and not options.names_cases
     jobs = kind.fitted(brief, select(recorded.jobs, options.only) if is_replay else kind.jobs(brief))
     method, told = kind.method(options, jobs), replace(options, processor_args=processor_args)
@@ -191,7 +182,7 @@ def make_plan(options: Options, folder: Path, *, one_sided: bool = False) -> Che
         given = side(reference, family, dtype, replace(told, engine_args=for_reference), is_exact)
         given = replace(given, streamed=is_exact and streams)
     notes += _set_aside(options, [given, tested], kind.carried(jobs))
-    notes += hub_notes(family.checkpoint, candidate_family.checkpoint)
+    notes += hub_notes(family.checkpoint, under_test)
     notes += [] if one_sided else _candidate_notes(options, tested)
     notes += kind.review(brief, jobs, given, tested)
     exact = _float32_reference(given, family, told, kind.task, has_room, streams)
@@ -223,9 +214,8 @@ def _float32_reference(
         return None, "a float32 reference does not fit in memory"
     engine = reference.engine if reference.can(Capability.NOISE) else HfEngine()
     try:
-        return replace(
-            make_side(engine, family, "float32", options, cached=True, task=task), streamed=streams
-        ), ""
+        side = make_side(engine, family, "float32", options, cached=True, task=task)
+        return replace(side, streamed=streams), ""
     except InputError as error:
         return None, str(error).partition(". ")[0]
     except EngineError:
@@ -257,9 +247,7 @@ def _set_aside(options: Options, sides: Sequence[Side], carried: Sequence[str]) 
         applied = [getattr(side, kind) for side in sides if side.can(Capability.GENERATE)]
         spared = ("revision", "logprobs_mode", *carried)
         given = {key: value for key, value in getattr(options, kind).items() if key not in spared}
-        if lost := [
-            key for key, value in given.items() if not any((key, value) in a.items() for a in applied)
-        ]:
+        if lost := [item[0] for item in given.items() if not any(item in own.items() for own in applied)]:
             yield f"{flag} {', '.join(lost)} was set aside: no side is an engine that starts with it."
 
 

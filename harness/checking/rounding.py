@@ -72,10 +72,8 @@ class NoiseMeter:
         """Each case costs a forward pass. So in float32 a few stand for all whose error they explain."""
         plan, method = self.plan, self.plan.method
         errors = {seen.job.index: found for seen in evidence.observations if (found := method.measure(seen))}
-        worst_first = sorted(
-            (seen for seen in evidence.observations if seen.job.index in errors),
-            key=lambda seen: -errors[seen.job.index].worst,
-        )
+        measured = [seen for seen in evidence.observations if seen.job.index in errors]
+        worst_first = sorted(measured, key=lambda seen: -errors[seen.job.index].worst)
         left = list({seen.job.request.key(): seen for seen in worst_first[::-1]}.values())
         if plan.noisy_dtype != "float32" or plan.family.checkpoint.quantised:
             return self._of_observed(sorted(left, key=lambda seen: seen.job.index), evidence)

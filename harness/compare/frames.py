@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Literal
 
 from harness.core.evidence import Observation, Pair
 from harness.core.result import STAGES, Finding, Remark, Stage
-from harness.core.trace import Picked
+from harness.core.trace import Picked, common_length
 
 RATE_SLACK = 1e-3
 """In proportion. Containers round their times."""
@@ -30,11 +31,7 @@ def with_frames(found: dict[Stage, Finding | None], pair: Pair) -> dict[Stage, F
             causes += [Remark("loader_untold")] if ours.get("asked") else []
             finding = Finding("pixels", code="frames", facts=facts, remarks=[*causes, Remark("same_frames")])
             return _noted({**found, "pixels": finding}, "prompt", Remark("other_frames", facts))
-        if not math.isclose(
-            ours.get("step", theirs.get("step", 0)),
-            theirs.get("step", ours.get("step", 0)),
-            rel_tol=STEP_SLACK,
-        ):
+        if _apart(ours, theirs, "step", STEP_SLACK):
             found = {
                 **found,
                 "pixels": found.get("pixels") or Finding("pixels", code="frame_step", facts=facts),
@@ -47,7 +44,7 @@ def with_frames(found: dict[Stage, Finding | None], pair: Pair) -> dict[Stage, F
         if "indices" not in ours or "indices" not in theirs:
             side = "reference" if "indices" in ours else "candidate"
             found = _noted(found, earliest, Remark("frames_unseen", {"side": side, "taken": facts[side]}))
-        elif _times_differ(ours, theirs):
+        elif _apart(ours, theirs, "fps", RATE_SLACK):
             found = _noted(found, earliest, Remark("other_times", facts))
         elif (first := found[earliest]) and first.code == "pixel_values":
             found = _noted(found, earliest, Remark("decoders", facts))
@@ -59,8 +56,7 @@ def first_difference(ours: Picked, theirs: Picked) -> tuple[int, int] | None:
     one, other = ours.get("indices"), theirs.get("indices")
     if not one or not other or one == other:
         return None
-    shorter = min(len(one), len(other))
-    at = next((at for at in range(shorter) if one[at] != other[at]), shorter)
+    at = common_length(one, other)
     return one[min(at, len(one) - 1)], other[min(at, len(other) - 1)]
 
 
@@ -83,7 +79,7 @@ def frame_notes(observations: Sequence[Observation]) -> Iterator[Remark]:
                     notes.setdefault("told", Remark("told_frames", {**facts, "taken": taken}))
             if ("indices" in ours) != ("indices" in theirs):
                 notes.setdefault("unseen", Remark("frames_not_compared"))
-            elif ours.get("indices") == theirs.get("indices") and _times_differ(ours, theirs):
+            elif ours.get("indices") == theirs.get("indices") and _apart(ours, theirs, "fps", RATE_SLACK):
                 notes.setdefault("times", Remark("times_note", facts))
     return iter(notes.values())
 
@@ -94,10 +90,9 @@ def _videos(pair: Pair) -> Iterator[tuple[int, Picked, Picked]]:
         yield at + 1, (ours[at:] or [Picked()])[0], (theirs[at:] or [Picked()])[0]
 
 
-def _times_differ(ours: Picked, theirs: Picked) -> bool:
-    return (
-        "fps" in ours and "fps" in theirs and not math.isclose(ours["fps"], theirs["fps"], rel_tol=RATE_SLACK)
-    )
+def _apart(ours: Picked, theirs: Picked, key: Literal["fps", "step"], slack: float) -> bool:
+    """False unless both sides show it."""
+    return key in ours and key in theirs and not math.isclose(ours[key], theirs[key], rel_tol=slack)
 
 
 def _noted(found: dict[Stage, Finding | None], stage: Stage, remark: Remark) -> dict[Stage, Finding | None]:

@@ -13,7 +13,7 @@ import numpy as np
 from harness.compare.outputs import text_finding
 from harness.core.evidence import Observation
 from harness.core.result import Finding, Remark, Stage
-from harness.core.trace import Trace, common_length
+from harness.core.trace import Trace, around_difference
 
 ROUNDING = {"float32": 0.0, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 """The most that a cast to each dtype changes a value, in proportion."""
@@ -78,13 +78,10 @@ def refusal_finding(reference: Trace, candidate: Trace) -> Finding | None:
 def prompt_finding(reference: list[int], candidate: list[int], code: str = "prompt") -> Finding | None:
     if reference == candidate:
         return None
-    start = common_length(reference, candidate)
-    end = common_length(reference[start:][::-1], candidate[start:][::-1])
-    finding = Finding("prompt", position=start, code=code)
+    parts = dict(zip(("reference", "candidate"), around_difference(reference, candidate), strict=True))
+    finding = Finding("prompt", position=len(parts["reference"][0]), code=code)
     for side, ids, other in (("reference", reference, candidate), ("candidate", candidate, reference)):
-        # What comes before the part that differs, that part, and what comes after it.
-        finding.facts[side] = [ids[:start], ids[start : len(ids) - end], ids[len(ids) - end :]]
-        finding.facts[f"{side}_length"] = len(ids)
+        finding.facts |= {side: list(parts[side]), f"{side}_length": len(ids)}
         if ids[1:] == other:
             kind = "doubled_bos" if ids[:1] == other[:1] else "extra_bos"
             finding.remarks.append(Remark(kind, {"side": side, "token": ids[0]}))

@@ -146,8 +146,7 @@ def measured_allowance(
     factor = MEAN_FACTOR + STANDARD_ERRORS * error
     reason = (
         f"measured: Transformers in {noise.dtype} is {noise.mean:.2g} from itself in float32, on the same "
-        f"tokens of {len(noise.cases)} distinct "
-        f"cases{', and both sides have such noise' if both_noisy else ''}"
+        f"tokens of {len(noise.cases)} distinct cases{', and both sides have such noise' * both_noisy}"
     )
     level = scale * noise.mean
     return Allowance(factor * level, worst_factor * scale * noise.worst, "measured", reason, level)

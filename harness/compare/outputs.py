@@ -25,10 +25,8 @@ def model_finding(pair: Pair, errors: Errors, limit: Limit, k: int) -> Finding |
         return None
     position = int(np.argmax(errors.worsts))
     token = int(errors.worst_tokens[position])
-    rows = {
-        "reference": pair.reference_rows.rows()[position],
-        "candidate": pair.candidate_rows.rows()[position],
-    }
+    sides = {"reference": pair.reference_rows, "candidate": pair.candidate_rows}
+    rows = {side: logprobs.rows()[position] for side, logprobs in sides.items()}
     broken = [side for side, row in rows.items() if not all(map(math.isfinite, row.values()))]
     facts: dict[str, Any] = {"token": token, "sides": broken}
     # The worst error is often that of a runner-up, and not of the token that the output has there.
@@ -67,14 +65,15 @@ def sampling_finding(pair: Pair, request: Request, limit: Limit) -> Finding | No
 
 
 def stop_finding(reference: Trace, candidate: Trace) -> Finding | None:
-    ends = {
-        "reference": (reference.stop, reference.stop_at),
-        "candidate": (candidate.stop, candidate.stop_at),
-    }
-    if parting(reference, candidate) is not None or ends["reference"] == ends["candidate"]:
+    ends_alike = (reference.stop, reference.stop_at) == (candidate.stop, candidate.stop_at)
+    if parting(reference, candidate) is not None or ends_alike:
         return None
     facts = {
-        side: (*ends[side], next(iter(trace.output_ids[trace.stop_at - 1 : trace.stop_at]), None))
+        side: (
+            trace.stop,
+            trace.stop_at,
+            next(iter(trace.output_ids[trace.stop_at - 1 : trace.stop_at]), None),
+        )
         for side, trace in (("reference", reference), ("candidate", candidate))
     }
     return Finding("sampling", position=min(reference.stop_at, candidate.stop_at), code="stop", facts=facts)

@@ -65,11 +65,8 @@ def _standing_out(noise: Mapping[int, CaseNoise]) -> set[int]:
     mean, worst = median_low(c.mean for c in noise.values()), median_low(c.worst for c in noise.values())
     # The noise of a few positions is high or low by chance, and then says nothing of the case.
     widening = math.sqrt(max(1.0, CASE_POSITIONS / median_low(c.positions for c in noise.values())))
-    return {
-        index
-        for index, own in noise.items()
-        if own.mean > NOISY_MEAN * widening * mean or own.worst > NOISY_WORST * widening * worst
-    }
+    mean, worst = NOISY_MEAN * widening * mean, NOISY_WORST * widening * worst
+    return {index for index, own in noise.items() if own.mean > mean or own.worst > worst}
 
 
 def _only(evidence: Evidence, peers: frozenset[int]) -> Evidence:

@@ -63,10 +63,8 @@ def _position(
         return abs(difference) if token in candidate else max(0.0, -difference)
 
     top = list(candidate)[:k]
-    gaps = {
-        token: gap(token)
-        for token in [*top, *list(reference)[:k], *(t for t in own if t in reference and t in candidate)]
-    }
+    known_own = [token for token in own if token in reference and token in candidate]
+    gaps = {token: gap(token) for token in [*top, *list(reference)[:k], *known_own]}
     worst = max(gaps, key=gaps.__getitem__)
     # A tie for first place has no wrong order.
     agree = candidate.get(next(iter(reference))) == candidate[top[0]]

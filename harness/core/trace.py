@@ -218,6 +218,13 @@ def load_array(path: str | Path) -> np.ndarray:
     return np.load(path, allow_pickle=False)
 
 
+def around_difference(*sides: Any) -> list[tuple[Any, Any, Any]]:
+    """Each of two texts or lists, cut into what comes before they differ, that part, and what follows."""
+    start = common_length(*sides)
+    end = common_length(*(side[start:][::-1] for side in sides))
+    return [(side[:start], side[start : len(side) - end], side[len(side) - end :]) for side in sides]
+
+
 def common_length(one: Sequence[object], other: Sequence[object]) -> int:
     both = zip(one, other, strict=False)
     return next((index for index, (a, b) in enumerate(both) if a != b), min(len(one), len(other)))

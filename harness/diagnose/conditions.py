@@ -72,18 +72,11 @@ def _try_settings(retrier: Retrier, number: int, retry: CheckPlan, facts: Facts,
     """Each is turned off by itself. An argument that the reference has too is no difference between them."""
     side = retry.candidate
     cleared: dict[str, list[str]] = {"argument": [], "plugin": []}
-    own = [
-        name
-        for name in retrier.plan.candidate.engine_args
-        if name not in (*ABOUT_THE_CHECK, *retry.reference.engine_args)
-    ]
+    shared, arguments = (*ABOUT_THE_CHECK, *retry.reference.engine_args), side.engine_args.items()
     tries = [
-        (
-            "argument",
-            name,
-            replace(side, engine_args={k: v for k, v in side.engine_args.items() if k != name}),
-        )
-        for name in own
+        ("argument", name, replace(side, engine_args={k: v for k, v in arguments if k != name}))
+        for name in retrier.plan.candidate.engine_args
+        if name not in shared
     ]
     tries += [("plugin", name, replace(side, without_plugin=name)) for name in facts.plugins or ()]
     for kind, name, changed in tries:

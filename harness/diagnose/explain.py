@@ -36,17 +36,9 @@ def explain(retrier: Retrier) -> None:
         if found := [f.message for f in result.findings if f.stage == result.stage and f.code == SETTING]:
             summary = f"No single case differs, so no module is named. But {'; and '.join(found)}."
         placement = by_blocks(result) or Placement(summary)
-        command, reproduced = reproduction(retrier, retrier.finding_of(None))
-        result.explanation = Explanation(
-            placement.summary,
-            None,
-            placement.points,
-            placement.first,
-            placement.evidence,
-            command,
-            reproduced,
-        )
-        result.explanation.bug_report = bug_report(result, result.explanation)
+        whole = Explanation(placement.summary, None, placement.points, placement.first, placement.evidence)
+        whole.reproduce, whole.reproduced = reproduction(retrier, retrier.finding_of(None))
+        result.explanation, whole.bug_report = whole, bug_report(result, whole)
         return
     number = retrier.worst_cases()[0]
     finding = retrier.finding_of(number)
@@ -93,11 +85,9 @@ class Inquiry:
         self.retrier, self.plan, self.result, self.number = retrier, retrier.plan, retrier.result, number
         self.job, self.alone = self.plan.jobs[number], retrier.alone.get(number)
         self.jobs = retrier.least_jobs(number)
-        self.conditions = conditions or (
-            Conditions(self.plan.candidate)
-            if retrier.only_in_prompts
-            else find_conditions(retrier, number, self.jobs)
-        )
+        if conditions is None and not retrier.only_in_prompts:
+            conditions = find_conditions(retrier, number, self.jobs)
+        self.conditions = conditions or Conditions(self.plan.candidate)
         self.candidate = self.conditions.candidate
         self._settings = [
             setup.settings if setup else {} for setup in (self.result.reference, self.result.candidate)
@@ -185,18 +175,10 @@ class Inquiry:
         )
         allowance = self.result.allowance
         placeholders = (plan.family.placeholder_id(), plan.family.checkpoint.video_token_id)
-        search = partial(
-            locate,
-            ours,
-            theirs,
-            noise,
-            is_float32=coarse is None,
-            is_image=np.array([token in placeholders for token in ours.trace.prompt_ids], bool),
-            logprobs_differ=bool(
-                allowance and (errors.worst > allowance.worst or errors.mean > allowance.mean)
-            ),
-            batched=len(batch) > 1,
-        )
+        is_image = np.array([token in placeholders for token in ours.trace.prompt_ids], bool)
+        differ = bool(allowance and (errors.worst > allowance.worst or errors.mean > allowance.mean))
+        search = partial(locate, ours, theirs, noise, is_float32=coarse is None, is_image=is_image)
+        search = partial(search, logprobs_differ=differ, batched=len(batch) > 1)
         return confirmed(search, trial, job.request.num_logprobs)
 
 

@@ -104,13 +104,8 @@ def locate(
         )
         return Placement(summary, points, None, Location("head"), measured)
     item = measured[first]
-    point, before = (
-        item.point,
-        max(
-            (earlier.excess for earlier in measured[:first] if earlier.excess < OVER_NOISE[is_float32]),
-            default=1.0,
-        ),
-    )
+    in_noise = (earlier.excess for earlier in measured[:first] if earlier.excess < OVER_NOISE[is_float32])
+    point, before = item.point, max(in_noise, default=1.0)
     times = f"{item.excess:,.0f}" if item.excess >= 10 else f"{item.excess:.1f}"
     size = (
         f"the relative error is {point.error:.2g}, which is {times} times the noise, "
@@ -122,12 +117,10 @@ def locate(
         size = f"a side's values are NaN, infinite or huge, in {point.candidate_module}."
     location = _location(item, measured[:first], is_image)
     if location is None:
-        return Placement(
-            f"Unsure: it is at or before the {point.label}, but modules before that could not be matched. "
-            f"There {size}",
-            points,
-            first,
+        summary = (
+            f"Unsure: it is at or before the {point.label}, but modules before that could not be matched."
         )
+        return Placement(f"{summary} There {size}", points, first)
     if item.excess < JUMP[is_float32] * max(before, 1.0):
         return Placement(
             f"Unsure: the error grows with no clear jump. By the {point.label}, {size}", points, first
@@ -202,10 +195,8 @@ def _measure(
             continue
         part, layer, what = name.split("/")
         if layer:
-            location, label = (
-                Location(part, int(layer), _block(name, reference)),
-                f"{part} {layer} {WORDS.get(what, what)}",
-            )
+            location = Location(part, int(layer), _block(name, reference))
+            label = f"{part} {layer} {WORDS.get(what, what)}"
         else:
             location, label = Location(ENDS[name][0]), ENDS[name][1]
         rows, level = min((row_errors(ours, form) for form in forms), key=rms), max(noise[name], LEAST_NOISE)

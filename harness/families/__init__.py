@@ -72,13 +72,8 @@ def _installed() -> list[type[Family]]:
 
 def _defined_in(module: ModuleType) -> list[type[Family]]:
     """A class that lists no model types of its own is a base for others."""
-    return [
-        _validate(value)
-        for _, value in inspect.getmembers(module, inspect.isclass)
-        if issubclass(value, Family)
-        and value.__module__ == module.__name__
-        and vars(value).get("model_types")
-    ]
+    own = (one for _, one in inspect.getmembers(module, inspect.isclass) if one.__module__ == module.__name__)
+    return [_validate(one) for one in own if issubclass(one, Family) and vars(one).get("model_types")]
 
 
 def _validate(family: object) -> type[Family]:

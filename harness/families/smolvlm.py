@@ -19,10 +19,7 @@ class SmolVLM(Family):
     def prompt(self, turns: Sequence[Turn]) -> str | None:
         if self.checkpoint.has_chat_template:
             return None
-        lines = [
-            f"{turn.role.title()}:{'' if turn.text.startswith(IMAGE_MARK) else ' '}{turn.text}"
-            for turn in turns
-        ]
+        lines = [f"{t.role.title()}:{'' if t.text.startswith(IMAGE_MARK) else ' '}{t.text}" for t in turns]
         return "<end_of_utterance>\n".join([*lines, "Assistant:"])
 
     def has_place_for_video(self, template: str = "") -> bool:

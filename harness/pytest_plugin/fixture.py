@@ -96,11 +96,8 @@ class Parity:
         self._results.append(json.dumps(entry))
         figures: dict[str, Any] = {"model": result.model, "verdict": result.verdict, "stage": result.stage}
         if result.figures and result.allowance:
-            figures |= {
-                **vars(result.figures),
-                "mean_allowed": result.allowance.mean,
-                "worst_allowed": result.allowance.worst,
-            }
+            figures |= vars(result.figures)
+            figures |= {"mean_allowed": result.allowance.mean, "worst_allowed": result.allowance.worst}
         self._item.user_properties += [
             (f"parity_{name}{suffix}", value) for name, value in figures.items() if value is not None
         ]

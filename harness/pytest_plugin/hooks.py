@@ -12,16 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+import harness
 from harness.core.errors import InputError
 from harness.core.options import FLAGS, given_options
 from harness.pytest_plugin import placement
 from harness.vllm_compat.pytest_run import STRICT_VARIABLE, pytest_options
 
 if TYPE_CHECKING:
-    from harness.cases.assets import AudioTestAssets, ImageTestAssets, VideoTestAssets
     from harness.pytest_plugin.fixture import Parity
-    from harness.vllm_compat.hf import HfRunner
-    from harness.vllm_compat.vllm import VllmRunner
 
 ENGINE_FIXTURES = {"parity", "hf_runner", "vllm_runner"}
 PLACE_VARIABLE = "VLLM_PARITY_PLACE"
@@ -211,43 +209,33 @@ def parity(request: pytest.FixtureRequest) -> Parity:
 
 
 @pytest.fixture(scope="session")
-def hf_runner() -> type[HfRunner]:
+def hf_runner() -> type[harness.HfRunner]:
     """Use it as `with hf_runner(model) as hf_model:`."""
-    from harness.vllm_compat.hf import HfRunner
-
-    return HfRunner
+    return harness.HfRunner
 
 
 @pytest.fixture(scope="session")
-def vllm_runner() -> type[VllmRunner]:
+def vllm_runner() -> type[harness.VllmRunner]:
     """Use it as `with vllm_runner(model) as vllm_model:`."""
-    from harness.vllm_compat.vllm import VllmRunner
-
-    return VllmRunner
+    return harness.VllmRunner
 
 
 @pytest.fixture(scope="session")
-def image_assets() -> ImageTestAssets:
+def image_assets() -> harness.ImageTestAssets:
     """stop_sign, then cherry_blossom."""
-    from harness.cases.assets import IMAGE_ASSETS
-
-    return IMAGE_ASSETS
+    return harness.IMAGE_ASSETS
 
 
 @pytest.fixture(scope="session")
-def video_assets() -> VideoTestAssets:
+def video_assets() -> harness.VideoTestAssets:
     """baby_reading."""
-    from harness.cases.assets import VIDEO_ASSETS
-
-    return VIDEO_ASSETS
+    return harness.VIDEO_ASSETS
 
 
 @pytest.fixture(scope="session")
-def audio_assets() -> AudioTestAssets:
+def audio_assets() -> harness.AudioTestAssets:
     """mary_had_lamb, then winning_call."""
-    from harness.cases.assets import AUDIO_ASSETS
-
-    return AUDIO_ASSETS
+    return harness.AUDIO_ASSETS
 
 
 @pytest.fixture

@@ -32,15 +32,8 @@ def block_lines(blocks: Blocks) -> Iterator[str]:
 def block_rows(blocks: Blocks, count: int | None = None) -> list[tuple[str, str, str, bool]]:
     """Each block's place, error, noise and whether it differs. With a `count`, only the worst so many."""
     table = sorted(blocks.table, key=lambda row: -row.error)[:count] if count else blocks.table
-    return [
-        (
-            place(row.location or Location()),
-            f"{row.error:.2%}",
-            f"{row.noise:.2%}" if row.noise else "",
-            row.differs,
-        )
-        for row in table
-    ]
+    rows = ((place(row.location or Location()), row.error, row.noise, row.differs) for row in table)
+    return [(name, f"{error:.2%}", f"{noise:.2%}" if noise else "", bad) for name, error, noise, bad in rows]
 
 
 def block_table(blocks: Blocks) -> Iterator[str]:

@@ -15,10 +15,8 @@ BEFORE, SHOWN = 24, 64
 def leading_findings(result: Result, stage: Stage | None = None) -> list[Finding]:
     """Those of a stage, by default the result's. The worst come first, but those that are known come last."""
     findings = [finding for finding in result.findings if finding.stage == (stage or result.stage)]
-    return sorted(
-        findings,
-        key=lambda f: (f.known, bool(f.known_cause), f.code in (IN_PROMPT, *TOKENIZER_CODES), -_size(f)),
-    )
+    later = (IN_PROMPT, *TOKENIZER_CODES)
+    return sorted(findings, key=lambda f: (f.known, bool(f.known_cause), f.code in later, -_size(f)))
 
 
 def shown_findings(result: Result, stage: Stage, count: int) -> list[Finding]:
@@ -27,9 +25,8 @@ def shown_findings(result: Result, stage: Stage, count: int) -> list[Finding]:
     A stage inherits a difference from those before it, and its findings would then only distract.
     """
     earlier = [f for f in result.findings if f.stage in STAGES[: STAGES.index(stage)]]
-    if stage != result.stage and not all(
-        f.known or f.known_cause or f.code in TOKENIZER_CODES for f in earlier
-    ):
+    inherits = not all(f.known or f.known_cause or f.code in TOKENIZER_CODES for f in earlier)
+    if stage != result.stage and inherits:
         return []
     found = [
         f for f in leading_findings(result, stage) if f.code != "not_others_best" or stage == result.stage

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -49,11 +50,8 @@ def _evidence(explanation: Explanation) -> list[str]:
     return [*map(one_line, [explanation.summary, *(f"- {line}" for line in explanation.evidence)])]
 
 
-def _versions(result: Result) -> list[str]:
-    return [
-        one_line(
-            f"{side}: {one.label} on {one.device}; {', '.join(f'{k} {v}' for k, v in one.packages.items())}"
-        )
-        for side, one in (("reference", result.reference), ("candidate", result.candidate))
-        if one
-    ]
+def _versions(result: Result) -> Iterator[str]:
+    for side, setup in (("reference", result.reference), ("candidate", result.candidate)):
+        if setup:
+            packages = ", ".join(f"{name} {version}" for name, version in setup.packages.items())
+            yield one_line(f"{side}: {setup.label} on {setup.device}; {packages}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from harness.core.result import Finding
-from harness.core.trace import common_length
+from harness.core.trace import around_difference
 from harness.report.wording import aligned
 
 IN_MESSAGE, KEPT = 24, 600
@@ -18,12 +18,7 @@ def with_prompts(finding: Finding, names: tuple[str, str]) -> Finding:
         return finding
     if texts[0] == texts[1]:
         return replace(finding, prompts={"both": (_without_middle(texts[0], KEPT), "", "")})
-    start = common_length(*texts)
-    end = common_length(*(text[start:][::-1] for text in texts))
-    parts = {
-        name: (text[:start], text[start : len(text) - end], text[len(text) - end :])
-        for name, text in zip(names, texts, strict=True)
-    }
+    parts = dict(zip(names, around_difference(*texts), strict=True))
     lines = aligned(
         {f"{name} reads:": repr("{}[{}]{}".format(*_cut(*own, IN_MESSAGE))) for name, own in parts.items()}
     )

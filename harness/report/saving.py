@@ -18,10 +18,7 @@ from harness.core.system.files import atomic_file, write_atomic
 
 def check_writable(path: Path, option: str, spared: Sequence[object] = ()) -> None:
     """Find out before a long run that its output has nowhere to go, or would replace a `spared` file."""
-    if any(
-        isinstance(other, str | Path) and Path(other).expanduser().resolve() == path.resolve()
-        for other in spared
-    ):
+    if path.resolve() in (Path(one).expanduser().resolve() for one in spared if isinstance(one, str | Path)):
         raise InputError(f"{option} would replace {path}, which this command also uses. Name another file.")
     existing = next(folder for folder in path.resolve().parents if folder.exists())
     if (path.exists() and not path.is_file()) or not existing.is_dir() or not os.access(existing, os.W_OK):

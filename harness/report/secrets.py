@@ -24,9 +24,8 @@ def hide_in_result(result: Result, options: Options) -> None:
     if not (secrets := secrets_of(options)):
         return
     # A command has hidden its arguments' own secrets, and must otherwise stay as it can be run.
-    spelled = dict.fromkeys(COMMANDS, spellings(_in_names(options))) | dict.fromkeys(
-        WORDS, spellings(secrets)
-    )
+    spelled = dict.fromkeys(COMMANDS, spellings(_in_names(options)))
+    spelled |= dict.fromkeys(WORDS, spellings(secrets))
     spelled |= dict.fromkeys(QUOTES, spellings(secrets, in_part=True))
     spelled["bug_report"] = spelled["message"]
     _hide_in(result, spelled)

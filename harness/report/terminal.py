@@ -74,10 +74,8 @@ def render(result: Result) -> str:
         if setup and "implementation" in setup.settings:
             lines += _labelled(side, how_it_ran(setup))
     if result.changes:
-        lines += [
-            "Changed, from the reference to the candidate:",
-            *(f"  {change}" for change in result.changes),
-        ]
+        lines.append("Changed, from the reference to the candidate:")
+        lines += [f"  {change}" for change in result.changes]
     for note in result.notes:
         lines += _labelled("Note", note)
     lines += [f"Error: {error}" for error in result.errors[:ERRORS_SHOWN]]
@@ -88,9 +86,8 @@ def render(result: Result) -> str:
     if result.explanation:
         lines += _explanation(result.explanation)
         if result.reduced:
-            lines += _labelled("Reduced", extent(result.reduced)) + _labelled(
-                "Script", offered(result.reduced)
-            )
+            lines += _labelled("Reduced", extent(result.reduced))
+            lines += _labelled("Script", offered(result.reduced))
     elif result.exit_code == 1 and result.command and not (result.rollouts or result.gates):
         lines.append(f"Next: {result.command} --explain")
     return printable("\n".join(lines))
@@ -169,9 +166,8 @@ def _stage(result: Result, stage: Stage) -> Iterator[str]:
     elif stage == "text" and same_ids_only(result):
         yield f"{start}{summary.detail} ({ONLY_DECODING})"
     else:
-        yield (
-            f"{start}({summary.detail})" if summary.detail and not summary.checked else start + summary.detail
-        ).rstrip()
+        detail = f"({summary.detail})" if summary.detail and not summary.checked else summary.detail
+        yield (start + detail).rstrip()
     if stage == "model":
         yield from (f"{INDENT}{name} {value} ({basis})" for name, value, basis in closeness_rows(result))
         yield from (INDENT + line for line in (block_lines(result.blocks) if result.blocks else ()))
@@ -218,9 +214,8 @@ def _finding(result: Result, finding: Finding, prefix: str, said: Collection[str
 
 
 def _explanation(explanation: Explanation) -> list[str]:
-    lines = _labelled("Explanation", explanation.summary) + [
-        f"  - {one_line(e)}" for e in explanation.evidence
-    ]
+    lines = _labelled("Explanation", explanation.summary)
+    lines += [f"  - {one_line(line)}" for line in explanation.evidence]
     lines.append(f"Reproduce: {explanation.reproduce}")
     if explanation.reproduced is False:
         lines.append(f"  {UNCONFIRMED}")

@@ -20,6 +20,7 @@ from harness.core.result import (
     Finding,
     Reduced,
     Result,
+    RolloutFigures,
     Setup,
     Stage,
     StageSummary,
@@ -121,11 +122,8 @@ def point_marks(explanation: Explanation | None) -> dict[int, str]:
     if explanation is None:
         return {}
     named = {"first": explanation.first, "largest": largest(point.error for point in explanation.points)}
-    marks = (
-        (index, " and ".join(name for name, at in named.items() if at == index))
-        for index in range(len(explanation.points))
-    )
-    return {index: mark for index, mark in marks if mark}
+    marked = sorted(set(named.values()) & set(range(len(explanation.points))))
+    return {index: " and ".join(name for name, at in named.items() if at == index) for index in marked}
 
 
 def ordered_findings(result: Result) -> list[Finding]:
@@ -190,9 +188,7 @@ def stages_of_run(results: Sequence[Result]) -> dict[str, StageSummary]:
         statuses = [stages[stage].status for stages in each if stage in stages]
         same, differing = statuses.count("same"), statuses.count("differs")
         totals[stage] = StageSummary(
-            status="differs" if differing else "same" if same else "not checked",
-            checked=same + differing,
-            differing=differing,
+            "differs" if differing else "same" if same else "not checked", same + differing, differing
         )
     return totals
 
@@ -230,11 +226,8 @@ def script_data(results: Sequence[Result]) -> dict[str, Any]:
 
 
 def _result_data(result: Result, pictures: dict[str, int]) -> dict[str, Any]:
-    numbers = {
-        key: pictures.setdefault(url, len(pictures))
-        for key, url in result.pictures.items()
-        if _PICTURE.fullmatch(url)
-    }
+    safe = ((key, url) for key, url in result.pictures.items() if _PICTURE.fullmatch(url))
+    numbers = {key: pictures.setdefault(url, len(pictures)) for key, url in safe}
     findings = defaultdict(list)
     for finding in result.findings:
         findings[finding.case].append(finding)
@@ -243,20 +236,18 @@ def _result_data(result: Result, pictures: dict[str, int]) -> dict[str, Any]:
         enumerate(result.cases),
         key=lambda item: (item[0] != first, _severity(item[1].verdict, item[1].stage, worst_error(item[1]))),
     )
-    explanation, rollouts = result.explanation, result.rollouts
+    explanation, allowance, rollouts = (
+        result.explanation,
+        result.allowance,
+        result.rollouts or RolloutFigures(),
+    )
+    spans = rollouts.error_by_position if rollouts.tokens else []
     return {
         "names": [*map(visible, side_names(result))],
-        "allowed": {"mean": result.allowance.mean, "worst": result.allowance.worst}
-        if result.allowance
-        else {},
+        "allowed": {"mean": allowance.mean, "worst": allowance.worst} if allowance else {},
         "pools": result.pooling is not None,
-        "positions": [] if rollouts or result.pooling else _by_position(result.cases),
-        "spans": [
-            {"error": error, "start": at * rollouts.position_step}
-            for at, error in enumerate(rollouts.error_by_position)
-        ]
-        if rollouts and rollouts.tokens
-        else [],
+        "positions": [] if result.rollouts or result.pooling else _by_position(result.cases),
+        "spans": [{"error": error, "start": at * rollouts.position_step} for at, error in enumerate(spans)],
         "points": [
             {"label": visible(point.label), "error": point.error, "threshold": point.threshold}
             for point in (explanation.points if explanation else [])

@@ -76,8 +76,7 @@ def _writer(source: str | Path, variant: str | None, trust_remote_code: bool) ->
 
 def _tiny_writers() -> dict[str, type[Family]]:
     inherited = inspect.getattr_static(Family, "write_tiny")
-    return {
-        family.name: family
-        for family in reversed(all_families())
-        if family.tiny_writer or inspect.getattr_static(family, "write_tiny") is not inherited
-    }
+    own = [
+        f for f in all_families() if f.tiny_writer or inspect.getattr_static(f, "write_tiny") is not inherited
+    ]
+    return {family.name: family for family in reversed(own)}

@@ -148,12 +148,8 @@ def _rank_problem(
     ):
         if own_row is None or row is None:
             return f"{name if own_row is None else other_name} has no logprobs here"
-        is_near_tie = (
-            near_tie_tol > 0
-            and token in own_row
-            and other_token in own_row
-            and abs(_value(own_row[token]) - _value(own_row[other_token])) <= near_tie_tol
-        )
+        has_both = near_tie_tol > 0 and token in own_row and other_token in own_row
+        is_near_tie = has_both and abs(_value(own_row[token]) - _value(own_row[other_token])) <= near_tie_tol
         if token not in row and not is_near_tie:
             top = ", ".join(f"{key}: {_value(entry):.3f}" for key, entry in row.items())
             return f"{name} chose {token}, which is not among the best of {other_name} ({top})"

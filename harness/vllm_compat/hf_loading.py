@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,15 +12,6 @@ import transformers
 
 from harness.core.system.extras import require_extra
 from harness.families.shared import loading
-
-
-@dataclass
-class Loaded:
-    config: Any
-    model: Any
-    tokenizer: Any
-    processor: Any
-    dtype: torch.dtype
 
 
 def load(
@@ -36,15 +27,12 @@ def load(
     tokenizer_name: str | None,
     processor: Any,
     skip_tokenizer_init: bool,
-) -> Loaded:
+) -> SimpleNamespace:
     """`source` has the revision and `trust_remote_code`. `wrapper` names a class of sentence-transformers."""
     config = transformers.AutoConfig.from_pretrained(name, **source)
     wanted = getattr(torch, dtype)
-    arguments = {
-        loading.DTYPE_ARGUMENT: wanted,
-        **(loading.spread_over(gpus) if len(gpus) > 1 else {}),
-        **model_kwargs,
-    }
+    spread = loading.spread_over(gpus) if len(gpus) > 1 else {}
+    arguments = {loading.DTYPE_ARGUMENT: wanted, **spread, **model_kwargs}
     arguments.pop("revision", None)
     if wrapper:
         require_extra("pooling", f"A runner with a {wrapper}")
@@ -67,17 +55,15 @@ def load(
         tokenizer = getattr(processor, "tokenizer", processor)
     else:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
-    return Loaded(config, model, tokenizer, tokenizer if processor is None else processor, wanted)
+    processor = tokenizer if processor is None else processor
+    return SimpleNamespace(config=config, model=model, tokenizer=tokenizer, processor=processor, dtype=wanted)
 
 
 def _model(name: str, config: Any, auto_cls: Any, source: dict[str, Any], arguments: dict[str, Any]) -> Any:
     own_class = (getattr(config, "auto_map", None) or {}).get(auto_cls.__name__)
     if own_class and source["trust_remote_code"] and loading.IS_VERSION_5:
-        _name_tied_weights(
-            transformers.dynamic_module_utils.get_class_from_dynamic_module(
-                own_class, name, revision=source["revision"]
-            )
-        )
+        find_class = transformers.dynamic_module_utils.get_class_from_dynamic_module
+        _name_tied_weights(find_class(own_class, name, revision=source["revision"]))
     arguments = {**loading.plain_kernels(config), **arguments}
     model, report = auto_cls.from_pretrained(name, output_loading_info=True, **source, **arguments)
     if missing := sorted(report["missing_keys"]):

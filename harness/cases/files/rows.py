@@ -55,12 +55,10 @@ def cases_from_row(row: Row, folder: Path, default_name: str) -> list[Case]:
     ends = [at for at, message in enumerate(said) if any(part.text == OWN_ANSWER for part in message.content)]
     if row.turns or ends:
         _check_count(len(ends) + 1)
-        asked = {
-            f"{name}, turn {count}": row.model_copy(
-                update={"messages": said[:end], "answer": row.answer * (end == len(said))}
-            )
-            for count, end in enumerate([*ends, len(said)], 1)
-        }
+        cuts = (
+            {"messages": said[:end], "answer": row.answer * (end == len(said))} for end in [*ends, len(said)]
+        )
+        asked = {f"{name}, turn {count}": row.model_copy(update=cut) for count, cut in enumerate(cuts, 1)}
     cases = [_case(label, each, folder) for label, each in asked.items()]
     scored = [replace(cases[0], name=f"{name}, prompt", scores_prompt=True, max_tokens=1)] * row.scores_prompt
     if row.scores_prompt and (len(cases) > 1 or cases[0].images or cases[0].audio or cases[0].videos):

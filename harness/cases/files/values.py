@@ -53,11 +53,8 @@ def from_cell(value: Any) -> Any:
 
 
 def is_conversation(value: Any) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(isinstance(item, dict) and ("role" in item or "from" in item) for item in value)
-    )
+    items = value if isinstance(value, list) else []
+    return bool(items) and all(isinstance(one, dict) and ("role" in one or "from" in one) for one in items)
 
 
 def names_media(value: Any) -> bool:

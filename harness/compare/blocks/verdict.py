@@ -46,11 +46,8 @@ def _summary(fine: Sequence[Tested], differing: Sequence[Tested], evidence: Evid
     named = [*(block for span in evidence.blocks.spans for block in span.blocks), *evidence.blocks.left_over]
     unseen = [_place(block) for block in dict.fromkeys(named) if block not in seen]
     unseen += [] if "head//" in named else [Location("head")]
-    widest = max(
-        (one.span.columns for one in fine if one.span.end.startswith(("decoder", "encoder"))),
-        key=_rows,
-        default={},
-    )
+    in_layers = (one.span.columns for one in fine if one.span.end.startswith(("decoder", "encoder")))
+    widest = max(in_layers, key=_rows, default={})
     touched = {case for one in differing for case in _cases_touched(one)}
     return Blocks(
         judged=len(seen) * evidence.terms.judges_blocks,
@@ -95,9 +92,8 @@ def _location(one: Tested) -> Location:
     cause = one.cause.test if one.differs else None
     if others:
         kinds = [place.block, *(other.block for other in others)]
-        block = {"sharpness": "attention", "gelu": "mlp", "quick_gelu": "mlp", "tie": "mlp"}.get(
-            cause or "", cause
-        )
+        shown_by = {"sharpness": "attention", "gelu": "mlp", "quick_gelu": "mlp", "tie": "mlp"}
+        block = shown_by.get(cause or "", cause)
         place = Location(place.part, place.layer, block if block in kinds else None)
     return Location(place.part, place.layer, place.block, "router") if cause == "tie" else place
 
@@ -144,10 +140,8 @@ def excuse_routing(
         if is_routed and finding.case is not None and np.isfinite(finding.size or 0):
             index = evidence.jobs[finding.case].index
             is_retraced = index in evidence.blocks.retraced and not in_prompts
-            if (
-                is_retraced
-                or np.quantile(errors[index].means, UNROUTED_SHARE) <= UNROUTED_FACTOR * allowance.mean
-            ):
+            allowed = UNROUTED_FACTOR * allowance.mean
+            if is_retraced or np.quantile(errors[index].means, UNROUTED_SHARE) <= allowed:
                 excused.append((finding, is_retraced))
     if excused:
         judgement.drop([finding for finding, _ in excused])

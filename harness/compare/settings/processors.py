@@ -43,8 +43,5 @@ def with_causes(
 def _settings(setup: Setup, request: Request) -> dict[str, Any]:
     """Less those that the request itself sets for both sides."""
     own = {*request.processor_args, *request.processor_args.get("images_kwargs", ())}
-    return {
-        name: value
-        for name, value in setup.settings.items()
-        if name.startswith(PREFIX) and name.removeprefix(PREFIX) not in own
-    }
+    settings = setup.settings.items()
+    return {k: value for k, value in settings if k.startswith(PREFIX) and k.removeprefix(PREFIX) not in own}

@@ -167,12 +167,8 @@ def refuse_inapplicable(options: Options, kind: str, why: str) -> None:
 
 def given_options(values: Mapping[str, Any]) -> dict[str, Any]:
     """Of a command line's values, by field, those that the user gave, as `Options` takes them."""
-    given = {name: values.get(name) for name in FLAGS}
-    return {
-        name: FLAGS[name].parse(value)
-        for name, value in given.items()
-        if value is not None and value is not False and value != ()
-    }
+    given = ((name, values.get(name)) for name in FLAGS)
+    return {name: FLAGS[name].parse(v) for name, v in given if v is not None and v is not False and v != ()}
 
 
 def retyped(options: Options) -> Options:

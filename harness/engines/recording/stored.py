@@ -80,13 +80,10 @@ def _with_recorded_history(job: Job, recorded: Job | None) -> Job:
     """A later turn follows the answers that the recorded engine gave."""
     if not (job.earlier and recorded):
         return job
-    rest = {
-        without_secrets(replace(j.request, messages=None, prompt=None, prompt_ids=None)).key()
-        for j in (job, recorded)
-    }
-    is_same = len(rest) == 1 and re.fullmatch(
-        "(?s)" + ".*".join(map(re.escape, job.prompt.split(OWN_ANSWER))), recorded.prompt
-    )
+    bare = (replace(one.request, messages=None, prompt=None, prompt_ids=None) for one in (job, recorded))
+    rest = {without_secrets(request).key() for request in bare}
+    pattern = "(?s)" + ".*".join(map(re.escape, job.prompt.split(OWN_ANSWER)))
+    is_same = len(rest) == 1 and re.fullmatch(pattern, recorded.prompt)
     said = {name: getattr(recorded.request, name) for name in ("messages", "prompt", "prompt_ids")}
     request = replace(job.request, **said)
     return replace(recorded, request=request) if is_same else job

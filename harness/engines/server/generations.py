@@ -11,7 +11,7 @@ from harness.core.request import Request
 from harness.core.responses import REASONING_MARK, TAG, Response
 from harness.core.trace import Logprobs, Trace
 from harness.engines.server.responses import read_choice
-from harness.engines.server.scoring import finite
+from harness.engines.server.scoring import by_token_id
 
 
 def read_generations(
@@ -37,18 +37,14 @@ def _may_be_parsed(request: Request, response: Response, checkpoint: Checkpoint)
 def _trace(answer: Mapping[str, Any], number: int, request: Request, checkpoint: Checkpoint) -> Trace:
     choice, response = answer["choices"][number], read_choice(answer, number, checkpoint)
     if "message" in choice:
-        prompt_ids, text = (
-            answer["prompt_token_ids"],
-            None if _may_be_parsed(request, response, checkpoint) else response.content,
-        )
+        prompt_ids = answer["prompt_token_ids"]
+        text = None if _may_be_parsed(request, response, checkpoint) else response.content
         entries = [[entry, *entry["top_logprobs"]] for entry in choice["logprobs"]["content"]]
         named = [{entry["token"]: entry["logprob"] for entry in row} for row in entries]
     else:
         prompt_ids, text = choice["prompt_token_ids"], choice["text"]
         named = choice["logprobs"]["top_logprobs"]
-    rows = [
-        {int(name.removeprefix("token_id:")): finite(value) for name, value in row.items()} for row in named
-    ]
+    rows = [by_token_id(row) for row in named]
     ids, stop = list(choice["token_ids"]), choice["finish_reason"]
     if len(rows) != len(ids) or stop not in ("stop", "length", "tool_calls"):
         return Trace.failed(
@@ -56,13 +52,7 @@ def _trace(answer: Mapping[str, Any], number: int, request: Request, checkpoint:
         )
     if stop != "length":
         stop = "stop string" if isinstance(choice.get("stop_reason"), str) else "end token"
-    best = [sorted(row, key=row.__getitem__, reverse=True)[: request.num_logprobs] for row in rows]
-    logprobs = Logprobs.from_rows(
-        [
-            {token: value for token, value in row.items() if token == own or token in top}
-            for row, top, own in zip(rows, best, ids, strict=True)
-        ]
-    )
+    logprobs = Logprobs.from_rows(rows).best(request.num_logprobs, ids)
     logprobs = logprobs.without_masked() if request.reports_masked else logprobs
     trace = Trace(list(prompt_ids), output_ids=ids, logprobs=logprobs, stop=stop, stop_at=len(ids), text=text)
     return replace(trace, response=response)

@@ -53,12 +53,9 @@ def _named(served: Served, name: str) -> dict[str, Any] | None:
     return served.get(name) or next((model for model in served.values() if model.get("root") in roots), None)
 
 
-def _only(served: Served) -> dict[str, Any] | None:
-    return next(iter(served.values())) if len(served) == 1 else None
-
-
 def _adapter(loras: Served, adapter: Checkpoint, is_alone: bool) -> str:
-    found = _named(loras, adapter.name) or loras.get(Path(adapter.name).name) or (is_alone and _only(loras))
+    only = next(iter(loras.values())) if is_alone and len(loras) == 1 else None
+    found = _named(loras, adapter.name) or loras.get(Path(adapter.name).name) or only
     if not found:
         raise InputError(
             f"The server has no adapter {adapter.name}, and lists {', '.join(loras) or 'none'}. Start it "

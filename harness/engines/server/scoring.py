@@ -35,11 +35,15 @@ def score_by_token(
     for at in places:
         answer = client.call("/v1/completions", {**body, "prompt": ids[:at], "allowed_token_ids": [ids[at]]})
         [named] = answer["choices"][0]["logprobs"]["top_logprobs"]
-        row = {int(name.removeprefix("token_id:")): finite(value) for name, value in named.items()}
+        row = by_token_id(named)
         if ids[at] not in row or sum(map(math.isfinite, row.values())) < 2:
             return None
         rows.append(row)
     return rows
+
+
+def by_token_id(named: dict[str, float | None]) -> dict[int, float]:
+    return {int(name.removeprefix("token_id:")): finite(value) for name, value in named.items()}
 
 
 def finite(value: float | None) -> float:

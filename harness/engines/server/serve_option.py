@@ -75,9 +75,6 @@ def _told(options: Options, deployment: Deployment, folder: Path, notes: list[st
         candidate_args={**{k: settings[k] for k in FOR_THE_PLAN if k in settings}, **options.candidate_args},
     )
     if not options.raw_prompts and (template or own_args):
-        told = replace(
-            told,
-            chat_template=options.chat_template or template,
-            template_args={**own_args, **options.template_args},
-        )
+        template_args = {**own_args, **options.template_args}
+        return replace(told, chat_template=options.chat_template or template, template_args=template_args)
     return told

@@ -80,7 +80,7 @@ class ServerSession(Session):
     def _guess_dtype(self) -> str:
         """A server does not say. But 16-bit logits lie on a coarse grid, and so do the gaps between them."""
         request = Request(prompt="The quick brown fox", ask=Generate(8))
-        gaps = np.diff(self._generate(request, uuid.uuid4().hex).logprobs.values.astype(float)) * 2**11
+        gaps = np.diff(self._generate(request).logprobs.values.astype(float)) * 2**11
         if not gaps.size or np.mean(np.abs(gaps - gaps.round()) < 0.02) < 0.5:
             return "float32"
         is_finer = self._checkpoint.dtype == "float16" or np.mean(gaps.round() % 16 == 0) < 0.5
@@ -169,8 +169,8 @@ class ServerSession(Session):
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _generate(self, request: Request, salt: str) -> Trace:
-        return self._samples(request, salt, 1)[0]
+    def _generate(self, request: Request) -> Trace:
+        return self._samples(request, uuid.uuid4().hex, 1)[0]
 
     def _samples(self, request: Request, salt: str, n: int) -> list[Trace]:
         if request.pools:
@@ -178,7 +178,7 @@ class ServerSession(Session):
         if not request.generates:
             return [self._score(request, []) if request.scoring.prompt_positions else self._answer(request)]
         if request.length is not None:
-            plain = self._generate(replace(request.for_one_token(), length=None), uuid.uuid4().hex)
+            plain = self._generate(replace(request.for_one_token(), length=None))
             if not plain.ran:
                 return [plain]
             request = replace(
@@ -211,7 +211,7 @@ class ServerSession(Session):
         context = self.side.engine.context
         if not (refused.is_too_long and context and request.max_tokens > 1) or own_limit(self.side):
             return None
-        first = self._generate(request.for_one_token(), uuid.uuid4().hex)
+        first = self._generate(request.for_one_token())
         room = context - len(first.prompt_ids)
         return request.generating(max_tokens=room) if first.ran and 0 < room < request.max_tokens else None
 
@@ -227,19 +227,15 @@ class ServerSession(Session):
             self._parses_tools = False
             self.notes.append("The server has no tool parser, so tools were sent with tool_choice none.")
             return True
-        if (
-            "logprobs" in words
-            and body.get("top_logprobs", 0) > request.num_logprobs
-            and not request.has_rule
-        ):
+        asked_a_spare = body.get("top_logprobs", 0) > request.num_logprobs
+        if "logprobs" in words and asked_a_spare and not request.has_rule:
             self._gives_spare_logprob = False
             return True
         return False
 
     def _score(self, request: Request, tokens: list[int]) -> Trace:
         """The OpenAI routes take tokens only without images, so images go by vLLM's token routes."""
-        plain = request.for_one_token()
-        first = self._generate(plain, uuid.uuid4().hex)
+        first = self._generate(request.for_one_token())
         if not first.ran:
             return first
         ids, count = first.prompt_ids + tokens, request.num_logprobs
@@ -298,11 +294,8 @@ class ServerSession(Session):
             return "/v1/completions", {**body, "prompt": prompt, "logprobs": request.num_logprobs}
         parts = {"image": map(_image_part, request.images), "video": map(video_part, request.videos)}
         messages: list[Any] = [
-            {
-                **message,
-                "content": [next(parts[p["type"]]) if p["type"] in parts else p for p in message["content"]],
-            }
-            for message in with_arguments(request.messages, as_text=True)
+            {**m, "content": [next(parts[p["type"]]) if p["type"] in parts else p for p in m["content"]]}
+            for m in with_arguments(request.messages, as_text=True)
         ]
         if request.files and (processor_args := self._processor_args | request.processor_args):
             body["mm_processor_kwargs"] = processor_args
@@ -312,9 +305,7 @@ class ServerSession(Session):
         if "tools" in body and body.get("tool_choice", "auto") == "auto" and not self._parses_tools:
             body["tool_choice"] = "none"
         body["messages"] = messages if request.files else plain_messages(messages)
-        return "/v1/chat/completions", {
-            key: value for key, value in body.items() if key not in self._withheld
-        }
+        return "/v1/chat/completions", {k: value for k, value in body.items() if k not in self._withheld}
 
     def _refusal(self, error: Rejected) -> Trace:
         if "logprobs" in str(error):

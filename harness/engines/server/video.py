@@ -16,11 +16,8 @@ def check_videos(job: Job) -> None:
     """By default, a server drops the frames past its loader's number without a word."""
     for path in filter(is_frames, job.request.videos):
         count, video = count_frames(path), load_frames(path)
-        if (
-            count > VLLM_FRAMES
-            or not isinstance(video, tuple)
-            or video[1] != describe(range(count), count, 1.0)
-        ):
+        is_timed_as_served = isinstance(video, tuple) and video[1] == describe(range(count), count, 1.0)
+        if count > VLLM_FRAMES or not is_timed_as_served:
             raise InputError(
                 f"A server cannot run {job.name}: it takes exact frames only one second apart, and at most "
                 f"{VLLM_FRAMES}. Give it a video file, or a lower --frame-counts."

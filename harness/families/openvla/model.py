@@ -81,9 +81,7 @@ class Prismatic(nn.Module):
         )
         own_names = {stored_name(name): name for name in model.state_dict()}
         state = {
-            own_names.get(name, name): value.to(dtype)
-            for name, value in weights.items()
-            if not name.startswith(LANGUAGE)
+            own_names.get(k, k): value.to(dtype) for k, value in weights.items() if not k.startswith(LANGUAGE)
         }
         model.load_state_dict({**state, **model.language_model.state_dict(prefix=LANGUAGE)}, assign=True)
         return model

@@ -59,13 +59,11 @@ def with_adapters(
         if job.arrival is None:
             found += [run_with(job, number) for number in numbers]
         else:  # Traffic is not multiplied. Those of its requests that come at odd times take turns.
-            found.append(
-                run_with(job, turns[at % len(turns)] if job.arrival.step and job.sample[1] == 1 else 0)
-            )
+            takes_turns = job.arrival.step and job.sample[1] == 1
+            found.append(run_with(job, turns[at % len(turns)] if takes_turns else 0))
+    generating = (job for job in jobs if job.request.generates)
     plain = [
-        job
-        for job in jobs
-        if job.request.generates and not (job.earlier or job.arrival or job.request.generation.allowed_ids)
+        job for job in generating if not (job.earlier or job.arrival or job.request.generation.allowed_ids)
     ]
     if is_merged or not plain:
         return found

@@ -38,16 +38,12 @@ def passage_jobs(options: Options, family: Family, maker: JobMaker, jobs: Sequen
 
 def _decoding(jobs: Sequence[Job]) -> list[Job]:
     """Where the cases are too short to decode, as with one token of an answer, some go on past their end."""
-    plain = {
-        job.request.key(): job
-        for job in jobs
-        if job.request.generates and not job.request.generation.allowed_ids
-    }
+    generating = (job for job in jobs if job.request.generates)
+    plain = {job.request.key(): job for job in generating if not job.request.generation.allowed_ids}
     if sum(job.request.max_tokens - 1 for job in plain.values()) >= 2 * FEWEST_STEPS:  # Some end early.
         return []
     chosen = list(plain.values())[:DECODING_CASES]
-    tokens = FEWEST_STEPS + 1
-    going_on: dict[str, Any] = {"max_tokens": tokens, "stop": [], "stop_token_ids": []}
+    going_on: dict[str, Any] = {"max_tokens": FEWEST_STEPS + 1, "stop": [], "stop_token_ids": []}
     requests = (
         j.request.generating(sampling={**j.request.sampling, "ignore_eos": True}, **going_on) for j in chosen
     )

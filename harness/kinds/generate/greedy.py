@@ -121,9 +121,8 @@ class Greedy(Method):
             for case in result.cases if terms.gates else ():
                 case.reference_top = case.reference_top.best(KEPT_UNDER_GATE, case.token_ids)
                 case.candidate_top = case.candidate_top.best(KEPT_UNDER_GATE, case.token_ids)
-            result.findings += [*gate_findings(result.closeness, terms.gates)] or decode_findings(
-                evidence, errors
-            )
+            failed = list(gate_findings(result.closeness, terms.gates))
+            result.findings += failed or decode_findings(evidence, errors)
 
     def undecided(self, evidence: Evidence, errors: Mapping[int, Errors], result: Result) -> Remark | None:
         gated = undecided_gate(result.closeness, result.gates) or undecided_decoding(evidence, errors)

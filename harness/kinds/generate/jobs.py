@@ -128,9 +128,8 @@ def _jobs_of_file(own: OwnCases, aim: Aim, maker: JobMaker, notes: list[str]) ->
                     )
             jobs += made
     notes += selection.notes()
-    if (
-        options.in_order
-    ):  # No job is moved to the end, so that a row's answer and what it generates stay together.
+    # No job is moved to the end, so that a row's answer and what it generates stay together.
+    if options.in_order:
         return [replace(job, schedule="warm", is_added=False) for job in jobs]
     return jobs
 
@@ -212,7 +211,5 @@ def _size_sweep() -> list[Case]:
         (round(2 ** choose.uniform(3, 10)), round(2 ** choose.uniform(3, 10))) for _ in range(2 * SWEEP_SIZES)
     ]
     turns = (Turn("user", IMAGE_MARK),)
-    return [
-        Case(f"size {w}x{h}", turns, (sized_picture(w, h),))
-        for w, h in list(dict.fromkeys(sizes))[:SWEEP_SIZES]
-    ]
+    distinct = list(dict.fromkeys(sizes))[:SWEEP_SIZES]
+    return [Case(f"size {w}x{h}", turns, (sized_picture(w, h),)) for w, h in distinct]

@@ -37,11 +37,8 @@ def set_aside(options: Options, jobs: Sequence[Job]) -> Iterator[str]:
     if any(job.request.processor_args and not job.request.files for job in jobs):
         yield "mm_processor_kwargs was set aside in the cases that have no image or audio."
     for name, value in options.sampling.items():
-        if (
-            name != "seed"
-            and value >= 0.01
-            and not any(job.request.sampling.get(name, 1) == value for job in jobs)
-        ):
+        is_used = any(job.request.sampling.get(name, 1) == value for job in jobs)
+        if name != "seed" and value >= 0.01 and not is_used:
             yield f"--{name.replace('_', '-')} was set aside: each case has its own value, or is greedy."
     if any(job.sample[1] > 1 and not job.request.samples for job in jobs if job.request.generates):
         yield "vLLM takes no n above 1 for greedy decoding, so such a row was sent as n requests."
@@ -94,9 +91,8 @@ def _generation_notes(checkpoint: Checkpoint) -> Iterator[str]:
     config = checkpoint.generation_config
     if only := _active(config, ONLY_TRANSFORMERS):
         yield (
-            f"By default Transformers applies the checkpoint's {', '.join(only)} and vLLM does "
-            "not, so users' "
-            "outputs can differ. This check sets them aside on both sides."
+            f"By default Transformers applies the checkpoint's {', '.join(only)} and vLLM does not, so "
+            "users' outputs can differ. This check sets them aside on both sides."
         )
     if (sampling := _active(config, SAMPLING)) and not config.get("do_sample"):
         yield (
@@ -108,14 +104,12 @@ def _generation_notes(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def _end_token_notes(checkpoint: Checkpoint) -> Iterator[str]:
-    tokenizer_config = checkpoint.read("tokenizer_config.json")
-    end = tokenizer_config.get("eos_token")
-    end_id = checkpoint.tokenizer.token_to_id(end) if checkpoint.tokenizer and isinstance(end, str) else None
-    if end_id is not None and checkpoint.end_tokens and end_id not in checkpoint.end_tokens:
-        yield (
-            f"vLLM also stops at the tokenizer's {end!r}, which the generation config does not list for "
-            "Transformers."
-        )
+    for token in checkpoint.tokenizer_end_tokens:
+        if checkpoint.end_tokens and token not in checkpoint.end_tokens:
+            yield (
+                f"vLLM also stops at the tokenizer's {checkpoint.token_text(token)!r}, which the generation "
+                "config does not list for Transformers."
+            )
 
 
 def _active(config: dict[str, Any], neutral: dict[str, Any]) -> list[str]:

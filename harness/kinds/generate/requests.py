@@ -59,14 +59,9 @@ class JobMaker:
         case = replace(case, raw=case.raw or self._options.raw_prompts)
         if case.videos:
             check_video_fit(case, self._family, self.template)
+        default = VIDEO_PROMPT if case.videos else self._family.default_prompt
         turns = [
-            replace(turn, text=turn.text + (VIDEO_PROMPT if case.videos else self._family.default_prompt))
-            if turn.role == "user"
-            and not (
-                turn.text.replace(IMAGE_MARK, "").replace(VIDEO_MARK, "") or case.audio or case.prompt_ids
-            )
-            else turn
-            for turn in case.turns
+            turn if case.audio or case.prompt_ids else _with_default(turn, default) for turn in case.turns
         ]
         # A case that has such turns has an answer of its own only at its end, so all of its jobs need them.
         own = (at for at, turn in enumerate(turns) if turn.text == OWN_ANSWER)
@@ -145,12 +140,10 @@ class JobMaker:
     def _form(self, case: Case, asked: Sequence[Turn], is_answered: bool) -> dict[str, Any]:
         """The fields that make the prompt."""
         family = self._family
+        if case.raw and case.prompt_ids:
+            return {"prompt_ids": list(case.prompt_ids)}
         if case.raw:
-            return (
-                {"prompt_ids": list(case.prompt_ids)}
-                if case.prompt_ids
-                else {"prompt": self._raw(case, asked[0].text)}
-            )
+            return {"prompt": self._raw(case, asked[0].text)}
         chat = {k: v for k, v in case.settings.get("chat", {}).items() if not (is_answered and k in _ENDINGS)}
         if arguments := {**self._options.template_args, **chat.get("chat_template_kwargs", {})}:
             chat["chat_template_kwargs"] = arguments
@@ -194,6 +187,11 @@ class JobMaker:
         return text.replace(IMAGE_MARK, "" if has_own else placeholder)
 
 
+def _with_default(turn: Turn, prompt: str) -> Turn:
+    has_text = turn.text.replace(IMAGE_MARK, "").replace(VIDEO_MARK, "")
+    return replace(turn, text=turn.text + prompt) if turn.role == "user" and not has_text else turn
+
+
 def numbered(jobs: Sequence[Job], options: Options) -> list[Job]:
     """Requests with one seed would share their random numbers, so the flag's is another for each case.
 
@@ -202,9 +200,8 @@ def numbered(jobs: Sequence[Job], options: Options) -> list[Job]:
     built_on = {request.key() for job in jobs for request in job.earlier if request.samples}
     seeds: dict[str, int] = {}
 
-    in_traffic = {
-        at for at, job in enumerate(jobs) if job.arrival
-    }  # There the flag draws the traffic itself.
+    # There the flag draws the traffic itself.
+    in_traffic = {at for at, job in enumerate(jobs) if job.arrival}
 
     def seeded(request: Request, index: int) -> Request:
         if not request.samples or "seed" in request.sampling:
@@ -245,10 +242,11 @@ def template_notes(jobs: Sequence[Job], family: Family) -> Iterator[str]:
     """What was given to both sides' templates, and has no effect."""
     given: dict[str, set[str]] = {}
     for chat in (job.request.chat for job in jobs if job.request.chat):
-        names = {
-            *chat.get("chat_template_kwargs", ()),
-            *({"tools", "documents", "reasoning_effort"} & chat.keys()),
-        }
+        names = {*chat.get("chat_template_kwargs", ())} | {
+            "tools",
+            "documents",
+            "reasoning_effort",
+        } & chat.keys()
         given.setdefault(chat.get("chat_template") or family.checkpoint.chat_templates, set()).update(names)
     if unread := sorted({name for text, names in given.items() for name in names - template_variables(text)}):
         yield f"The chat template does not read {', '.join(unread)}, so that changed neither side's prompt."

@@ -180,12 +180,8 @@ def _cases(entry: Entry) -> Iterator[PoolingCase]:
 
 def _inputs(value: Any, key: str, takes_ids: bool = False) -> list[Any]:
     def is_ids(item: Any) -> bool:
-        return (
-            takes_ids
-            and isinstance(item, list)
-            and bool(item)
-            and all(type(t) is int and t >= 0 for t in item)
-        )
+        is_list = takes_ids and isinstance(item, list) and bool(item)
+        return is_list and all(type(token) is int and token >= 0 for token in item)
 
     if value == []:
         raise InputError(f"{key} is empty. Give it a text, or remove the row.")

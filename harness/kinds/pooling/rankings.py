@@ -52,10 +52,8 @@ def _by_query(outputs: Sequence[Outputs]) -> Iterator[bool]:
     """For each query with several documents, whether their order changed."""
     queries: dict[object, dict[str, Outputs]] = defaultdict(dict)
     for one in outputs:
-        if one.request.pooling.document is not None and one.reference.size == 1:
-            queries[one.request.prompt, replace(one.request.pooling, document=None)][
-                one.request.pooling.document
-            ] = one
+        if (pool := one.request.pooling).document is not None and one.reference.size == 1:
+            queries[one.request.prompt, replace(pool, document=None)][pool.document] = one
     for documents in queries.values():
         if len(documents) > 1:
             scores = np.array([[one.reference.item(), one.candidate.item()] for one in documents.values()])

@@ -124,10 +124,8 @@ def causes(differing: Sequence[Scored], view: str, allowance: Allowance) -> Iter
         is_gone = left < min(error, (error + rounding) / 2) and left <= max(2 * allowance.mean, error / 5)
         return {"error": error, "left": left} if is_gone else None
 
-    for code, ours, theirs in (
-        ("late", slice(None, -1), slice(1, None)),
-        ("early", slice(1, None), slice(None, -1)),
-    ):
+    head, tail = slice(None, -1), slice(1, None)
+    for code, ours, theirs in (("late", head, tail), ("early", tail, head)):
         for form in (None, "raw"):
             if facts := explains(
                 [one.values(form or one.view(view))[ours] - one.stored[theirs] for one in usable]
@@ -160,9 +158,8 @@ def causes(differing: Sequence[Scored], view: str, allowance: Allowance) -> Iter
 
 def _is_spread(rollouts: Sequence[Scored], view: str, allowance: Allowance) -> bool:
     """Whether they follow the reference, and stray from it both ways, early as well as late."""
-    stored, ratios = (
-        np.concatenate(side) for side in zip(*((r.stored, r.log_ratios(view)) for r in rollouts), strict=True)
-    )
+    stored = np.concatenate([one.stored for one in rollouts])
+    ratios = np.concatenate([one.log_ratios(view) for one in rollouts])
     quarters = zip(
         *(np.array_split(one.errors(view), 4) for one in rollouts if len(one.stored) >= 4), strict=True
     )

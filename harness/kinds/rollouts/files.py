@@ -126,13 +126,8 @@ class _Row(Sampling):
 
     @model_validator(mode="after")
     def _masks_fit(self) -> _Row:
-        prompt, completion = len(self.prompt_token_ids), len(self.completion_token_ids)
-        lengths = {
-            "prompt": prompt,
-            "completion": completion,
-            "tool": completion,
-            "attention": prompt + completion,
-        }
+        start, count = len(self.prompt_token_ids), len(self.completion_token_ids)
+        lengths = {"prompt": start, "completion": count, "tool": count, "attention": start + count}
         for name, length in lengths.items():
             if (mask := getattr(self, f"{name}_mask")) is not None and len(mask) != length:
                 raise InputError(f"Its {name} mask has {len(mask)} entries for {length} tokens. Correct it.")
@@ -201,9 +196,8 @@ def _single(data: dict[str, Any]) -> Iterator[Fields]:
             "The batch's lists do not line up, or it has images. Put each rollout in its own row."
         )
     # These have one value for the batch, or one for each prompt or completion.
-    spread = {name: fields[name] for name in _LABELS if isinstance(fields.get(name), list)} | {
-        _IDS[0]: prompts
-    }
+    spread = {name: fields[name] for name in _LABELS if isinstance(fields.get(name), list)}
+    spread[_IDS[0]] = prompts
     if odd := [
         name for name, values in spread.items() if len(values) not in (len(prompts), len(completions))
     ]:

@@ -91,12 +91,9 @@ class Rollouts(Method):
     def doubt(self, evidence: Evidence, errors: Mapping[int, Errors], result: Result) -> Remark | None:
         """A cause that takes the error away shows that it is not routing."""
         causes = {remark.code for finding in result.findings for remark in finding.remarks}
-        is_explained = causes - {"stale_weights", "case_mean"}
-        return (
-            None
-            if is_explained
-            else guards.routing_doubt(evidence, _of_rollouts(evidence).tally.mean, result)
-        )
+        if causes - {"stale_weights", "case_mean"}:
+            return None
+        return guards.routing_doubt(evidence, _of_rollouts(evidence).tally.mean, result)
 
     def summarise(self, result: Result, evidence: Evidence) -> None:
         if not (own := _of_rollouts(evidence)).kept:

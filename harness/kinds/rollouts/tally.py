@@ -37,10 +37,8 @@ class Tally:
         self.tokens += len(values)
         np.add.at(self._counts, np.searchsorted(_EDGES, values), 1)
         with np.errstate(over="ignore"):
-            self._sums += [
-                np.sum(each)
-                for each in (abs(values), np.expm1(values) - values, np.exp(abs(values)), _is_clipped(values))
-            ]
+            terms = abs(values), np.expm1(values) - values, np.exp(abs(values)), _is_clipped(values)
+            self._sums += [np.sum(each) for each in terms]
         self._range = (min(self._range[0], values.min()), max(self._range[1], values.max()))
         self._sequences.append(float(values.sum()))
         missing = max(0, positions[-1] + 1 - self._by_position.shape[1])

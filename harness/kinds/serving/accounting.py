@@ -51,10 +51,8 @@ def script_faults(response: Response, script: Script, is_parsed: bool) -> Iterat
         )
     for part, expected in wanted.items():
         if got[part] != expected:
-            yield Remark(
-                "response_part",
-                {"part": part, "expected": getattr(script, part), "got": getattr(response, part)},
-            )
+            facts = {"part": part, "expected": getattr(script, part), "got": getattr(response, part)}
+            yield Remark("response_part", facts)
     if response.finish != (finish := "tool_calls" if script.calls else "stop"):
         yield Remark("response_finish", {"got": response.finish, "expected": finish})
 
@@ -74,10 +72,8 @@ def stream_faults(stream: Response, whole: Response) -> Iterator[Remark]:
     for part in ("content", "reasoning", "finish"):
         got, expected = ((getattr(side, part) or "").rstrip("\ufffd") for side in (stream, whole))
         if (got.strip() != expected.strip()) if is_parsed else got != expected:
-            yield Remark(
-                "stream_differs",
-                {"part": part.replace("finish", "finish reason"), "got": got, "expected": expected},
-            )
+            name = part.replace("finish", "finish reason")
+            yield Remark("stream_differs", {"part": name, "got": got, "expected": expected})
     if len(stream.logprobs) != len(stream.token_ids) and whole.logprobs:
         facts = {"part": "number of logprobs", "got": len(stream.logprobs), "expected": len(whole.logprobs)}
         yield Remark("stream_differs", facts)
@@ -90,10 +86,8 @@ def spelling_faults(response: Response, pieces: Mapping[int, str]) -> Iterator[R
         if one.text not in (own, own.lstrip(" ") if one.is_first else own):
             yield Remark("logprob_text", {"where": where, "id": one.token, "got": one.text, "expected": own})
         elif one.data is not None and one.data != list(one.text.encode()):
-            yield Remark(
-                "logprob_text",
-                {"where": where, "id": one.token, "got": one.data, "expected": [*own.encode()]},
-            )
+            facts = {"where": where, "id": one.token, "got": one.data, "expected": [*own.encode()]}
+            yield Remark("logprob_text", facts)
 
 
 def arguments_of(call: Call) -> dict[str, Any] | None:
@@ -155,19 +149,15 @@ def _lost(response: Response, text: str, serving: ServingEvidence, has_tools: bo
         if own and not found:
             # Text on both sides of a call is joined.
             is_joined = response.calls and all(word in rest for word in own.split())
-            return (
-                None
-                if is_joined
-                else Remark("response_altered", {"part": part, "got": own, "expected": text})
-            )
+            facts = {"part": part, "got": own, "expected": text}
+            return None if is_joined else Remark("response_altered", facts)
         around, rest = [*around, before], after
     # A parser may drop a call that was not asked for, or that was cut short.
     tags = (tag for tag in TAG.findall(response.written) if not REASONING_MARK.match(tag))
-    if (
-        response.calls
-        or (has_tools and _CALL_START.match(rest))
-        or any(has_tools or t in serving.template for t in tags)
-    ):
+    may_be_call = (has_tools and _CALL_START.match(rest)) or any(
+        has_tools or t in serving.template for t in tags
+    )
+    if response.calls or may_be_call:
         return None
     is_parsed = bool(response.reasoning or REASONING_MARK.search(response.written))
     words = re.findall(r"\w+|[^\w\s]", REASONING_MARK.sub(" ", " ".join([*around, rest])))

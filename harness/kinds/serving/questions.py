@@ -24,10 +24,8 @@ CONCURRENCY = 8
 
 def question(server: Session, evidence: Evidence) -> ServingEvidence:
     checkpoint = server.side.checkpoint
-    own = next(
-        (job.request.chat["chat_template"] for job in evidence.jobs if "chat_template" in job.request.chat),
-        "",
-    )
+    given = (job.request.chat for job in evidence.jobs)
+    own = next((chat["chat_template"] for chat in given if "chat_template" in chat), "")
     found = ServingEvidence(template=own or checkpoint.chat_templates)
     chats = bool(found.template) and any(job.request.messages for job in evidence.jobs)
     prompt: dict[str, Any] = {"prompt": "The tide table for Brest says that", "logprobs": 2}

@@ -97,12 +97,8 @@ class Playwright:
         yield script, self._grammar(script.text)
         marks = [*REASONING_MARK.finditer(script.text)][:2]
         ids = [self._added.get(mark[0]) for mark in marks]
-        words = (
-            token
-            for word in UNUSED_WORDS
-            for token in self._tokenizer.encode(word, add_special_tokens=False).ids
-        )
-        word = next((token for token in words if token not in scene.prompt_ids), None)
+        words = (self._tokenizer.encode(word, add_special_tokens=False).ids for word in UNUSED_WORDS)
+        word = next((token for tokens in words for token in tokens if token not in scene.prompt_ids), None)
         if not marks or None in ids or word is None:
             return
         order, rest = [*ids[:-1], word, ids[-1]], script.text[marks[-1].end() :]

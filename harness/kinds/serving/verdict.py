@@ -22,21 +22,15 @@ def judge_responses(judgement: Judgement, evidence: Evidence) -> None:
         return
     facts, stage = evidence.candidate.facts, result.stages["response"]
     found = [_default_finding(serving.defaults, facts)] if serving.defaults else []
-    found += [
-        _finding(next(_in_exchange(one, serving, facts), None), facts)
-        for one in serving.exchanges
-        if one.responses
-    ]
+    answered = (exchange for exchange in serving.exchanges if exchange.responses)
+    found += [_finding(next(_in_exchange(one, serving, facts), None), facts) for one in answered]
     numbers = {job.index: number for number, job in enumerate(evidence.jobs)}
     for seen in evidence.observations:
         reference, candidate = seen.pair.reference, seen.pair.candidate
         if not (candidate.response and seen.pair.ran):
             continue
-        text = (
-            reference.text
-            if candidate.text is None and reference.output_ids == candidate.output_ids
-            else None
-        )
+        is_parsed = candidate.text is None and reference.output_ids == candidate.output_ids
+        text = reference.text if is_parsed else None
         fault = next(faults(candidate.response, text, serving, "tools" in seen.job.request.chat), None)
         found.append(_finding(fault, facts, number := numbers[seen.job.index]))
         if fault and result.cases[number].verdict != "error":
@@ -46,13 +40,8 @@ def judge_responses(judgement: Judgement, evidence: Evidence) -> None:
     result.findings += filter(None, found)
     if serving.unforced:
         judgement.notes.append(Remark("unforced", {"names": ", ".join(serving.unforced)}))
-    defaults = serving.defaults
-    if (
-        defaults
-        and facts.sampling_defaults is None
-        and defaults.differing is None
-        and defaults.agreeing < TOKENS
-    ):
+    defaults = serving.defaults if facts.sampling_defaults is None else None
+    if defaults and defaults.differing is None and defaults.agreeing < TOKENS:
         judgement.notes.append(Remark("defaults_unseen"))
 
 
@@ -88,14 +77,12 @@ def _finding(fault: Remark | None, facts: Facts, case: int | None = None) -> Fin
     if fault is None:
         return None
     finding = Finding("response", case=case, code=fault.code, facts={"asked": None, **fault.facts})
+    named = None
     if facts.reasoning_parser and {fault.code, fault.facts.get("part")} & {*ABOUT_REASONING}:
-        finding.remarks.append(
-            Remark("named_parser", {"flag": "reasoning-parser", "name": facts.reasoning_parser})
-        )
+        named = {"flag": "reasoning-parser", "name": facts.reasoning_parser}
     elif facts.tool_parser and (fault.facts.get("part") == "tool calls" or "name" in fault.facts):
-        finding.remarks.append(
-            Remark("named_parser", {"flag": "tool-call-parser", "name": facts.tool_parser})
-        )
+        named = {"flag": "tool-call-parser", "name": facts.tool_parser}
+    finding.remarks += [Remark("named_parser", named)] if named else []
     return finding
 
 

@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from harness.core.result import IN_PROMPT, Finding, Location, Remark, Result, StageSummary
-from harness.core.trace import common_length
+from harness.core.trace import around_difference, common_length
 from harness.report.wording import blocks, load, pooling, prompts, serving
 from harness.report.wording.video import VIDEO_SENTENCES, spell_frames
 
@@ -321,10 +321,9 @@ def _excerpt(parts: Sequence[Sequence[int]], tokens: Mapping[int, str]) -> tuple
 
 
 def _text_excerpts(*texts: str) -> list[tuple[str, str, str]]:
-    start = common_length(*texts)
-    end = common_length(*(text[start:][::-1] for text in texts))
-    cuts = ((text[:start], text[start : len(text) - end], text[len(text) - end :]) for text in texts)
-    return [(f"'{repr(a)[1:-1]}", repr(b)[1:-1], f"{repr(c)[1:-1]}'") for a, b, c in cuts]
+    return [
+        (f"'{repr(a)[1:-1]}", repr(b)[1:-1], f"{repr(c)[1:-1]}'") for a, b, c in around_difference(*texts)
+    ]
 
 
 class _Speller(string.Formatter):

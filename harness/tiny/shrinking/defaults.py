@@ -21,10 +21,8 @@ ATTENTION_MULTIPLIER = 0.125
 
 def text_model_types() -> dict[str, str]:
     """Every causal language model in Transformers: its `model_type`, and its architecture as published."""
-    return {
-        model_type: exceptions_for(model_type).architecture or name
-        for model_type, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()
-    }
+    names = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()
+    return {model_type: exceptions_for(model_type).architecture or name for model_type, name in names}
 
 
 def require_text_model(model_type: str) -> None:

@@ -31,10 +31,8 @@ def closeness(evidence: Evidence, errors: Mapping[int, Errors]) -> Closeness:
     result = figures_of([(errors[seen.job.index], slice(None)) for seen in own])
     result.top_k = min((seen.job.request.num_logprobs for seen in own), default=0)
     # On its own greedy output, even a ruined model has the lower perplexity.
-    given, result.perplexity_text = (
-        [s for s in measured if s.job.request.scoring.answer is not None],
-        "answers",
-    )
+    given = [seen for seen in measured if seen.job.request.scoring.answer is not None]
+    result.perplexity_text = "answers"
     if not given and evidence.prompts:
         given, result.perplexity_text = distinct(evidence.prompts.observations), "prompts"
     if losses := [loss for seen in given if len(loss := _added_loss(seen))]:

@@ -15,20 +15,18 @@ SHOWN_BY = {
 
 
 def coverage_of(evidence: Evidence) -> Coverage | None:
-    traces = [seen.pair.candidate for seen in evidence.observations if seen.pair.ran]
-    if not (traces and evidence.candidate):
+    ran = [seen for seen in evidence.observations if seen.pair.ran]
+    if not (ran and evidence.candidate):
         return None
     counts, facts = evidence.coverage or Coverage(), evidence.candidate.facts
     are_on = (facts.prefix_caching, facts.splits_prefills, facts.speculates)
     features = [name for name, is_on in zip(SHOWN_BY, are_on, strict=True) if is_on]
-    scored = {s.job.index for s in evidence.observations if s.job.request.scoring.prompt_positions}
-    outputs = [
-        0 if s.job.index in scored else len(s.pair.tokens) for s in evidence.observations if s.pair.ran
-    ]
+    prompts = [len(seen.pair.candidate.prompt_ids) for seen in ran]
+    outputs = [0 if seen.job.request.scoring.prompt_positions else len(seen.pair.tokens) for seen in ran]
     return replace(
         counts,
-        longest_prompt=max(len(trace.prompt_ids) for trace in traces),
-        longest_sequence=max(len(t.prompt_ids) + count for t, count in zip(traces, outputs, strict=True)),
+        longest_prompt=max(prompts),
+        longest_sequence=max(map(sum, zip(prompts, outputs, strict=True))),
         context=evidence.terms.context,
         features=features,
         not_run=[name for name in features if getattr(counts, SHOWN_BY[name]) == 0],

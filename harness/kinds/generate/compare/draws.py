@@ -71,11 +71,8 @@ def fit_finding(observations: Sequence[Observation]) -> Finding | None:
     if (odds := max(map(log_odds, pooled.values()), default=0.0)) < DECISIVE:
         return None
     # The odds are damped, which favours a rival that overshoots. The plain likelihood picks the closest.
-    facts = {
-        "count": count,
-        "rival": max(pooled, key=lambda name: sum(pooled[name])),
-        "power": odds / math.log(10),
-    }
+    rival = max(pooled, key=lambda name: sum(pooled[name]))
+    facts = {"count": count, "rival": rival, "power": odds / math.log(10)}
     return Finding("sampling", size=odds, allowance=DECISIVE, code="draws", facts=facts)
 
 

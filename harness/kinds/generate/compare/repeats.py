@@ -49,10 +49,7 @@ def twin_finding(observations: Sequence[Observation]) -> Finding | None:
             logprobs = np.array((one.pair.reference.views or {})["processed"][:shared])
             # A token on the edge of a cut is ruled out by rounding alone, and says nothing.
             if (chance := float(logprobs[np.isfinite(logprobs)].sum())) < math.log(CHANCE / count):
-                facts = {
-                    "names": (one.job.name, other.job.name),
-                    "count": shared,
-                    "power": chance / math.log(10),
-                }
+                names = (one.job.name, other.job.name)
+                facts = {"names": names, "count": shared, "power": chance / math.log(10)}
                 return Finding("sampling", code="samples_alike", facts=facts)
     return None
