@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-import harness
 from harness.core.errors import InputError
 from harness.core.options import FLAGS, given_options
 from harness.pytest_plugin import placement
 from harness.vllm_compat.pytest_run import STRICT_VARIABLE, pytest_options
 
 if TYPE_CHECKING:
+    from harness.cases.assets import AudioTestAssets, ImageTestAssets, VideoTestAssets
     from harness.pytest_plugin.fixture import Parity
+    from harness.vllm_compat.hf import HfRunner
+    from harness.vllm_compat.vllm import VllmRunner
 
 ENGINE_FIXTURES = {"parity", "hf_runner", "vllm_runner"}
 PLACE_VARIABLE = "VLLM_PARITY_PLACE"
@@ -209,33 +211,43 @@ def parity(request: pytest.FixtureRequest) -> Parity:
 
 
 @pytest.fixture(scope="session")
-def hf_runner() -> type[harness.HfRunner]:
+def hf_runner() -> type[HfRunner]:
     """Use it as `with hf_runner(model) as hf_model:`."""
-    return harness.HfRunner
+    from harness.vllm_compat.hf import HfRunner
+
+    return HfRunner
 
 
 @pytest.fixture(scope="session")
-def vllm_runner() -> type[harness.VllmRunner]:
+def vllm_runner() -> type[VllmRunner]:
     """Use it as `with vllm_runner(model) as vllm_model:`."""
-    return harness.VllmRunner
+    from harness.vllm_compat.vllm import VllmRunner
+
+    return VllmRunner
 
 
 @pytest.fixture(scope="session")
-def image_assets() -> harness.ImageTestAssets:
+def image_assets() -> ImageTestAssets:
     """stop_sign, then cherry_blossom."""
-    return harness.IMAGE_ASSETS
+    from harness.cases.assets import IMAGE_ASSETS
+
+    return IMAGE_ASSETS
 
 
 @pytest.fixture(scope="session")
-def video_assets() -> harness.VideoTestAssets:
+def video_assets() -> VideoTestAssets:
     """baby_reading."""
-    return harness.VIDEO_ASSETS
+    from harness.cases.assets import VIDEO_ASSETS
+
+    return VIDEO_ASSETS
 
 
 @pytest.fixture(scope="session")
-def audio_assets() -> harness.AudioTestAssets:
+def audio_assets() -> AudioTestAssets:
     """mary_had_lamb, then winning_call."""
-    return harness.AUDIO_ASSETS
+    from harness.cases.assets import AUDIO_ASSETS
+
+    return AUDIO_ASSETS
 
 
 @pytest.fixture

@@ -122,7 +122,7 @@ def point_marks(explanation: Explanation | None) -> dict[int, str]:
     if explanation is None:
         return {}
     named = {"first": explanation.first, "largest": largest(point.error for point in explanation.points)}
-    marked = sorted(set(named.values()) & set(range(len(explanation.points))))
+    marked = (index for index in range(len(explanation.points)) if index in named.values())
     return {index: " and ".join(name for name, at in named.items() if at == index) for index in marked}
 
 

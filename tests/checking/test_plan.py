@@ -21,8 +21,10 @@ from harness.core.options import FLAGS, Options, given_options
 from harness.core.request import MEDIA_FIELDS, Request
 from harness.engines import sides
 from harness.engines.recording.stored import as_recorded
+from harness.kinds.generate.notes import generation_notes
 from harness.media import MEDIA
 from harness.media.audio import prepare_audio
+from harness.tiny.shared.tokenizer import write_tokenizer
 
 DATA = Path(__file__).parent.parent / "data"
 PLUGIN = """
@@ -198,6 +200,17 @@ def test_an_option_that_cannot_apply_is_refused(weighted, options, words):
 def test_an_option_that_reaches_neither_side_is_said_to_be_set_aside(weighted, tmp_path, options, words):
     assert words in " ".join(make_plan(Options(weighted, **options), tmp_path).notes)
     assert not make_plan(Options(weighted), tmp_path).notes
+
+
+@pytest.mark.parametrize("end", ["<|end|>", {"content": "<|end|>"}])
+def test_a_server_gets_a_note_on_an_end_token_that_only_the_tokenizer_has(weighted, tmp_path, end):
+    model = shutil.copytree(weighted, tmp_path / "other")
+    ids = write_tokenizer(model, special=["<|end|>"]).ids
+    (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": end}))
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": ids["</s>"]}))
+    own = Checkpoint("m", model)
+    server = SimpleNamespace(checkpoint=own, engine_args={}, can=lambda _: False)
+    assert "also stops at the tokenizer's '<|end|>'" in " ".join(generation_notes(own, server))
 
 
 def test_the_candidates_own_generation_config_gets_a_note(weighted, tmp_path):

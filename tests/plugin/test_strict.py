@@ -2,10 +2,13 @@
 
 import json
 from pathlib import Path
+from unittest.mock import create_autospec
 
 import pytest
 
 from benchmarks.lora_faults import write_adapter
+from harness import Session
+from harness.vllm_compat.strict import _Replay
 
 # As vLLM's: fixtures of its own, which give our classes. It also places the fault, so that the test need not.
 CONFTEST = """
@@ -141,6 +144,12 @@ def test_an_unchanged_test_fails_on_a_fault_that_its_own_check_passes(pytester, 
             "Not checked: outputs of beam_search*test_model?healthy?)",
         ]
     )
+
+
+def test_a_file_that_changed_under_the_runner_is_reported_to_the_check():
+    session = create_autospec(Session, instance=True, side=None, incidents=[], notes=[])
+    session.changed_input.return_value = "model.safetensors"
+    assert _Replay(session, [], []).changed_input() == "model.safetensors"
 
 
 def test_a_strict_run_that_checked_nothing_fails(pytester):

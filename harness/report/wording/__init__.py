@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from harness.core.result import IN_PROMPT, Finding, Location, Remark, Result, StageSummary
-from harness.core.trace import around_difference, common_length
+from harness.core.trace import around_difference
 from harness.report.wording import blocks, load, pooling, prompts, serving
 from harness.report.wording.video import VIDEO_SENTENCES, spell_frames
 
