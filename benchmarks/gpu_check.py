@@ -1,140 +1,125 @@
-"""What the first person with a GPU runs: the core tests, some faults and some healthy runs, in one file.
+"""What the first person with a GPU runs. It checks each feature, and writes one file to send to us.
 
-python -m benchmarks.gpu_check [--short] [--out FILE]
+python -m benchmarks.gpu_check [--minutes N] [--jobs N] [--match TEXT] [--short] [--out FILE]
 
-The file is written again after each step, so a run that is cut short still has something to send.
+The file is written again after each step. Exits with 1 if a step failed, and otherwise with 3 if one did not
+fit into the time.
 """
 
 from __future__ import annotations
 
-import argparse
 import json
-import random
-import subprocess
+import os
+import re
 import sys
 import tempfile
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections import Counter
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import click
+
 import harness
-from benchmarks.faults import FAULTS, Fault, where_found
-from benchmarks.healthy import fresh_cases
-from benchmarks.models import model_path
+from benchmarks import side_by_side
+from benchmarks.gpu_steps import LARGE, steps
+from benchmarks.side_by_side import Task
 from harness import doctor
 from harness.core.system.files import write_json
+from harness.core.system.signals import end_as_ctrl_c
 from harness.report.saving import check_writable
-from harness.runtime.devices import has_nvidia_gpu
+from harness.runtime.devices import has_nvidia_gpu, visible_gpus
+from harness.runtime.share import take_share, usable_cores
 
-IN_CHECKPOINT = ("one weight matrix x 1.01", "window off by one", "a vision bias lost")
-"""Faults that a compiled model has too. The others are hooks, which run only in eager mode."""
-IN_ENGINE = (
-    "an MLP x 1.1 behind an image",
-    "embeddings x 1.02",
-    "prompt's last token lost",
-    "one token short",
-)
-HEALTHY = (
-    ("tiny llama", "float32"),
-    ("SmolLM2", "bfloat16"),
-    ("tiny qwen2-vl", "float16"),
-    ("tiny mixtral", "float32"),
-)
-RUNS_EACH = 3
-MODES = {"eager": True, "compiled": False}
-
-Step = tuple[str, Callable[[], dict[str, Any]]]
+CORES_EACH, BYTES_EACH = 3, 8 << 30
+ROOM_FOR_LARGE = 70 << 30
+"""On a smaller GPU, the large model runs with nothing beside it."""
 
 
-def steps(short: bool, folder: Path) -> Iterator[Step]:
-    yield "core tests", partial(core_tests, folder, "whisper or tiny_vision" if short else "")
-    some = slice(1 if short else None)
-    faults = {fault.name: fault for fault in FAULTS}
-    for mode, eager in MODES.items():
-        for name in (*IN_CHECKPOINT[some], *(IN_ENGINE[some] if eager else ())):
-            yield f"fault: {name}, {mode}", partial(run_fault, faults[name], folder, eager)
-        for name, dtype in HEALTHY[some]:
-            for run in range(1 if short else RUNS_EACH):
-                check = partial(run_healthy, name, dtype, folder, eager, random.Random(f"{name} {run}"))
-                yield f"healthy: {name}, {dtype}, {mode}, run {run + 1}", check
+def run_step(name: str, folder: Path, short: bool, jobs: int) -> int:
+    """In a process of its own. Each part is saved as it ends, so a step that is cut short keeps those."""
+    take_share(int(os.environ["PLACE"]), jobs)
+    parts: list[dict[str, Any]] = []
+    began = time.monotonic()
+    with closing(steps(short)[name](folder)) as coming:  # type: ignore[type-var]
+        for part in coming:
+            parts.append({**part, "ended_after": round(time.monotonic() - began)})
+            write_json(folder / "parts.json", parts)
+    return int(not (parts and all(part["passed"] for part in parts)))
 
 
-def core_tests(folder: Path, only: str) -> dict[str, Any]:
-    results = folder / "core.json"
-    marks = "core_model and not extended" if only else "core_model"
-    command = [sys.executable, "-m", "pytest", "-q", "-m", marks, "-k", only, f"--parity-json={results}"]
-    done = subprocess.run(
-        command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, check=False
-    )
-    checks = json.loads(results.read_bytes())["results"] if results.exists() else []
-    return {
-        "passed": not done.returncode,
-        "output": done.stdout + done.stderr,
-        "results": [*map(brief, checks)],
-    }
+def entry(task: Task) -> dict[str, Any]:
+    """A step with a part that failed has failed, however it ended."""
+    saved = task.log.with_name("parts.json")
+    parts = json.loads(saved.read_bytes()) if saved.exists() else []
+    state = task.state if all(part["passed"] for part in parts) else "failed"
+    log = task.log.read_text(errors="replace")[-4000:] if task.log.exists() and state != "passed" else ""
+    return {"name": task.name, "state": state, "seconds": round(task.seconds), "parts": parts, "log": log}
 
 
-def run_fault(fault: Fault, folder: Path, eager: bool) -> dict[str, Any]:
-    arguments = {} if fault.patch else {"engine_args": {"enforce_eager": eager}}
-    result = fault.check(folder, explain=fault.stage == "model", **arguments)
-    is_caught = result.stage == fault.stage and where_found(result) in (fault.where, None)
-    return outcome(result, is_caught, eager)
+def run_all(tasks: list[Task], jobs: int, seconds: float, out: Path, about: dict[str, Any]) -> int:
+    def save() -> Counter[str]:
+        entries = [*map(entry, tasks)]
+        write_json(out, {**about, "steps": entries})
+        return Counter(one["state"] for one in entries)
 
-
-def run_healthy(name: str, dtype: str, folder: Path, eager: bool, choose: random.Random) -> dict[str, Any]:
-    options = {"dtype": dtype, "engine_args": {"enforce_eager": eager}, **fresh_cases(name, choose)}
-    result = harness.check(model_path(name, folder), **options)
-    return outcome(result, bool(result), eager)
-
-
-def outcome(result: Any, is_right: bool, eager: bool) -> dict[str, Any]:
-    """A step that was meant to be compiled, and was not, has not passed."""
-    in_mode = bool(result.candidate) and result.candidate.settings.get("compiled") is not eager
-    return {"passed": is_right and in_mode, "output": str(result), "results": [brief(result.to_json())]}
-
-
-def brief(result: dict[str, Any]) -> dict[str, Any]:
-    """The set-ups and figures, without each token's logprobs."""
-    cases = [
-        {key: case[key] for key in ("name", "mean_error", "worst_error", "noise")} for case in result["cases"]
-    ]
-    return {**result, "cases": cases, "findings": result["findings"][:3], "tokens": {}, "pictures": {}}
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--short", action="store_true", help="one step of each kind; it also runs on a CPU")
-    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), metavar="FILE")
-    arguments = parser.parse_args()
+    save()
     try:
-        if not (has_nvidia_gpu() or arguments.short):
-            parser.error("no NVIDIA GPU is visible. See `vllm-parity doctor`, or try the CPU with --short")
-        check_writable(arguments.out, "--out")
-    except (harness.InputError, harness.EngineError) as error:
-        parser.error(str(error))
-    report: dict[str, Any] = {"on_gpu": has_nvidia_gpu(), "short": arguments.short, "finished": False}
-    report |= {"machine": doctor.report(), "steps": []}
-    write_json(arguments.out, report)
-    with tempfile.TemporaryDirectory() as folder:
-        for name, step in steps(arguments.short, Path(folder)):
-            began = time.monotonic()
-            try:
-                found = step()
-            except Exception:
-                found = {"passed": False, "output": traceback.format_exc()}
-            seconds = round(time.monotonic() - began)
-            report["steps"].append({"name": name, "seconds": seconds, **found})
-            write_json(arguments.out, report)
-            print(f"{'ok    ' if found['passed'] else 'FAILED'} {name} ({seconds} s)", flush=True)
-    write_json(arguments.out, {**report, "finished": True})
-    failed = sum(not step["passed"] for step in report["steps"])
-    print(f"{failed} of {len(report['steps'])} steps failed. Either way, please send us {arguments.out}.")
+        with closing(side_by_side.run(tasks, jobs, seconds)) as ending:  # type: ignore[type-var]
+            for task in ending:
+                print(f"{entry(task)['state']:10} {task.name} ({task.seconds:.0f} s)", flush=True)
+                save()
+    finally:
+        states = save()
+    for task in (task for task in tasks if task.state == "not run"):
+        print(f"{task.state:10} {task.name}")
+    print(f"Of {len(tasks)} steps: {', '.join(f'{count} {state}' for state, count in states.items())}.")
+    return 1 if states["failed"] else 0 if states["passed"] == len(tasks) else 3
+
+
+@click.command(help=__doc__)
+@click.option("--minutes", type=click.FloatRange(0, min_open=True), default=60, show_default=True)
+@click.option("--jobs", type=click.IntRange(1), help="Steps at a time. Default: by the cores and the GPUs.")
+@click.option("--match", default="", help="A regular expression for the names of steps.")
+@click.option("--short", is_flag=True, help="One check of each kind. It also runs on a CPU.")
+@click.option("--out", type=Path, default="gpu-check.json")
+@click.option("--step", type=(str, Path), hidden=True)
+def main(
+    minutes: float, jobs: int | None, match: str, short: bool, out: Path, step: tuple[str, Path] | None
+) -> None:
+    click.get_current_context().with_resource(end_as_ctrl_c())
+    if step:
+        sys.exit(run_step(*step, short, jobs or 1))
+    try:
+        if not (names := [name for name in steps(short) if re.search(match, name)]):
+            raise click.UsageError(f"--match fits none of the steps: {'; '.join(steps(short))}.")
+        if not (has_nvidia_gpu() or short):
+            raise click.UsageError("No NVIDIA GPU is visible. See `vllm-parity doctor`, or try --short.")
+        check_writable(out, "--out")
+    except (harness.InputError, harness.EngineError, re.error) as error:
+        raise click.UsageError(str(error)) from error
+    sizes = [gpu.total for gpu in visible_gpus()]
+    jobs = jobs or max(1, min(usable_cores() // CORES_EACH, sum(sizes) // BYTES_EACH))
+    command = [sys.executable, "-m", "benchmarks.gpu_check", f"--jobs={jobs}", *["--short"] * short]
+    about = {
+        "on_gpu": bool(sizes),
+        "short": short,
+        "minutes": minutes,
+        "jobs": jobs,
+        "machine": doctor.report(),
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        tasks = []
+        for number, name in enumerate(names):
+            (folder := Path(scratch, str(number))).mkdir()
+            alone = name == LARGE and min(sizes) < ROOM_FOR_LARGE
+            tasks.append(Task(name, [*command, "--step", name, str(folder)], folder / "log", alone))
+        code = run_all(tasks, jobs, 60 * minutes, out, about)
+    print(f"Please send us {out}, whatever it says.")
     print("It names this machine's devices, packages and folders, so read it first if those are private.")
-    return int(bool(failed))
+    sys.exit(code)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
