@@ -1,4 +1,5 @@
-"""Run under a vLLM's own interpreter: prints each name or argument that the worker uses and it lacks.
+"""Run under a vLLM's own interpreter: prints each name or argument that the worker uses and it lacks,
+and each that the worker assigns and is no longer a plain attribute.
 
 Names that only the worker's module `old` uses are left out.
 """
@@ -6,8 +7,6 @@ Names that only the worker's module `old` uses are left out.
 import inspect
 import pkgutil
 import re
-
-from harness.engines.vllm.worker import api
 
 ENGINE_ARGUMENTS = """
     model tokenizer dtype trust_remote_code max_model_len max_logprobs max_num_seqs limit_mm_per_prompt
@@ -23,8 +22,7 @@ USED = {
     "_preprocess_chat(continue_final_message) "
     "_preprocess_chat(tokenization_kwargs) _preprocess_chat(mm_processor_kwargs) "
     "_preprocess_cmpl(tokenization_kwargs) _preprocess_cmpl(mm_processor_kwargs) "
-    "collective_rpc(args) llm_engine model_config renderer "
-    "chat_template",
+    "collective_rpc(args) llm_engine",
     "vllm:SamplingParams": "temperature output_kind max_tokens logprobs prompt_logprobs stop stop_token_ids "
     "allowed_token_ids skip_special_tokens spaces_between_special_tokens top_p top_k min_p seed "
     "repetition_penalty presence_penalty frequency_penalty logit_bias min_tokens bad_words ignore_eos "
@@ -37,6 +35,10 @@ USED = {
     "vllm.config:ModelConfig": "dtype hf_config max_model_len max_logprobs enforce_eager quantization "
     "logprobs_mode hf_config_path hf_overrides try_get_generation_config get_multimodal_config "
     "get_diff_sampling_param",
+    "vllm.config:MultiModalConfig": "media_io_kwargs mm_processor_kwargs",
+    "vllm.config:PoolerConfig": "seq_pooling_type",
+    "vllm.model_executor.layers.attention:Attention": "impl attn_backend",
+    "vllm.model_executor.models:transformers": "TransformersForCausalLM",
     "vllm.config:CacheConfig": "block_size enable_prefix_caching cache_dtype",
     "vllm.config:SchedulerConfig": "enable_chunked_prefill",
     "vllm.config:DeviceConfig": "device",
@@ -48,15 +50,18 @@ USED = {
     "reset_mm_cache reset_encoder_cache vllm_config engine_core",
     "vllm.v1.engine.core_client:InprocClient": "engine_core shutdown",
     "vllm.v1.engine.core:EngineCore": "scheduler",
-    "vllm.v1.core.sched.scheduler:Scheduler": "max_num_scheduled_tokens requests kv_cache_config "
-    "kv_cache_manager",
+    "vllm.v1.core.sched.scheduler:Scheduler": "requests kv_cache_config kv_cache_manager "
+    "encoder_cache_manager",
+    "vllm.v1.core.encoder_cache_manager:EncoderCacheManager": "num_free_slots cache_size",
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool",
-    "vllm.v1.core.block_pool:BlockPool": "get_new_blocks get_num_free_blocks free_blocks",
+    "vllm.v1.core.block_pool:BlockPool": "get_new_blocks get_num_free_blocks free_blocks "
+    "cached_block_hash_to_block",
     "vllm.entrypoints.cli:serve": "cmd_init",
     "vllm.engine:arg_utils": "AsyncEngineArgs FlexibleArgumentParser",
     "vllm.v1.request:Request": "num_computed_tokens num_output_tokens num_prompt_tokens num_preemptions "
     "spec_token_ids request_id",
-    "vllm.compilation.counter:CompilationCounter": "num_cudagraph_captured",
+    "vllm.compilation.counter:CompilationCounter": "num_cudagraph_captured num_models_seen "
+    "num_gpu_runner_capture_triggers",
     "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens",
     "vllm.v1.worker.gpu_worker:Worker": "get_model model_runner",
     "vllm.v1.worker.gpu.input_batch:InputBatch": "req_ids",
@@ -66,7 +71,7 @@ USED = {
     "vllm.v1.worker.gpu.mm.encoder_runner:EncoderRunner": "prepare_mm_inputs",
     "vllm.model_executor.models.interfaces:SupportsMultiModal": "embed_multimodal",
     "vllm.multimodal.inputs:MultiModalKwargsItem": "get_data",
-    "vllm.inputs.engine:MultiModalInput": "prompt_token_ids mm_kwargs mm_hashes",
+    "vllm.inputs.engine:MultiModalInput": "prompt_token_ids mm_kwargs mm_hashes mm_placeholders",
     "vllm.inputs.engine:EncoderDecoderInput": "encoder_prompt decoder_prompt",
     "vllm.outputs:RequestOutput": "request_id finished outputs prompt_token_ids prompt_logprobs "
     "num_cached_tokens",
@@ -79,6 +84,19 @@ USED = {
     "vllm.entrypoints.openai.completion.protocol:CompletionRequest": "return_token_ids cache_salt "
     "return_tokens_as_token_ids allowed_token_ids skip_special_tokens prompt_logprobs",
 }
+ASSIGNED = {
+    "vllm:LLM": "model_config renderer",
+    "vllm.v1.core.sched.scheduler:Scheduler": "max_num_scheduled_tokens",
+    "vllm.multimodal.media:MediaConnector": "media_io_kwargs",
+}
+"""Attributes that the worker sets."""
+
+
+def is_plain(owner, name):
+    """Not a property, which may be read-only or hand the value on, nor a field of a frozen class."""
+    is_frozen = getattr(getattr(owner, "__dataclass_params__", None), "frozen", False)
+    kept = inspect.getattr_static(owner, name, None)
+    return not is_frozen and (inspect.ismemberdescriptor(kept) or not inspect.isdatadescriptor(kept))
 
 
 def has(owner, name):
@@ -91,6 +109,16 @@ def has(owner, name):
 
 
 def missing():
+    from harness.engines.vllm.worker import api
+
+    if "chat_template_config" in api.known_arguments():
+        USED["vllm.renderers.base:BaseRenderer"] += " set_chat_template_config"
+        USED["vllm.entrypoints.llm:ChatTemplateConfig"] = (
+            "resolve_offline_chat_template_config(legacy_chat_template)"
+        )
+    else:
+        USED["vllm.entrypoints:llm"] = "load_chat_template"
+        ASSIGNED["vllm:LLM"] += " chat_template"
     yield from sorted(set(ENGINE_ARGUMENTS.split()) - api.known_arguments())
     for path, names in USED.items():
         owner = pkgutil.resolve_name(path.replace(":", "."))
@@ -99,6 +127,12 @@ def missing():
                 argument and argument not in inspect.signature(getattr(owner, name)).parameters
             ):
                 yield f"{path}.{name}"
+    for path, names in ASSIGNED.items():
+        owner = pkgutil.resolve_name(path.replace(":", "."))
+        for name in names.split():
+            if not (has(owner, name) and is_plain(owner, name)):
+                yield f"{path}.{name}, to assign"
 
 
-print("MISSING:", list(missing()))
+if __name__ == "__main__":
+    print("MISSING:", list(missing()))

@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import json
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 from harness.core.reported import CONFIG, Facts
-from harness.engines.vllm.worker import model, old
+from harness.engines.vllm.worker import confirm, model, old
 from harness.engines.vllm.worker.rope import rope_rounding
 from harness.engines.worker.configs import config_report, flat
 from harness.engines.worker.settings import processor_settings
@@ -75,11 +76,16 @@ def start_front_end(arguments: dict[str, Any]) -> Any:
     from vllm.config import DeviceConfig, VllmConfig
     from vllm.renderers.registry import renderer_from_config
 
-    template = arguments.pop("chat_template", None)
+    template, config = (arguments.pop(name, None) for name in ("chat_template", "chat_template_config"))
     model_config = EngineArgs(**{**arguments, "mm_processor_cache_gb": 0}).create_model_config()
-    llm = vllm.LLM.__new__(vllm.LLM)
-    llm.model_config, llm.chat_template = model_config, template
+    llm, home = vllm.LLM.__new__(vllm.LLM), sys.modules[vllm.LLM.__module__]
+    llm.model_config = model_config
     llm.renderer = renderer_from_config(VllmConfig(model_config, device_config=DeviceConfig("cpu")))
+    if "chat_template_config" in known_arguments():
+        resolve = home.ChatTemplateConfig.resolve_offline_chat_template_config
+        llm.renderer.set_chat_template_config(resolve(config, legacy_chat_template=template))
+    else:
+        llm.chat_template = home.load_chat_template(template)
     return llm
 
 
@@ -108,15 +114,14 @@ class Rendered:
 
     @property
     def encoder_ids(self) -> list[int] | None:
-        encoder = self.inputs.get(_ENCODER)
-        return list(encoder["prompt_token_ids"]) if encoder else None
+        return list(self.inputs[_ENCODER]["prompt_token_ids"]) if _DECODER in self.inputs else None
 
     def media(self, model_type: str) -> list[tuple[str | None, list[Any] | None]]:
         """Each item's cache key and tensors. It has no tensors if vLLM takes them from its cache.
 
         They are in the order of Transformers: videos last, or for InternVL as in the prompt.
         """
-        kwargs = self.decoder.get("mm_kwargs")
+        kwargs = self.decoder["mm_kwargs"] if self.decoder.keys() & {"mm_kwargs", "mm_placeholders"} else None
         if not kwargs:
             return []
         hashes = self.decoder.get("mm_hashes") or {}
@@ -186,6 +191,7 @@ def reset_caches(llm: Any) -> None:
     else:
         engine.reset_mm_cache()
         engine.reset_encoder_cache()
+        confirm.caches_are_empty(scheduler(llm))
 
 
 def shut_down(llm: Any) -> None:

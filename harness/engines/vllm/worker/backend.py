@@ -20,15 +20,15 @@ from harness.engines.vllm.worker import (
     adapters,
     api,
     blocks,
+    confirm,
     model,
     old,
     preload,
     probes,
-    prompts,
     registry,
-    video,
 )
 from harness.engines.vllm.worker.outputs import Pending, finished_items, rows_of, sampling_for, scored_trace
+from harness.engines.vllm.worker.rendering import prompts, video
 from harness.engines.vllm.worker.stepping import scoring, steps, traffic
 from harness.engines.vllm.worker.stepping.counts import Tally
 from harness.engines.worker.precision import turn_off_tf32
@@ -66,13 +66,15 @@ class Backend:
         without_plugin: str = "",
     ) -> None:
         plugins = registry.load_plugins(without_plugin)
+        if not old.IN_USE:
+            confirm.has_names(vllm.LLM, "_preprocess_chat", "_preprocess_cmpl")
         if unknown := sorted(set(arguments) - api.known_arguments()):
             raise TypeError(f"vLLM {vllm.__version__} has no engine argument {', '.join(unknown)}")
         self.weights, self.normalisation = weights, normalisation
         self.can_grow = sizing["can_grow"]
         self.is_sized_here = "max_model_len" in sizing["arguments"].keys() - arguments.keys()
         self.media: dict[str, dict[str, Any]] = {}
-        self.requests_made, self.is_capturing = 0, False
+        self.requests_made, self.is_capturing, self.expects_cold_media = 0, False, False
         self.tally: Tally | None = None
         self.samples: dict[int, int] = {}
         self.running: dict[str, Any] = {"plugins": plugins} if plugins else {}
@@ -211,6 +213,7 @@ class Backend:
         if resets:
             self._reset([])
             api.on_workers(self.llm, probes.drain, None)
+        self.expects_cold_media = False
         return remote.answer(self.llm, message, search_path)
 
     def shut_down(self) -> None:
@@ -221,6 +224,7 @@ class Backend:
         if self.weights:
             self.adapters.keep_only(requests)
             api.reset_caches(self.llm)
+            self.expects_cold_media = not old.IN_USE
 
     def _run(
         self, requests: list[Request], scored: list[Any], spool: str | None, budget: int | None = None
@@ -341,11 +345,15 @@ class Backend:
     def _render(
         self, index: int, request: Request, scored: list[int] | None, spool: str | None
     ) -> tuple[Pending, api.Rendered | None]:
+        is_cold = self.expects_cold_media
+        self.expects_cold_media &= not request.files
         try:
             with video.picking(self.llm, request.videos) as picks:
                 rendered = prompts.render(self.llm, request)
         except Exception as error:
             return Pending(index, request, self._not_run(error), [], None), None
+        if is_cold:
+            confirm.media_is_fresh(rendered.decoder.get("mm_kwargs") or {})
         if scored is None and request.scoring.answer is not None and self.weights:
             scored = answer_ids(api.tokenizer(self.llm), request)
         prompt_ids = pad_prompt(list(rendered.decoder["prompt_token_ids"]), request.length)

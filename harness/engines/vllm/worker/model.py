@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from unittest import mock
 
 from vllm.compilation.counter import compilation_counter
 
-from harness.engines.vllm.worker import old
+from harness.engines.vllm.worker import confirm, old
 
 TRANSFORMERS_BACK_END = "vllm.model_executor.models.transformers"
 
@@ -26,7 +27,7 @@ def how_it_runs(worker: Any) -> dict[str, Any]:
         "implementation": _implementation(model),
         "model class": type(model).__name__,
         "attention back end": " and ".join(sorted(back_ends)) or None,
-        "compiled": any(map(_is_compiled, model.modules())),
+        "compiled": bool(_compiled(model)),
         "CUDA graphs": _has_graphs(),
     }
 
@@ -36,27 +37,30 @@ def _implementation(model: Any) -> str:
     homes = {kind.__module__ for module in model.modules() for kind in type(module).__mro__}
     if any(home.startswith(TRANSFORMERS_BACK_END) for home in homes):
         return "transformers"
+    if not importlib.util.find_spec(TRANSFORMERS_BACK_END):
+        raise confirm.changed(f"it has no {TRANSFORMERS_BACK_END}")
     return "vllm" if type(model).__module__.startswith("vllm.") else "plugin"
 
 
-def _is_compiled(module: Any) -> bool:
-    return vars(module).get("do_not_compile") is False
+def _compiled(model: Any) -> list[str]:
+    return confirm.compiled_modules(model, compilation_counter.num_models_seen)
 
 
 def _has_graphs() -> bool:
+    """Not every kind of graph is counted, but every start of a capture is."""
     counter = compilation_counter
-    return bool(old.captured_graphs(counter) if old.IN_USE else counter.num_cudagraph_captured)
+    if old.IN_USE:
+        return bool(old.captured_graphs(counter))
+    return bool(counter.num_cudagraph_captured or counter.num_gpu_runner_capture_triggers)
 
 
 def frozen_modules(model: Any) -> dict[str, Any]:
     """By name, the modules whose Python no longer runs, because a compiled or captured form replaces it."""
-    named = dict(model.named_modules())
-    roots = [
-        f"{name}.".lstrip(".")
-        for name, module in named.items()
-        if _is_compiled(module) or (_has_graphs() and "do_not_compile" in vars(module))
-    ] or [""] * _has_graphs()
-    return {name: module for name, module in named.items() if f"{name}.".startswith(tuple(roots))}
+    named, roots = dict(model.named_modules()), _compiled(model)
+    if _has_graphs():
+        roots += [name for name, module in named.items() if "do_not_compile" in vars(module)] or [""]
+    starts = tuple(f"{root}.".lstrip(".") for root in roots)
+    return {name: module for name, module in named.items() if f"{name}.".startswith(starts)}
 
 
 def own_normalisation(model: Any) -> dict[str, Any] | None:
@@ -98,10 +102,8 @@ def watch_rows(worker: Any, tell: Callable[[dict[str, slice]], None]) -> Iterato
         output = execute(scheduled, *args, **kwargs)
         start, rows = 0, {}
         # The older runner keeps one batch, and the newer makes one for each step.
-        batch = getattr(runner, "input_batch", None) or getattr(
-            runner.execute_model_state, "input_batch", None
-        )
-        for request in batch.req_ids if batch else ():
+        owner = runner if hasattr(runner, "input_batch") else runner.execute_model_state
+        for request in owner.input_batch.req_ids if owner is not None else ():
             count = scheduled.num_scheduled_tokens.get(request, 0)
             rows[request.split("-")[0]] = slice(start, start + count)  # vLLM adds a random suffix.
             start += count

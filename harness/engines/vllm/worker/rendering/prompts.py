@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from harness.core.request import Request
-from harness.engines.vllm.worker import api, video
+from harness.engines.vllm.worker import api
+from harness.engines.vllm.worker.rendering import video
 from harness.engines.worker.text import plain_messages
 from harness.media import media_of
 

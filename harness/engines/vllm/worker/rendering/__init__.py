@@ -1,0 +1,1 @@
+"""From a request to the prompt and media that vLLM takes."""
