@@ -31,12 +31,12 @@ def eight_bits(values: Any) -> Any:
 
 def stale_last_head(heads: Any) -> Any:
     """As if a kernel had skipped the end of a tile, in the first row of each step."""
-    heads[0, -32:] = 0
+    heads[..., 0, -32:] = 0
     return heads
 
 
 def favour_first_expert(logits: Any) -> Any:
-    logits[:, 0] += 0.25
+    logits[..., 0] += 0.25
     return logits
 
 

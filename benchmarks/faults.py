@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,8 +55,14 @@ class Fault:
             # A hook does nothing in a compiled model.
             arguments = {"enforce_eager": True, "mm_processor_kwargs": processor_args, **self.engine_args}
             with harness.VllmRunner(model, dtype=dtype, **arguments) as engine:
-                engine.apply_model(self.patch)
-                return run(model, candidate=engine, **options, **self.options)
+                return self.patched(engine, partial(run, model, **options, **self.options))
+
+    def patched(self, engine: Any, check: Any) -> Any:
+        """A hook that never ran would count as a fault that was missed."""
+        engine.apply_model(self.patch)
+        if (result := check(candidate=engine)) and (places := engine.apply_model(p.unused)[0]):
+            raise LookupError(f"{self.name} was not placed: this vLLM never called {', '.join(places)}")
+        return result
 
 
 def where_found(result: Any) -> str | None:
@@ -79,7 +86,7 @@ FAULTS = [
         "decoder 15 attention",
         p.change_inputs("layers.15.self_attn.o_proj", p.dead_head),
     ),
-    Fault("keys and values in fp8", LM, FIRST, p.change_inputs("self_attn.attn", p.through_fp8)),
+    Fault("keys and values in fp8", LM, FIRST, p.keys_and_values_in_fp8),
     Fault("extra BOS", LM, "prompt", p.change_prompt(lambda ids: [ids[0], *ids])),
     Fault("rope theta x 0.5", LM, FIRST, p.rope_theta(0.5)),
     Fault(
@@ -106,9 +113,7 @@ FAULTS = [
         "decoder 2 mlp",
         p.scale_output("layers.2.mlp", 1.2, p.decoding),
     ),
-    Fault(
-        "positions one late in decode steps", LLAMA, FIRST, p.change_inputs("rotary_emb", p.late_positions)
-    ),
+    Fault("positions one late in decode steps", LLAMA, FIRST, p.late_positions),
     Fault(
         "attention x 1.2 only in batches",
         LLAMA,
@@ -147,15 +152,10 @@ FAULTS = [
         "decoder 1 attention",
         edit=e.scale_weight("layers.1.self_attn.q_norm.weight", 1.1),
     ),
-    Fault("rope pairs interleaved", LLAMA, FIRST, p.set_on("rotary_emb", "is_neox_style", False)),
+    Fault("rope pairs interleaved", LLAMA, FIRST, p.interleaved_rope),
     Fault("prompt's last token lost", LLAMA, "prompt", p.change_prompt(lambda ids: ids[:-1])),
     Fault("chat template changed", LLAMA, "prompt", edit=e.replace_text("assistant", "model")),
-    Fault(
-        "second best when close",
-        LLAMA,
-        "sampling",
-        p.wrap("vllm.v1.sample.sampler:Sampler.greedy_sample", p.second_best),
-    ),
+    Fault("second best when close", LLAMA, "sampling", p.second_best),
     Fault("one token short", LLAMA, "sampling", p.change_sampling(max_tokens=lambda count: count - 1)),
     Fault("end token ignored", LLAMA, "sampling", p.change_sampling(ignore_eos=True), suite="edge"),
     Fault(

@@ -5,6 +5,7 @@ A bare number is an issue or a pull request of vllm-project/vllm. All run on `--
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,11 +20,12 @@ SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 BATCH = "vllm.v1.worker.gpu_input_batch:InputBatch"
 REJECTION = "vllm.v1.sample.rejection_sampler:RejectionSampler"
 RUNNER = "vllm.v1.worker.gpu_model_runner:GPUModelRunner"
+NEWER = "vllm.v1.worker.gpu"
+PENALTIES = f"{NEWER}.sample.penalties:PenaltiesState"
+NEWER_REJECTION = f"{NEWER}.spec_decode.rejection_sampler:RejectionSampler"
 
 
-def mend_drafts(model: Any) -> None:
-    """Undoes `drafts-lose-sampling`, a known difference, so that the engine is healthy."""
-
+def _mend_older_drafts(model: Any) -> None:
     def expand(
         _original: Any, values: Any, ends: Any, _count: int, replace_from: int = 0, replace_to: int = 0
     ) -> Any:
@@ -33,6 +35,10 @@ def mend_drafts(model: Any) -> None:
     p.wrap("vllm.v1.sample.rejection_sampler.expand_batch_to_tokens", expand)(model)
     cut = "vllm.v1.sample.rejection_sampler.apply_top_k_top_p"
     p.wrap(cut, lambda original, logits, *cuts: original(logits, *cuts) if len(logits) else logits)(model)
+
+
+mend_drafts = p.by_runner(_mend_older_drafts, lambda _model: None)
+"""Undoes `drafts-lose-sampling`, a known difference, so that the engine is healthy."""
 
 
 def spoils(trigger: Callable[[Any, int, list[Any]], bool]) -> p.Patch:
@@ -51,16 +57,22 @@ def spoils(trigger: Callable[[Any, int, list[Any]], bool]) -> p.Patch:
             step["order"] = list(runner.input_batch.req_ids)
             return original(runner, *args, **kwargs)
 
-        def hook(_module: Any, _inputs: Any, rows: Any) -> None:
-            start = 0
+        def prepare_newer(original: Any, *args: Any, **kwargs: Any) -> Any:
+            batch = original(*args, **kwargs)
+            step["order"] = list(batch.req_ids)
+            return batch
+
+        def hook(_module: Any, _inputs: Any, output: Any) -> None:
+            start, rows = 0, p.rows_of(output)
             for name in step["order"]:
                 end = start + step["output"].num_scheduled_tokens[name]
                 rows[start:end] *= 1.1 if name in step["spoilt"] else 1
                 start = end
 
         p.wrap(f"{SCHEDULER}.schedule", schedule)(model)
-        p.wrap(f"{RUNNER}._prepare_inputs", prepare)(model)
-        p.modules(model, "layers.0.self_attn")[0].register_forward_hook(hook)
+        newer = p.wrap(f"{NEWER}.model_runner:GPUModelRunner.prepare_inputs", prepare_newer)
+        p.by_runner(p.wrap(f"{RUNNER}._prepare_inputs", prepare), newer)(model)
+        p.modules(model, "layers.0.self_attn")[0].register_forward_hook(p.counted("self_attn", hook))
 
     return patch
 
@@ -143,13 +155,43 @@ def penalties_by_first_row(original: Any, batch: Any) -> Any:
     return metadata
 
 
+def mask_inherited(original: Any, state: Any, row: int, parameters: Any) -> bool:
+    """This and the next four are those faults in the newer runner, whose rows never move."""
+    left, is_used = int(state.num_allowed_token_ids.np[row]), original(state, row, parameters)
+    if left and not is_used:
+        state.num_allowed_token_ids.np[row], state.use_logit_bias[row] = left, True
+    return bool(is_used or left)
+
+
+def penalty_inherited(original: Any, state: Any, row: int, parameters: Any) -> Any:
+    if (left := float(state.repetition_penalty.np[row])) != 1:
+        parameters = copy.copy(parameters)
+        parameters.repetition_penalty = left
+    return original(state, row, parameters)
+
+
+def history_not_counted(original: Any, state: Any) -> None:
+    rows = list(state._new_penalties_reqs)
+    original(state)
+    state.output_bin_counts[rows] = 0
+
+
+def penalised_by_first_row(original: Any, state: Any, logits: Any, step: Any) -> Any:
+    return original(state, logits, step) if state.use_penalty[step.idx_mapping_np[0]] else logits
+
+
+def drafts_unpenalised(original: Any, state: Any, logits: Any, step: Any) -> Any:
+    return logits if len(logits) > len(step.idx_mapping_np) else original(state, logits, step)
+
+
 def one_seed(original: Any, parent: Any, _index: int) -> Any:
     return original(parent, 0)
 
 
 def zero_logprobs(original: Any, *args: Any, **kwargs: Any) -> Any:
     tensors = original(*args, **kwargs)
-    tensors.logprobs[:, 0] = 0
+    if tensors is not None:
+        tensors.logprobs[:, 0] = 0
     return tensors
 
 
@@ -277,22 +319,33 @@ LOAD_FAULTS = [
     fault(
         "penalties forget the output on resuming (vllm-metal 128)",
         "sampling",
-        p.wrap(f"{BATCH}.add_request", history_lost_on_resume),
+        p.by_runner(
+            p.wrap(f"{BATCH}.add_request", history_lost_on_resume),
+            p.wrap(f"{PENALTIES}.apply_staged_writes", history_not_counted),
+        ),
     ),
     fault(
         "a mask of allowed tokens stays in a row that is used again (43894)",
         "sampling",
-        p.wrap(f"{BATCH}.condense", mask_left_behind),
+        p.by_runner(
+            p.wrap(f"{BATCH}.condense", mask_left_behind),
+            p.wrap(f"{NEWER}.sample.logit_bias:LogitBiasState.add_request", mask_inherited),
+        ),
     ),
     fault(
         "a penalty stays in its row when the batch closes up (tt-metal 46350)",
         "sampling",
-        not_moved("repetition_penalties_cpu"),
+        p.by_runner(
+            not_moved("repetition_penalties_cpu"), p.wrap(f"{PENALTIES}.add_request", penalty_inherited)
+        ),
     ),
     fault(
         "penalties depend on the batch's first request (5639)",
         "sampling",
-        p.wrap(f"{BATCH}._make_sampling_metadata", penalties_by_first_row),
+        p.by_runner(
+            p.wrap(f"{BATCH}._make_sampling_metadata", penalties_by_first_row),
+            p.wrap(f"{PENALTIES}.apply", penalised_by_first_row),
+        ),
     ),
     fault(
         "all samples of a request get one seed (11898)",
@@ -302,13 +355,21 @@ LOAD_FAULTS = [
     drafting(
         "the logprobs of drafted tokens are 0 (17876)",
         "model",
-        p.wrap(f"{REJECTION}._get_logprobs_tensors", zero_logprobs),
+        p.by_runner(
+            *(
+                p.wrap(f"{owner}._get_logprobs_tensors", zero_logprobs)
+                for owner in (REJECTION, NEWER_REJECTION)
+            )
+        ),
     ),
     drafting("state is not rolled back after a rejected draft (39273)", "model", spoils(was_rejected)),
     drafting(
         "penalties are not applied to drafts (13933)",
         "sampling",
-        p.wrap(f"{REJECTION}.apply_logits_processors", lambda _, __, logits, *___: logits),
+        p.by_runner(
+            p.wrap(f"{REJECTION}.apply_logits_processors", lambda _, __, logits, *___: logits),
+            p.wrap(f"{PENALTIES}.apply", drafts_unpenalised),
+        ),
     ),
     drafting(
         "accepted drafts run past the limit (42533)",

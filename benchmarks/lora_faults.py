@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -62,18 +63,14 @@ class AdapterFault(Fault):
                 return run(model, adapters=adapters, candidate_model=broken, engine_args=slots, **options)
             arguments = {"enforce_eager": True, "enable_lora": True, **slots}
             with harness.VllmRunner(model, dtype=dtype, **arguments) as engine:
-                engine.apply_model(self.patch)
-                return run(model, adapters=adapters, candidate=engine, **options)
+                return self.patched(engine, partial(run, model, adapters=adapters, **options))
 
 
 def _helper(method: str, around: Any) -> p.Patch:
     return p.wrap(f"vllm.lora.peft_helper:PEFTHelper.{method}", around)
 
 
-def shared_prefix_cache(_model: Any) -> None:
-    from vllm.v1.core import kv_cache_utils
-
-    kv_cache_utils._gen_lora_extra_hash_keys = lambda _request: []
+shared_prefix_cache = p.wrap("vllm.v1.core.kv_cache_utils._gen_lora_extra_hash_keys", lambda *_: [])
 
 
 def _first_adapter_for_all(original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +110,10 @@ LORA_FAULTS: list[Fault] = [
         "one adapter for a whole batch",
         LLAMA,
         FIRST,
-        p.wrap("vllm.v1.worker.gpu_input_batch:InputBatch.make_lora_inputs", _first_adapter_for_all),
+        p.by_runner(
+            p.wrap("vllm.v1.worker.gpu_input_batch:InputBatch.make_lora_inputs", _first_adapter_for_all),
+            p.wrap("vllm.v1.worker.gpu.lora_utils:LoraState.make_lora_inputs", _first_adapter_for_all),
+        ),
         adapters=[{}, {}],
     ),
     AdapterFault(

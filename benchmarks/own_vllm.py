@@ -8,16 +8,22 @@ import shutil
 from pathlib import Path
 
 SCALING = "self.scaling = self.head_dim**-0.5"
+ON_OWN_CODE = (
+    '"LlamaForCausalLM": ("transformers", "TransformersForCausalLM")',
+    '"LlamaForCausalLM": ("llama", "LlamaForCausalLM")',
+)
+"""Later releases keep llama.py for other models, and run Llama itself on Transformers' code."""
 
 
 def own_vllm(folder: Path) -> Path:
     """Gives the copy's llama.py. With `folder` on PYTHONPATH, the copy is the vLLM that runs."""
     installed = Path(importlib.util.find_spec("vllm").origin).parent  # type: ignore[union-attr, arg-type]
     shutil.copytree(installed, folder / "vllm", copy_function=os.symlink)
-    llama = folder / "vllm/model_executor/models/llama.py"
-    text = llama.read_text()
-    llama.unlink()
-    llama.write_text(text)
+    llama, registry = (folder / "vllm/model_executor/models" / name for name in ("llama.py", "registry.py"))
+    for file in (llama, registry):
+        text = file.read_text().replace(*ON_OWN_CODE)
+        file.unlink()
+        file.write_text(text)
     return llama
 
 

@@ -6,7 +6,6 @@ Without it, one is built from the GPU lock.
 
 import json
 import os
-import shutil
 from functools import partial
 from pathlib import Path
 
@@ -14,9 +13,12 @@ import pytest
 from PIL import Image
 
 import harness
-from benchmarks import edits
-from benchmarks.faults import where_found
+from benchmarks import edits, patches
+from benchmarks.detection import EVERY_FAULT
+from benchmarks.faults import Fault, where_found
+from benchmarks.load_faults import LOAD_FAULTS
 from benchmarks.lora_faults import write_adapter
+from benchmarks.pooling_faults import EMBEDDER, cls_for_mean
 from harness.cases.assets import IMAGE_ASSETS
 from harness.runtime.environments.recipes import Recipe, install
 from harness.runtime.environments.store import provide
@@ -26,6 +28,7 @@ from harness.vllm_compat.base import pytest_options
 ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.extended, pytest.mark.engine]
 SHORT = {"prompts": ["Hello there"], "max_tokens": 4}
+IN_16_BITS = {"prompts": ["The tide", "A bee"], "raw_prompts": True, "max_tokens": 16}
 ONE_IMAGE = {"images": [IMAGE_ASSETS[0].pil_image], "size_factors": [0.1], "max_tokens": 4}
 
 
@@ -41,10 +44,25 @@ def python():
 
 @pytest.fixture
 def check(python, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "gpu_stand_in"))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, [ROOT / "tests" / "gpu_stand_in", ROOT])))
     monkeypatch.setenv("GPU_STAND_IN", "1")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    return partial(harness.check, candidate=f"vllm@{python}")
+    monkeypatch.setitem(pytest_options, "candidate", f"vllm@{python}")
+    return partial(harness.check, candidate=f"vllm@{python}", reference=f"hf@{python}")
+
+
+@pytest.fixture
+def twice(check):
+    """Checks one engine as it is, which must pass, and then with a fault. Gives both results."""
+
+    def run(model, patch, dtype="float32", engine_args=None, **options):
+        with harness.VllmRunner(model, dtype=dtype, enforce_eager=True, **engine_args or {}) as engine:
+            healthy = check(model, candidate=engine, **options)
+            assert healthy.verdict == "equivalent", str(healthy)
+            engine.apply_model(patch)
+            return healthy, check(model, candidate=engine, **options)
+
+    return run
 
 
 @pytest.fixture
@@ -52,7 +70,8 @@ def tiny(tmp_path):
     return lambda source: write_tiny(source, tmp_path / "tiny")
 
 
-def test_text_agrees_and_the_result_says_what_ran(check, llama):
+def test_text_agrees_and_the_result_says_what_ran(check, llama, monkeypatch):
+    monkeypatch.setenv("STAND_IN_ATTENTION", "triton")
     result = check(llama, **SHORT)
     assert result, str(result)
     settings = result.candidate.settings
@@ -95,14 +114,46 @@ def test_images_with_unequal_tile_counts_agree(check, tiny, tmp_path, inputs_onl
     assert result.stages["pixels"].status == "same"
 
 
-def test_whisper_starts(check, python):
-    """Its 1,500 encoder positions would take many minutes to interpret, so this goes no further."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(pytest_options, "candidate", f"vllm@{python}")
-        with harness.VllmRunner("openai/whisper-tiny") as runner:
-            assert runner.apply_model(lambda model: type(model).__name__) == [
-                "WhisperForConditionalGeneration"
-            ]
+def test_a_fault_behind_an_image(twice, llava):
+    patch = patches.scale_output("layers.1.mlp", 1.05, vision=True)
+    _, result = twice(llava, patch, prompts=["Stop."], **ONE_IMAGE)
+    assert where_found(result) == "vision 1 mlp", str(result)
+
+
+def test_whisper(twice, find_model):
+    healthy, result = twice(
+        find_model("Whisper"), patches.scale_output("layers.2.encoder_attn", 1.05), max_tokens=4
+    )
+    assert healthy.stages["pixels"].status == "same"
+    assert result.stage == "model", str(result)
+
+
+def test_pooling(twice, find_model):
+    _, result = twice(find_model(EMBEDDER), cls_for_mean, prompts=["The tide", "A bee flew by."])
+    assert where_found(result) == "pooler", str(result)
+
+
+def test_a_mixture_of_experts(twice, find_model):
+    _, result = twice(find_model("tiny qwen3-moe"), patches.scale_output("layers.1.mlp", 1.02), **SHORT)
+    assert where_found(result) == "decoder 1 mlp", str(result)
+
+
+def test_a_short_load(twice, find_model):
+    fault = next(one for one in LOAD_FAULTS if "preempted" in one.name)
+    healthy, result = twice(
+        find_model("tiny qwen3"), fault.patch, engine_args={"max_model_len": 300}, suite="full"
+    )
+    counts = ("cached_tokens", "split_prefills", "mixed_steps", "preemptions", "aborted")
+    assert all(getattr(healthy.coverage, name) for name in counts), healthy.coverage
+    assert result.stage == "model", str(result)
+
+
+def test_repro_writes_a_script_only_for_a_fault(check, llama, tmp_path):
+    script = tmp_path / "shown.py"
+    assert check(llama, repro=script, **SHORT)
+    assert not script.exists()
+    result = check(llama, engine_args={"hf_overrides": {"rms_norm_eps": 0.01}}, repro=script, **SHORT)
+    assert (result.reduced.script, result.reduced.prompt_tokens) == (str(script), 1), str(result)
 
 
 def test_a_mamba_hybrid_starts(check, tiny):
@@ -128,15 +179,69 @@ def test_a_model_with_no_float32_kernels_is_told_the_dtype_to_use(check, tiny, s
 
 
 def test_an_adapter_is_refused_in_float32(check, llama, tmp_path):
-    """The stand-in's platform names no LoRA kernels, so it cannot run an adapter in 16 bits."""
     adapter = write_adapter(llama, tmp_path / "adapter", size=0.05)
     assert "no float32 kernels for LoRA" in str(check(adapter, **SHORT))
 
 
-def test_the_newer_runner_shows_its_blocks_in_16_bits(check, llama, tmp_path):
-    broken = shutil.copytree(llama, tmp_path / "broken")
-    edits.scale_weight("layers.1.mlp.down_proj.weight", 1.01)(broken)
-    prompts = {"prompts": ["The tide", "A bee"], "raw_prompts": True, "max_tokens": 16}
-    result = check(llama, candidate_model=broken, dtype="bfloat16", **prompts)
-    assert (result.blocks.judged, result.blocks.differing) == (6, 1), str(result)
-    assert (result.location.layer, result.location.block) == (1, "mlp")
+def test_an_adapter_in_16_bits(twice, find_model, tmp_path):
+    model = find_model("tiny qwen3")
+    adapter = write_adapter(model, tmp_path / "adapter", size=0.05, target_modules=["v_proj", "down_proj"])
+    arguments = {"enable_lora": True, "max_loras": 2}
+    # This is the adapter's own kernel, whose last argument is its scale.
+    patch = patches.wrap(
+        "vllm.lora.punica_wrapper.punica_gpu.lora_shrink",
+        lambda own, *given, **more: own(*given[:-1], given[-1] / 2, **more),
+    )
+    _, result = twice(
+        model, patch, "bfloat16", arguments, adapters=[adapter], **IN_16_BITS | {"max_tokens": 8}
+    )
+    assert result.stage == "model", str(result)
+    assert not any(case.stage for case in result.cases if "base model" in case.name), str(result)
+
+
+def test_the_newer_runner_shows_its_blocks_in_16_bits(twice, llama):
+    healthy, result = twice(llama, patches.scale_output("layers.1.mlp", 1.01), "bfloat16", **IN_16_BITS)
+    assert (healthy.blocks.judged, healthy.blocks.differing) == (10, 0), str(healthy)
+    assert (result.blocks.differing, where_found(result)) == (1, "decoder 1 mlp"), str(result)
+
+
+def test_the_hooks_for_llama_each_change_what_transformers_code_computes(check, llama):
+    """One after another on one engine, so each is told from those before it by the logprobs that it moves."""
+    hooks = {
+        "epsilon": patches.norm_epsilon,
+        "scale": patches.attention_scale,
+        "dead head": patches.change_inputs("layers.1.self_attn.o_proj", patches.dead_head),
+        "fp8": patches.keys_and_values_in_fp8,
+        "theta": patches.rope_theta(0.5),
+        "pairs": patches.interleaved_rope,
+        "late": patches.late_positions,
+        "past": patches.scale_past(3, 2, 0),
+        "gelu": patches.exact_gelu(vision=False),
+        "batched": patches.scale_output("layers.1.self_attn", 1.2, patches.batched),
+        "embeddings": patches.scale_output("embed_tokens", 1.02),
+        "cap": patches.set_on("logits_processor", "soft_cap", 30.0),
+    }
+    with harness.VllmRunner(llama, dtype="float32", enforce_eager=True) as engine:
+        outputs = partial(engine.generate_greedy_logprobs, ["The tide", "A bee"], 2, 3)
+        before = outputs()
+        for name, hook in hooks.items():
+            engine.apply_model(hook)
+            assert before != (before := outputs()), name
+        assert outputs() == before
+        never = Fault("idle", "", "model", patches.wrap("vllm:LLM.sleep", print))
+        with pytest.raises(LookupError, match=r"never called vllm:LLM\.sleep$"):
+            never.patched(engine, lambda candidate: True)
+
+
+@pytest.mark.parametrize("name", ["tiny llama", "tiny llava", "tiny mixtral", EMBEDDER])
+def test_each_hook_for_a_model_finds_its_place(check, find_model, name):
+    """A hook that finds none raises."""
+    faults = [one for one in (*EVERY_FAULT, *LOAD_FAULTS) if one.patch and one.model.startswith(name)]
+    lost = []
+    with harness.VllmRunner(find_model(name), dtype="float32", enforce_eager=True) as engine:
+        for fault in faults:
+            try:
+                engine.apply_model(fault.patch)
+            except harness.EngineError as error:
+                lost.append(f"{fault.name}: {str(error).splitlines()[0]}")
+    assert (bool(faults), lost) == (True, [])
