@@ -6,6 +6,7 @@ Without it, one is built from the GPU lock.
 
 import json
 import os
+import re
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from benchmarks.load_faults import LOAD_FAULTS
 from benchmarks.lora_faults import write_adapter
 from benchmarks.pooling_faults import EMBEDDER, cls_for_mean
 from harness.cases.assets import IMAGE_ASSETS
+from harness.checking.plan import make_plan
+from harness.core.options import Options
 from harness.runtime.environments.recipes import Recipe, install
 from harness.runtime.environments.store import provide
 from harness.tiny import write_tiny
@@ -138,11 +141,12 @@ def test_a_mixture_of_experts(twice, find_model):
     assert where_found(result) == "decoder 1 mlp", str(result)
 
 
-def test_a_short_load(twice, find_model):
+def test_a_short_load(twice, find_model, tmp_path):
+    model, limit = find_model("tiny qwen3"), {"max_model_len": 512}
+    jobs = make_plan(Options(model, suite="load", engine_args=limit), tmp_path).jobs
+    only = [job.name for job in jobs if re.match(r"crowded|prefixes [128] |busy [123] ", job.name)]
     fault = next(one for one in LOAD_FAULTS if "preempted" in one.name)
-    healthy, result = twice(
-        find_model("tiny qwen3"), fault.patch, engine_args={"max_model_len": 300}, suite="full"
-    )
+    healthy, result = twice(model, fault.patch, engine_args=limit, suite="load", only=only)
     counts = ("cached_tokens", "split_prefills", "mixed_steps", "preemptions", "aborted")
     assert all(getattr(healthy.coverage, name) for name in counts), healthy.coverage
     assert result.stage == "model", str(result)
@@ -185,16 +189,14 @@ def test_an_adapter_is_refused_in_float32(check, llama, tmp_path):
 
 def test_an_adapter_in_16_bits(twice, find_model, tmp_path):
     model = find_model("tiny qwen3")
-    adapter = write_adapter(model, tmp_path / "adapter", size=0.05, target_modules=["v_proj", "down_proj"])
-    arguments = {"enable_lora": True, "max_loras": 2}
+    adapter = write_adapter(model, tmp_path / "adapter", size=0.05, target_modules=["o_proj"])
+    arguments = {"enable_lora": True, "max_loras": 2, "lora_target_modules": ["o_proj"]}
     # This is the adapter's own kernel, whose last argument is its scale.
     patch = patches.wrap(
         "vllm.lora.punica_wrapper.punica_gpu.lora_shrink",
         lambda own, *given, **more: own(*given[:-1], given[-1] / 2, **more),
     )
-    _, result = twice(
-        model, patch, "bfloat16", arguments, adapters=[adapter], **IN_16_BITS | {"max_tokens": 8}
-    )
+    _, result = twice(model, patch, "bfloat16", arguments, adapters=[adapter], **IN_16_BITS)
     assert result.stage == "model", str(result)
     assert not any(case.stage for case in result.cases if "base model" in case.name), str(result)
 
@@ -237,11 +239,7 @@ def test_the_hooks_for_llama_each_change_what_transformers_code_computes(check, 
 def test_each_hook_for_a_model_finds_its_place(check, find_model, name):
     """A hook that finds none raises."""
     faults = [one for one in (*EVERY_FAULT, *LOAD_FAULTS) if one.patch and one.model.startswith(name)]
-    lost = []
+    assert faults
     with harness.VllmRunner(find_model(name), dtype="float32", enforce_eager=True) as engine:
-        for fault in faults:
-            try:
-                engine.apply_model(fault.patch)
-            except harness.EngineError as error:
-                lost.append(f"{fault.name}: {str(error).splitlines()[0]}")
-    assert (bool(faults), lost) == (True, [])
+        for fault in reversed(faults):  # An earlier one takes away the layer that a later one changes.
+            engine.apply_model(fault.patch)

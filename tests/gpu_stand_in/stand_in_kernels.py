@@ -13,7 +13,6 @@ from torch.nn import functional
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from vllm import _custom_ops
-from vllm.lora.ops.triton_ops import utils as lora_tuning
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.v1.attention.backends import triton_attn
 from vllm.v1.attention.ops import triton_prefill_attention
@@ -38,7 +37,6 @@ def install() -> None:
         )
     # The interpreter's cost is for each tile, and Whisper's encoder has 53,000 of the usual size.
     triton_prefill_attention.get_block_size = lambda _dtype: 256
-    lora_tuning.is_batch_invariant = True  # A sum then has one tile, and not 64.
     _custom_ops.topk_softmax = partial(_route, partial(torch.softmax, dim=-1))
     _custom_ops.topk_sigmoid = partial(_route, torch.sigmoid)
     UnquantizedFusedMoEMethod.is_monolithic = False
