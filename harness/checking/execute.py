@@ -14,7 +14,7 @@ from harness.checking.rounding import NoiseMeter
 from harness.core.capture import Capture
 from harness.core.errors import EngineError, changed_under_run, describe_failure
 from harness.core.evidence import COARSEST_FIRST, CutShort, Evidence, Noise
-from harness.core.job import Job, rounds
+from harness.core.job import BATCH_SIZE, Job, rounds
 from harness.core.result import Setup
 from harness.core.system.progress import Progress
 from harness.core.trace import Target, Trace
@@ -123,8 +123,12 @@ class Executor:
         for_noise = [self.session(side) for side in noise_sides if side]
         self.progress.show("Starting the engines")
         # The reference loads while the candidate does. What measures noise for another reference waits.
-        for session in dict.fromkeys([candidate, reference, *(for_noise if reference in for_noise else ())]):
+        early = dict.fromkeys([candidate, reference, *(for_noise if reference in for_noise else ())])
+        for session in early:
             session.prepare(plan.jobs)
+        for session in early if plan.method.runs_model and not plan.follows else ():
+            if session is not candidate and session.side.can(Capability.EXACT_SCORES):
+                session.look_ahead(plan.jobs[:BATCH_SIZE])
         evidence.candidate = candidate.setup()
         if plan.candidate.can(Capability.RESPONDS) and not plan.follows:
             self.progress.show("Asking the server as a client does")

@@ -162,6 +162,9 @@ class Session(ABC):
     def prepare(self, jobs: Sequence[Job]) -> None:  # noqa: B027
         """Learn what is to come, and begin to load if that need not be waited for."""
 
+    def look_ahead(self, jobs: Sequence[Job]) -> None:  # noqa: B027
+        """Do the work of scoring these that needs no output. It must change no figure, and never fails."""
+
     @abstractmethod
     def setup(self) -> Setup: ...
 

@@ -64,10 +64,15 @@ class CachedSession(Session):
         return self._live.footprint
 
     def prepare(self, jobs: Sequence[Job]) -> None:
-        # Whether the tokens will be the same is not known yet. If these cases were seen, it is likely.
-        seen = [self._path("seen", job.request.key()) for job in jobs]
-        if not all(path.exists() for path in seen):
+        if self._unseen(jobs):
             self._live.prepare(jobs)
+
+    def look_ahead(self, jobs: Sequence[Job]) -> None:
+        self._live.look_ahead(self._unseen(jobs))
+
+    def _unseen(self, jobs: Sequence[Job]) -> list[Job]:
+        """Whether the tokens will be the same is not known yet. For a case that was seen, it is likely."""
+        return [job for job in jobs if not self._path("seen", job.request.key()).exists()]
 
     def setup(self) -> Setup:
         path = self._path("setup", [adapter.name for adapter in self.side.checkpoint.adapters])

@@ -171,6 +171,12 @@ class LocalSession(Session):
         if self.worker is None and shared_pool().has_room(self.footprint):
             self._begin()
 
+    def look_ahead(self, jobs: Sequence[Job]) -> None:
+        distinct = {job.request.key(): job for job in jobs if job.request.files and not job.request.pools}
+        if distinct and self.worker and not self.patched:
+            with suppress(EngineError):  # It starts again for the real work, and then says what is wrong.
+                _value(self._stream("look_ahead", requests=self._requests([*distinct.values()])))
+
     def grown_arguments(self) -> dict[str, Any]:
         least, now = (self.engine.sized_arguments(self.side, size) for size in (Capacity(), self.capacity))
         return {name: value for name, value in now.items() if value != least.get(name)}

@@ -20,6 +20,7 @@ from harness.core.request import Request
 from harness.core.trace import Logprobs, Target, Trace, save_array
 from harness.engines.hf.worker import adapters, prefixes, video
 from harness.engines.hf.worker import inputs as hf_inputs
+from harness.engines.hf.worker.ahead import Ahead
 from harness.engines.hf.worker.blocks import follow_case
 from harness.engines.hf.worker.described import described
 from harness.engines.hf.worker.draws import DrawScorer
@@ -62,7 +63,7 @@ class Backend:
             torch.cuda.set_device(options["gpus"][0])
         self._load = partial(pkgutil.resolve_name(loader), folder, self.dtype, loading.Asked(**options))
         self.config, self.processor, self.model = self._load()
-        self._adapters = adapters.Adapters(self)
+        self._adapters, self._ahead = adapters.Adapters(self), Ahead()
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.tokenizer_file = TokenizerFile(folder, self.tokenizer, hub_name)
         self.processor_args = processor_args or {}
@@ -107,6 +108,17 @@ class Backend:
                     trace = self._score(request, trace, inputs, target) if tokens else trace
             yield index, trace
 
+    def look_ahead(self, requests: list[Request]) -> Iterator[None]:
+        self._ahead = Ahead()
+        for _, request in adapters.by_adapter(requests):
+            if self.model is None or self.is_streamed or not self._ahead.can_keep(self.model):
+                return
+            trace, inputs = self._prepare(request, None)
+            if trace.ran:
+                run = partial(self._score, request, trace, inputs, Target([0, 0], [[], []]))
+                self._ahead.keep(self.model, request.adapter_files, run)
+            yield None
+
     def score(
         self, requests: list[Request], targets: list[Target], spool: str | None, perturbed: bool = False
     ) -> Iterator[Any]:
@@ -117,7 +129,7 @@ class Backend:
                 with (
                     perturbing(self.model, whole_drift=request.scoring.drawn_by is not None)
                     if perturbed
-                    else nullcontext()
+                    else self._ahead.used(self.model, request.adapter_files)
                 ):
                     trace = self._score(request, trace, inputs, target, prefix)
             yield index, trace
