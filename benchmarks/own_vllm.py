@@ -1,4 +1,4 @@
-"""A vLLM that can be edited, as a porter's checkout is, with the installed one left as it is."""
+"""A vLLM or a plugin that can be edited, as a porter's is, with the installed vLLM left as it is."""
 
 from __future__ import annotations
 
@@ -13,6 +13,31 @@ ON_OWN_CODE = (
     '"LlamaForCausalLM": ("llama", "LlamaForCausalLM")',
 )
 """Later releases keep llama.py for other models, and run Llama itself on Transformers' code."""
+
+REGISTERS = """\
+def register():
+    from vllm import ModelRegistry
+
+    ModelRegistry.register_model("LlamaForCausalLM", "own_llama_model:Llama")
+"""
+PORTED = """\
+from vllm.model_executor.models.llama import LlamaForCausalLM
+
+
+class Llama(LlamaForCausalLM):
+    def compute_logits(self, *args, **kwargs):
+        return super().compute_logits(*args, **kwargs) * {factor}
+"""
+
+
+def own_plugin(folder: Path, factor: float) -> None:
+    """With `folder` on PYTHONPATH, Llama's logits are scaled. A second call changes only the model's file."""
+    if not (about := folder / "own_llama-1.dist-info").exists():
+        about.mkdir(parents=True)
+        (about / "METADATA").write_text("Metadata-Version: 2.1\nName: own_llama\nVersion: 1\n")
+        (about / "entry_points.txt").write_text("[vllm.general_plugins]\nown_llama = own_llama:register\n")
+        (folder / "own_llama.py").write_text(REGISTERS)
+    (folder / "own_llama_model.py").write_text(PORTED.format(factor=factor))
 
 
 def own_vllm(folder: Path) -> Path:

@@ -23,9 +23,9 @@ from typing import NamedTuple
 import click
 import psutil
 
-from benchmarks.own_vllm import own_vllm, scale_attention
+from benchmarks.own_vllm import own_plugin, own_vllm, scale_attention
 from benchmarks.speed_scripts import MODEL, SIZE, SWEEP, TOKENS
-from harness.runtime.process import ALLOCATOR, usable_cores
+from harness.runtime.process import ALLOCATOR, backend_module, usable_cores
 
 PYTHON = [sys.executable, "-m"]
 COMMAND = [*PYTHON, "harness"]
@@ -46,6 +46,9 @@ PLAIN = {
 TUNED = {**PLAIN, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCH_COMPILE_DISABLE": "1"}
 TUNED["GLIBC_TUNABLES"] = ALLOCATOR
 RATIOS = [
+    ("check", "floor"),
+    *(("tiny, warm", name) for name in ("tiny floor, imported", "tiny floor, preloaded")),
+    *((name, "plugin floor, imported") for name in ("plugin broken, warm", "plugin mended, warm")),
     ("tiny, cold", "tiny, warm"),
     ("edited, cold", "edited, warm"),
     ("check, warm and cached", "floor, imported"),
@@ -66,7 +69,8 @@ class Run(NamedTuple):
 Runs = Iterator[tuple[str, Run]]
 
 
-def measure(command: list[str], cache: Path, variables: dict[str, str] | None = None, code: int = 0) -> Run:
+def measure(command: list[str], cache: Path, variables: dict[str, str] | None = None, code: int | None = 0) -> Run:
+    """With no `code`, any verdict will do."""
     variables = {**os.environ, **(variables or {}), "VLLM_PARITY_CACHE": str(cache)}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Or pytest compiles its plugins anew at every start.
     began, peaks = time.monotonic(), {}
@@ -82,7 +86,7 @@ def measure(command: list[str], cache: Path, variables: dict[str, str] | None = 
         seconds = time.monotonic() - began
         log.seek(0)
         output = log.read()
-    if process.wait() != code:
+    if process.wait() not in ((0, 1) if code is None else (code,)):
         sys.exit(f"{command} did not exit with {code}:\n{output[-3000:]}")
     return Run(seconds, peaks.pop(process.pid, 0), max(peaks.values(), default=0), output)
 
@@ -105,13 +109,41 @@ def warm(command: list[str], cache: Path, variables: dict[str, str] | None = Non
     return run
 
 
+def alone(script: list[str], cache: Path, variables: dict[str, str] | None = None) -> list[Run]:
+    """vLLM by itself: whole, less its import, and less its start too."""
+    whole = measure([*SCRIPT, *script], cache, {**TUNED, **(variables or {})})
+    parts = json.loads(re.findall(r"^floor: (.*)", whole.output, re.MULTILINE)[0])
+    return [whole, Run(parts["start"] + parts["generation"]), Run(parts["generation"])]
+
+
 def recheck(folder: Path) -> Runs:
-    """A tiny Llama that has been checked once. Then an edit to vLLM's file must be caught."""
+    """A tiny Llama that has been checked once, beside vLLM alone on the same requests."""
+    model, cache = tiny("llama", folder), folder / "cache"
+    check, floor = [*COMMAND, "check", model], ["tiny-floor", model, str(folder / "requests.json")]
+    measure([*SCRIPT, "tiny-requests", *floor[1:]], cache)
+    alone(floor, cache)  # vLLM notes on disk what it learns of a model's class.
+    yield "tiny floor, imported", alone(floor, cache)[1]
+    # A launcher also imports much that vLLM leaves until it starts. Here vLLM alone is given all of that.
+    yield "tiny floor, preloaded", alone([*floor, backend_module("vllm")], cache)[1]
+    measure([*check, "--keep-warm"], cache)
+    yield "tiny, cold", measure(check, cache)
+    yield "tiny, warm", warm(check, cache)
+    variables = {"PYTHONPATH": str(plugin := folder / "plugin")}
+    own_plugin(plugin, 1)
+    measure([*check, "--keep-warm"], cache, variables)
+    own_plugin(plugin, 1.05)
+    yield "plugin broken, warm", warm(check, cache, variables, code=1)
+    own_plugin(plugin, 1.0)
+    yield "plugin mended, warm", warm(check, cache, variables)
+    yield "plugin floor, edited", alone(floor, cache, variables)[1]
+    yield "plugin floor, imported", alone(floor, cache, variables)[1]
+
+
+def checkout(folder: Path) -> Runs:
+    """The same after an edit to vLLM's own file, which must be caught."""
     check, source = [*COMMAND, "check", tiny("llama", folder)], own_vllm(folder / "checkout")
     variables, cache = {"PYTHONPATH": str(folder / "checkout")}, folder / "cache"
     measure([*check, "--keep-warm"], cache, variables)
-    yield "tiny, cold", measure(check, cache, variables)
-    yield "tiny, warm", warm(check, cache, variables)
     # Two edits, so that the second run finds nothing of the first in the reference cache or in vLLM's own.
     scale_attention(source, 1.05)
     yield "edited, cold", measure(check, cache, variables, code=1)
@@ -121,15 +153,19 @@ def recheck(folder: Path) -> Runs:
 
 def sweep(folder: Path) -> Runs:
     check, cache = [*CHECK, size_factors(1)], folder / "cache"
-    yield "baseline", measure([*SCRIPT, "baseline"], cache, PLAIN)
+    yield from zip(("floor", "floor, imported", "floor, started"), alone(["floor"], cache), strict=True)
     yield "check", measure(check, cache)
     yield "check, cached", measure(check, cache)
     measure([*COMMAND, "check", tiny("llama", folder), "--keep-warm"], cache)
     yield "check, warm and cached", warm(check, cache)
-    yield "floor", (floor := measure([*SCRIPT, "floor"], cache, TUNED))
-    parts = json.loads(re.findall(r"^floor: (.*)", floor.output, re.MULTILINE)[0])
-    yield "floor, imported", Run(parts["start"] + parts["generation"])
-    yield "floor, started", Run(parts["generation"])
+
+
+def baseline(folder: Path) -> Runs:
+    yield "baseline", measure([*SCRIPT, "baseline"], folder, PLAIN)
+
+
+def survey(folder: Path) -> Runs:
+    yield "text survey", measure([*COMMAND, "survey", "--kind=text", "--known=default"], folder, code=None)
 
 
 def growth(folder: Path) -> Runs:
@@ -151,7 +187,10 @@ def in_pytest(folder: Path) -> Runs:
 
 GROUPS: dict[str, Callable[[Path], Runs]] = {
     "recheck": recheck,
+    "checkout": checkout,
     "sweep": sweep,
+    "baseline": baseline,
+    "survey": survey,
     "growth": growth,
     "ten-times": ten_times,
     "pytest": in_pytest,
@@ -163,7 +202,7 @@ GROUPS: dict[str, Callable[[Path], Runs]] = {
 @click.option("--rounds", default=3, type=click.IntRange(1), help="The table gives medians over these.")
 def main(groups: tuple[str, ...], rounds: int) -> None:
     found: dict[str, list[Run]] = defaultdict(list)
-    for group in (groups or ("recheck", "sweep", "growth")) * rounds:
+    for group in (groups or ("recheck", "sweep", "survey")) * rounds:
         with tempfile.TemporaryDirectory() as folder:  # Warm launchers end when their cache folder goes.
             for name, run in GROUPS[group](Path(folder)):
                 found[name].append(run)

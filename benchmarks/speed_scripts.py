@@ -1,6 +1,7 @@
 """The standard sweep without vllm-parity: vLLM alone, and a baseline that works as vLLM's harness does.
 
 python -m benchmarks.speed_scripts floor|baseline
+python -m benchmarks.speed_scripts tiny-requests|tiny-floor MODEL FILE
 """
 
 from __future__ import annotations
@@ -9,6 +10,8 @@ import gc
 import json
 import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from harness import IMAGE_ASSETS, check_logprobs_close, rescale_image_size
@@ -19,22 +22,14 @@ SIZE = {"longest_edge": 512}
 SWEEP = [[1.0], [1.0, 1.0, 1.0], [0.25, 0.5, 1.0]]
 PROMPT = "<|im_start|>User:<image>Describe this image in detail.<end_of_utterance>\nAssistant:"
 TOKENS, TOP = 64, 5
+LEAN = {"dtype": "float32", "enforce_eager": True, "max_model_len": 1024, "gpu_memory_utilization": 0.1}
 
 
 def start_vllm() -> Any:
     from vllm import LLM
 
-    return LLM(
-        MODEL,
-        dtype="float32",
-        enforce_eager=True,
-        max_model_len=1024,
-        kv_cache_memory_bytes=1 << 28,
-        gpu_memory_utilization=0.1,
-        limit_mm_per_prompt={"image": 1},
-        skip_mm_profiling=True,
-        mm_processor_kwargs={"size": SIZE},
-    )
+    images = {"limit_mm_per_prompt": {"image": 1}, "mm_processor_kwargs": {"size": SIZE}}
+    return LLM(MODEL, kv_cache_memory_bytes=1 << 28, skip_mm_profiling=True, **images, **LEAN)
 
 
 def run_vllm(llm: Any, images: list[Any]) -> list[Any]:
@@ -57,14 +52,49 @@ def load_transformers() -> tuple[Any, Any]:
 def floor() -> None:
     """vLLM alone, in this process, on the sweep's requests as one batch. Nothing is compared."""
     images = [rescale_image_size(a.pil_image, f) for a in IMAGE_ASSETS for factors in SWEEP for f in factors]
-    import_engine("vllm.entrypoints.llm")
-    imported = time.monotonic()
-    llm = start_vllm()
-    started = time.monotonic()
-    outputs = run_vllm(llm, images)
-    times = {"start": started - imported, "generation": time.monotonic() - started}
+    outputs = timed("vllm.entrypoints.llm", start_vllm, lambda llm: run_vllm(llm, images))
     assert [len(tokens) for tokens, _, _ in outputs] == [TOKENS] * len(images)
+
+
+def timed(module: str, start: Callable[[], Any], run: Callable[[Any], list[Any]]) -> list[Any]:
+    import_engine(module)
+    imported = time.monotonic()
+    llm = start()
+    started = time.monotonic()
+    outputs = run(llm)
+    times = {"start": started - imported, "generation": time.monotonic() - started}
     print(f"floor: {json.dumps(times)}", flush=True)
+    return outputs
+
+
+def tiny_requests(model: str, file: str) -> None:
+    """Write the prompts of a default check, each with the length of its output."""
+    from harness.core.options import Options
+    from harness.running.check import run_check
+
+    found: list[Any] = []
+    run_check(Options(model=model, keep_warm=True), found.append)
+    traces = [seen.pair.candidate for seen in found[0].observations]
+    Path(file).write_text(json.dumps([[trace.prompt_ids, len(trace.output_ids)] for trace in traces]))
+
+
+def tiny_floor(model: str, file: str, module: str = "vllm.entrypoints.llm") -> None:
+    """vLLM alone, on those requests as one batch. The clock starts once `module` is imported."""
+    requests = json.loads(Path(file).read_text())
+
+    def start() -> Any:
+        from vllm import LLM
+
+        return LLM(model, kv_cache_memory_bytes=1 << 24, **LEAN)
+
+    def run(llm: Any) -> list[Any]:
+        from vllm import SamplingParams
+
+        how = [SamplingParams(temperature=0, max_tokens=count, logprobs=TOP) for _, count in requests]
+        return llm.generate([{"prompt_token_ids": ids} for ids, _ in requests], how)
+
+    outputs = timed(module, start, run)
+    assert [len(one.outputs[0].token_ids) for one in outputs] == [count for _, count in requests]
 
 
 def baseline() -> None:
@@ -94,4 +124,5 @@ def generate(model: Any, processor: Any, image: Any) -> tuple[list[int], str, li
 
 
 if __name__ == "__main__":
-    {"floor": floor, "baseline": baseline}[sys.argv[1]]()
+    scripts = {"floor": floor, "baseline": baseline, "tiny-requests": tiny_requests, "tiny-floor": tiny_floor}
+    scripts[sys.argv[1]](*sys.argv[2:])
