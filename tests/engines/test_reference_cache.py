@@ -30,7 +30,8 @@ def calls(monkeypatch):
 
 def test_a_second_run_asks_only_the_candidate(llava, entries, calls):
     first = harness.check(llava)
-    assert calls[0] == ("hf", "look_ahead") and ("hf", "score") in calls
+    assert calls[0] == ("hf", "look_ahead")
+    assert ("hf", "score") in calls
     calls.clear()
     second = harness.check(llava)
     assert set(calls) == {("vllm", "generate")}

@@ -18,7 +18,7 @@ import transformers
 
 from harness.core.request import Request
 from harness.core.trace import Logprobs, Target, Trace, save_array
-from harness.engines.hf.worker import adapters, prefixes, video
+from harness.engines.hf.worker import adapters, batches, prefixes, video
 from harness.engines.hf.worker import inputs as hf_inputs
 from harness.engines.hf.worker.ahead import Ahead
 from harness.engines.hf.worker.blocks import follow_case
@@ -40,6 +40,8 @@ from harness.runtime.worker.serve import not_run
 _PRELOADED = transformers.AutoProcessor, transformers.AutoModelForCausalLM, transformers.PreTrainedModel
 KERNEL_PACKAGES = ("mamba_ssm", "causal_conv1d", "fla")
 """Transformers uses these in place of its own code if it can import them. vLLM's kernels derive from them."""
+
+Shared = prefixes.SharedPrefix | batches.Batch
 
 
 class Backend:
@@ -122,7 +124,7 @@ class Backend:
     def score(
         self, requests: list[Request], targets: list[Target], spool: str | None, perturbed: bool = False
     ) -> Iterator[Any]:
-        for index, prefix in self._in_sharing_order(requests, perturbed):
+        for index, shared in self._in_sharing_order(requests, targets, perturbed):
             request = requests[index]
             (trace, inputs), target = self._prepare(request, spool), targets[index]
             if trace.ran and target.output_ids:
@@ -131,13 +133,13 @@ class Backend:
                     if perturbed
                     else self._ahead.used(self.model, request.adapter_files)
                 ):
-                    trace = self._score(request, trace, inputs, target, prefix)
+                    trace = self._score(request, trace, inputs, target, shared)
             yield index, trace
 
     def _in_sharing_order(
-        self, requests: list[Request], perturbed: bool
-    ) -> Iterator[tuple[int, prefixes.SharedPrefix | None]]:
-        """Each request's place, with what it may take a prefix from. An adapter's requests stay together."""
+        self, requests: list[Request], targets: list[Target], perturbed: bool
+    ) -> Iterator[tuple[int, Shared | None]]:
+        """Each request's place, with a pass that it may share. An adapter's requests stay together."""
         shares = not (perturbed or self.is_streamed or self.has_encoder or self.model is None)
         for _, group in groupby(adapters.by_adapter(requests), key=lambda item: item[1].adapter_files):
             texts = {}
@@ -146,6 +148,13 @@ class Backend:
                     texts[index] = self._prepare(request, None)[0].prompt_ids
                 else:
                     yield index, None
+            if texts and batches.are_wanted(self.model):
+                short = (at for at, ids in texts.items() if 0 < len(ids) < prefixes.SHORTEST)
+                for at, batch in batches.grouped(
+                    {at: texts[at] + targets[at].output_ids[:-1] for at in short}
+                ):
+                    del texts[at]
+                    yield at, batch
             order, places = prefixes.sharing_order([*texts.values()]), [*texts]
             can = any(is_first for _, is_first in order) and prefixes.can_share(self.model)
             prefix = prefixes.SharedPrefix()
@@ -261,7 +270,7 @@ class Backend:
         return hf_inputs.to_model(inputs, loading.device() if place.type == "meta" else place, self.dtype)
 
     def _logits(self, **inputs: Any) -> Any:
-        return self.model(**inputs).logits[0]
+        return self.model(**inputs).logits
 
     def _score(
         self,
@@ -269,7 +278,7 @@ class Backend:
         trace: Trace,
         inputs: dict[str, Any],
         target: Target,
-        prefix: prefixes.SharedPrefix | None = None,
+        shared: Shared | None = None,
     ) -> Trace:
         tokens = target.output_ids
         # The rows of logits that predict the tokens, counted from the end.
@@ -286,10 +295,10 @@ class Backend:
             inputs["logits_to_keep"] = -places[0]
         with self._running() as codes:
             inputs = self._on_device(inputs)
-            if prefix:
-                logits = prefix.logits(self._logits, inputs, -places[0])
+            if shared:
+                logits = shared.logits(self._logits, inputs, -places[0])
             else:
-                logits = self._logits(**inputs, use_cache=False)
+                logits = self._logits(**inputs, use_cache=False)[0]
         if request.scoring.drawn_by is not None:
             return score_rollout(request, trace, logits[-len(tokens) :], target)
         rows = [

@@ -33,6 +33,12 @@ def can_share(model: Any) -> bool:
     return is_plain and not is_stateful and "dynamic" not in ropes and "longrope" not in ropes
 
 
+def confirms(plain: Any, other: Any) -> bool:
+    """Whether logits that were got another way differ from the plain ones only by rounding."""
+    error = (plain.float() - other.float()).abs().mean() / plain.float().std()
+    return bool(error <= ROUNDING.get(plain.dtype, 0))
+
+
 def sharing_order(sequences: Sequence[list[int]]) -> list[tuple[int, bool]]:
     """Each place, and whether a later one builds on it. What shares the most with a longest comes next."""
     left, found = sorted(range(len(sequences)), key=lambda at: -len(sequences[at])), []
@@ -54,9 +60,9 @@ class SharedPrefix:
         self._cache: Any = None
 
     def logits(self, run: Callable[..., Any], inputs: dict[str, Any], rows: int) -> Any:
-        """At least the last `rows` rows. `run` calls the model."""
+        """At least the last `rows` rows. `run` gives the model's logits for a batch."""
         if not inputs.keys() <= PLAIN_INPUTS:
-            return run(**inputs, use_cache=False)
+            return run(**inputs, use_cache=False)[0]
         ids = inputs["input_ids"][0].tolist()
         # Whatever goes wrong with a cache, the plain pass still gives the answer, or the model's own error.
         with suppress(Exception):
@@ -65,16 +71,15 @@ class SharedPrefix:
             if (shared := min(common_length(self._ids, ids), len(ids) - rows)) >= SHORTEST:
                 return self._after(run, inputs, shared)
         self._ids, self._cache = [], None
-        return run(**inputs, use_cache=False)
+        return run(**inputs, use_cache=False)[0]
 
     def _keep(self, run: Callable[..., Any], inputs: dict[str, Any], ids: list[int]) -> Any:
         # With no config, the cache keeps all tokens also for layers that have a window.
         self._ids, self._cache = ids, transformers.DynamicCache()
-        whole = run(**inputs, past_key_values=self._cache, use_cache=True)
+        whole = run(**inputs, past_key_values=self._cache, use_cache=True)[0]
         again = self._after(run, inputs, len(ids) - CONFIRMING_TOKENS)
         rows = min(len(whole), len(again))
-        error = (whole[-rows:].float() - again[-rows:].float()).abs().mean() / whole[-rows:].float().std()
-        if not error <= ROUNDING.get(whole.dtype, 0):
+        if not confirms(whole[-rows:], again[-rows:]):
             raise ValueError("the cache changes the logits")
         self._ids = ids
         return whole
@@ -84,4 +89,4 @@ class SharedPrefix:
             self._cache.crop(-extra)
         self._ids = self._ids[:shared]
         rest = {**inputs, "input_ids": inputs["input_ids"][:, shared:]}
-        return run(**rest, past_key_values=self._cache, use_cache=True)
+        return run(**rest, past_key_values=self._cache, use_cache=True)[0]
