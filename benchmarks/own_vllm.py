@@ -30,7 +30,7 @@ class Llama(LlamaForCausalLM):
 """
 
 
-def own_plugin(folder: Path, factor: float) -> None:
+def own_plugin(folder: Path, factor: str) -> None:
     """With `folder` on PYTHONPATH, Llama's logits are scaled. A second call changes only the model's file."""
     if not (about := folder / "own_llama-1.dist-info").exists():
         about.mkdir(parents=True)

@@ -16,6 +16,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -48,7 +49,9 @@ TUNED["GLIBC_TUNABLES"] = ALLOCATOR
 RATIOS = [
     ("check", "floor"),
     *(("tiny, warm", name) for name in ("tiny floor, imported", "tiny floor, preloaded")),
-    *((name, "plugin floor, imported") for name in ("plugin broken, warm", "plugin mended, warm")),
+    *product(
+        ("plugin mended, warm", "plugin broken, warm"), ("plugin floor, edited", "plugin floor, imported")
+    ),
     ("tiny, cold", "tiny, warm"),
     ("edited, cold", "edited, warm"),
     ("check, warm and cached", "floor, imported"),
@@ -69,7 +72,9 @@ class Run(NamedTuple):
 Runs = Iterator[tuple[str, Run]]
 
 
-def measure(command: list[str], cache: Path, variables: dict[str, str] | None = None, code: int | None = 0) -> Run:
+def measure(
+    command: list[str], cache: Path, variables: dict[str, str] | None = None, code: int | None = 0
+) -> Run:
     """With no `code`, any verdict will do."""
     variables = {**os.environ, **(variables or {}), "VLLM_PARITY_CACHE": str(cache)}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Or pytest compiles its plugins anew at every start.
@@ -129,12 +134,13 @@ def recheck(folder: Path) -> Runs:
     yield "tiny, cold", measure(check, cache)
     yield "tiny, warm", warm(check, cache)
     variables = {"PYTHONPATH": str(plugin := folder / "plugin")}
-    own_plugin(plugin, 1)
+    own_plugin(plugin, "1")
     measure([*check, "--keep-warm"], cache, variables)
-    own_plugin(plugin, 1.05)
+    own_plugin(plugin, "1.05")
     yield "plugin broken, warm", warm(check, cache, variables, code=1)
-    own_plugin(plugin, 1.0)
+    own_plugin(plugin, "1.0")
     yield "plugin mended, warm", warm(check, cache, variables)
+    own_plugin(plugin, "1.00")
     yield "plugin floor, edited", alone(floor, cache, variables)[1]
     yield "plugin floor, imported", alone(floor, cache, variables)[1]
 

@@ -11,7 +11,6 @@ from harness.core.errors import InputError
 from harness.core.options import Options
 from harness.core.result import Result
 from harness.engines.server.serve_option import as_local
-from harness.engines.server.started import StartedEngine
 from harness.report.markdown import bug_report
 from harness.report.wording.explaining import said
 from harness.report.wording.reducing import WHY_NOT
@@ -22,7 +21,11 @@ def explain_locally(
 ) -> None:
     """A server shows no activations. What its clients receive has no local counterpart."""
     engine, explanation = plan.candidate.engine, result.explanation
-    if not (isinstance(engine, StartedEngine) and explanation):
+    if not explanation:
+        return
+    from harness.engines.server.started import StartedEngine  # It brings httpx, which is slow to import.
+
+    if not isinstance(engine, StartedEngine):
         return
     if result.stage == "response":
         result.notes += [WHY_NOT["served"]] * bool(repro)

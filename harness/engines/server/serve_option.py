@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.core.errors import InputError
 from harness.core.options import Options
@@ -12,7 +12,9 @@ from harness.core.system.files import write_atomic
 from harness.engines.base import Capability, Engine
 from harness.engines.local.engine import LocalEngine
 from harness.engines.server.deployment import Deployment, read_deployment
-from harness.engines.server.started import StartedEngine
+
+if TYPE_CHECKING:
+    from harness.engines.server.started import StartedEngine
 
 FOR_THE_PLAN = ("hf_overrides", "tokenizer", "media_io_kwargs", "enable_tower_connector_lora")
 """Those of a server's arguments that say which cases it needs."""
@@ -28,6 +30,8 @@ def deployment_of(options: Options) -> Deployment:
 
 def as_deployed(options: Options, vllm: Engine, folder: Path, notes: list[str]) -> tuple[Options, Engine]:
     """`vllm` is the one whose server is started."""
+    from harness.engines.server.started import StartedEngine  # It brings httpx, which is slow to import.
+
     if not (isinstance(vllm, LocalEngine) and Capability.ENGINE_ARGS in vllm.capabilities):
         raise InputError("--serve starts the candidate. Leave out --candidate, or give it as vllm@VERSION.")
     deployment = deployment_of(options)
