@@ -10,19 +10,22 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.version import InvalidVersion, Version
 from pydantic import TypeAdapter, ValidationError
 
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.errors import InputError
 from harness.core.result import Location, Remark, Result
+from harness.known.history import History, against, range_of
 from harness.known.survey import Row, Symptom
 from harness.known.symptoms import symptoms
 
 SHIPPED = Path(__file__).with_name("known.json")
 SAME_SIZE = 0.1
 """Checkpoints are seeded, so one fault gives one mean error. A second fault behind it changes that."""
+SAME_SIZE_UNSEEN = 0.01
+"""In versions where it has not been seen, the size is all that tells it from another fault at its place."""
+ROUNDING = 5e-6
+"""What float32 alone may add to a mean error."""
 REMEDY = "Give a file from `vllm-parity survey --json FILE`, or `default` for the one that we ship."
 
 
@@ -56,18 +59,37 @@ class Cause:
     """The names of cases of the `edge` suite that show it, if a few short prompts or photos do not."""
     in_any_case: bool = False
     """Once one text is longer than `beyond`, short ones show it too, since the engine's context decides."""
-    any_size: bool = False
-    """It reads memory that nothing wrote, so its error is another in each run."""
+    unloaded: str | None = None
+    """What vLLM reads and never loads: a name in `supply` of engines/hf/worker/tiny.py. The error is then
+    another in each run, so an entry is known by its `control`."""
     remark: str | None = None
     """For a cause that has no rows: the code of the remark that a finding gets if its evidence shows it."""
     versions: dict[str, str] = field(default_factory=dict)
     device: Literal["cpu", "gpu"] | None = None
-    """With `remark`, where it has been seen. Anywhere else it is new."""
+    history: History = field(default_factory=History)
+    """These three are for a cause with a `remark`, and are as in an entry."""
     account: Account | None = None
 
+    def applies_to(self, row: Row) -> bool:
+        return self.device in (None, row.device) and not self.history.objection(self.versions, _as_local(row))
+
     def was_seen_with(self, row: Row) -> bool:
-        versions = {role: name.replace("vllm server ", "vllm ") for role, name in row.versions.items()}
-        return self.device in (None, row.device) and _has_versions(self.versions, versions)
+        return self.history.has_seen(self.versions, _as_local(row))
+
+
+@dataclass
+class Entry(Row):
+    """A row that is listed. Its `versions` are those in which its figures were taken."""
+
+    history: History = field(default_factory=History)
+
+    def was_seen_with(self, row: Row) -> bool:
+        return self.history.has_seen(self.versions, row)
+
+    def objection(self, row: Row) -> str | None:
+        """Why a survey's row of its type is not this difference, as the end of "It is listed, but"."""
+        slack = SAME_SIZE if self.was_seen_with(row) else SAME_SIZE_UNSEEN
+        return next(_mismatches(self, row, slack), None) or self.history.objection(self.versions, row)
 
 
 @dataclass(frozen=True)
@@ -91,9 +113,9 @@ class Scene:
 
 @dataclass(frozen=True)
 class Known:
-    architectures: list[Row]
+    architectures: list[Entry]
     causes: dict[str, Cause] = field(default_factory=dict)
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     unlisted: dict[str, Cause] = field(default_factory=dict)
     """Causes that neither a row nor a remark shows. They are described, and never accepted."""
 
@@ -111,24 +133,35 @@ class Known:
         if row.status == "left out":
             return row
         if row.verdict == "equivalent":
-            return replace(row, status="fixed" if listed else "agrees", cause=None, remark=None)
+            is_news = any(not entry.history.end(row) for entry in listed)
+            return replace(row, status="fixed" if is_news else "agrees", cause=None, remark=None)
         names = {symptom.cause for symptom in row.findings or ()}
-        if row.verdict == "different" and names and names <= self.recognised().keys():
+        if row.verdict == "different" and names and names <= self.recognised(row).keys():
             name = min(filter(None, names))
-            return replace(row, status="known", cause=name, remark=self.causes[name].title)
-        causes = [self.causes.get(entry.cause or "") or Cause("") for entry in listed]
-        objections = [next(_mismatches(*pair, row), None) for pair in zip(listed, causes, strict=True)]
-        if None not in objections:
-            remark = f"It is listed, but {objections[0]}." if listed else None
-            return replace(row, status="new", cause=None, remark=remark)
-        at = objections.index(None)
-        return replace(row, status="known", cause=listed[at].cause, remark=causes[at].title or None)
+            return self._as_known(row, name, self.causes[name].was_seen_with(row))
+        for entry in listed:
+            if not entry.objection(row):
+                return self._as_known(row, entry.cause, entry.was_seen_with(row))
+        # The entry that fits but for its versions has the most to say.
+        closest = min(listed, key=lambda entry: any(_mismatches(entry, row, SAME_SIZE)), default=None)
+        remark = f"It is listed, but {closest.objection(row)}." if closest else None
+        return replace(row, status="new", cause=None, remark=remark)
 
-    def recognised(self) -> dict[str, Cause]:
-        """The causes that a finding's own evidence shows, in any model."""
-        return {name: cause for name, cause in self.causes.items() if cause.remark}
+    def _as_known(self, row: Row, name: str | None, was_seen: bool) -> Row:
+        title = self.causes.get(name or "", Cause("")).title
+        words = [title, "" if was_seen else f"It had not been seen with {against(row.versions)}."]
+        return replace(row, status="known", cause=name, remark=". ".join(filter(None, words)) or None)
 
-    def fitting(self, result: Result, scene: Scene) -> Iterator[tuple[Row, Cause]]:
+    def recognised(self, row: Row) -> dict[str, Cause]:
+        """The causes that a finding's own evidence shows, in any model, on the row's engines."""
+        return {name: cause for name, cause in self.causes.items() if cause.remark and cause.applies_to(row)}
+
+    def unloaded(self, row: Row) -> str | None:
+        """What the `control` of a row of this type and variant must supply, if it needs one."""
+        names = [entry.cause for entry in self.architectures if entry.name == row.name and entry.control]
+        return next((cause.unloaded for name, cause in self.causes.items() if name in names), None)
+
+    def fitting(self, result: Result, scene: Scene) -> Iterator[tuple[Entry, Cause]]:
         """For a check of a user's own model: the entries that could be its difference, with their causes."""
         row, config = row_of(result, ""), scene.checkpoint.text_config
         stages = {finding.stage for finding in result.findings} | {row.stage}
@@ -144,7 +177,7 @@ class Known:
                 and entry.device in (None, row.device)
                 and entry.implementation in (None, row.implementation)
                 and (entry.kind != "vision" or any(case.images for case in result.cases))
-                and _has_versions(entry.versions, row.versions)
+                and not entry.history.objection(entry.versions, row)
                 and _has_reason(entry, row)
                 and _may_be_same_place(entry, row)
                 and cause.needs is not None
@@ -188,7 +221,7 @@ def _shipped() -> Known:
 
 def _read(path: Path) -> Known:
     try:
-        known = TypeAdapter(Known).validate_python(json.loads(path.read_bytes()))
+        known = TypeAdapter(Known).validate_python(migrated(json.loads(path.read_bytes())))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {REMEDY}") from None
     except ValidationError as error:
@@ -205,6 +238,17 @@ def _read(path: Path) -> Known:
                 f"In {path}, {entry.name} needs {lack}, or it could cover another fault. {REMEDY}"
             )
     return known
+
+
+def migrated(data: Any) -> Any:
+    """In format 1, which a survey also saves, an entry covers only its own `versions`."""
+    if not isinstance(data, dict) or data.get("format", 1) != 1:
+        return data
+    rows, causes = data.get("architectures"), data.get("causes")
+    for one in [*(rows if isinstance(rows, list) else ()), *(causes.values() if isinstance(causes, dict) else ())]:
+        if isinstance(one, dict):
+            one["history"] = {"only_as_seen": True}
+    return data | {"format": 2}
 
 
 def row_of(result: Result, model_type: str) -> Row:
@@ -227,17 +271,20 @@ def row_of(result: Result, model_type: str) -> Row:
     )
 
 
-def _lack(entry: Row) -> str | None:
+def _lack(entry: Entry) -> str | None:
     if entry.verdict == "different" and entry.stage is None:
         return "a `stage`"
     if entry.verdict == "error" and not (entry.reason or "").strip():
         return "a `reason`, which may be a part of the message"
-    if set(entry.versions) != {"candidate", "reference"} or None in map(_range, entry.versions.values()):
+    if set(entry.versions) != {"candidate", "reference"} or None in map(range_of, entry.versions.values()):
         return '`versions`, such as {"candidate": "vllm 0.32.0", "reference": "transformers >=5.19,<6"}'
+    engines = {name.partition(" ")[0] for name in entry.versions.values()}
+    if entry.history.fixed and entry.history.fixed.partition(" ")[0] not in engines:
+        return "one of its own engines in `fixed`"
     return None
 
 
-def _mismatches(entry: Row, cause: Cause, row: Row) -> Iterator[str]:
+def _mismatches(entry: Row, row: Row, slack: float) -> Iterator[str]:
     if (entry.verdict, entry.stage) != (row.verdict, row.stage):
         yield f"as {entry.verdict}" + (f" at stage {entry.stage}" if entry.stage else "")
     if not _has_reason(entry, row):
@@ -245,17 +292,20 @@ def _mismatches(entry: Row, cause: Cause, row: Row) -> Iterator[str]:
     if not _is_same_place(entry.location, row.location):
         yield "at another place"
     for symptom in row.findings or ():
-        if not _lists(entry, symptom, row):
+        if not _lists(entry, symptom, row, slack):
             yield f"without this row's `{symptom.code}` at stage {symptom.stage}"
     is_measured = row.stage == "model" or any(found.stage == "model" for found in row.findings or ())
-    if is_measured and not cause.any_size and not _is_same_size(entry.mean_error, row.mean_error):
+    if entry.control and entry.control.verdict != "error":
+        if row.control is None:
+            yield "with a control, which this row lacks"
+        else:
+            yield from (f"its control is listed {why}" for why in _mismatches(entry.control, row.control, slack))
+    elif is_measured and not _is_same_size(entry.mean_error, row.mean_error, slack):
         mean = entry.mean_error
-        yield "with no `mean_error`" if mean is None else f"with a mean error of {mean:.2g}"
-    if not _has_versions(entry.versions, row.versions):
-        yield f"for {' against '.join(entry.versions.values())}"
+        yield "with no `mean_error`" if mean is None else f"with a mean error of {mean:.3g}"
 
 
-def _lists(entry: Row, symptom: Symptom, row: Row) -> bool:
+def _lists(entry: Row, symptom: Symptom, row: Row, slack: float) -> bool:
     if entry.findings is None:
         # Only the first finding was kept, as the reason.
         alike = [other for other in row.findings or () if other.stage == symptom.stage]
@@ -263,16 +313,16 @@ def _lists(entry: Row, symptom: Symptom, row: Row) -> bool:
         return entry.implies(symptom) and (symptom.stage == "model" or is_first)
     return any(
         (listed.stage, listed.code, listed.digest) == (symptom.stage, symptom.code, symptom.digest)
-        and (symptom.stage == "model" or _is_same_size(listed.size, symptom.size))
+        and (symptom.stage == "model" or _is_same_size(listed.size, symptom.size, slack))
         for listed in entry.findings
     )
 
 
-def _is_same_size(listed: float | None, found: float | None) -> bool:
+def _is_same_size(listed: float | None, found: float | None, slack: float) -> bool:
     """None is for what is not finite, or has no size."""
-    return (
-        listed == found if listed is None or found is None else math.isclose(listed, found, rel_tol=SAME_SIZE)
-    )
+    if listed is None or found is None:
+        return listed == found
+    return math.isclose(listed, found, rel_tol=slack, abs_tol=min(ROUNDING, SAME_SIZE * abs(listed)))
 
 
 def _is_same_place(listed: Location | None, found: Location | None) -> bool:
@@ -292,25 +342,9 @@ def _may_be_same_place(entry: Row, row: Row) -> bool:
     return not (listed and found) or _is_same_place(replace(listed, layer=None), replace(found, layer=None))
 
 
-def _has_versions(versions: Mapping[str, str], found: Mapping[str, str]) -> bool:
-    for role, listed in versions.items():
-        engine, _, version = found.get(role, "").partition(" ")
-        try:
-            is_within = (_range(listed) or SpecifierSet()).contains(Version(version), prereleases=True)
-        except InvalidVersion:
-            return False
-        if not is_within or engine != listed.split()[0]:
-            return False
-    return True
-
-
-def _range(listed: str) -> SpecifierSet | None:
-    """From an engine's name followed by a version or a range. None if it is neither."""
-    text = listed.partition(" ")[2].strip()
-    try:
-        return SpecifierSet(f"=={text}" if text[:1].isdigit() else text) or None
-    except InvalidSpecifier:
-        return None
+def _as_local(row: Row) -> Row:
+    versions = {role: name.replace("vllm server ", "vllm ") for role, name in row.versions.items()}
+    return replace(row, versions=versions)
 
 
 def _meets(config: Mapping[str, Any], needs: Mapping[str, Any]) -> bool:

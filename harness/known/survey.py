@@ -61,6 +61,8 @@ class Row:
     """Every kind of difference, at every stage. None is for files that were saved without them."""
     dtype: str = ""
     """The candidate's. It is bfloat16 for a type that vLLM cannot run in float32."""
+    control: Row | None = None
+    """Where vLLM is known to read a tensor that nothing loads: the same check with that tensor supplied."""
 
     def implies(self, symptom: Symptom) -> bool:
         """For a row with no `findings`: whether its `stage` stands for this one."""

@@ -16,8 +16,8 @@ from harness.core.evidence import Evidence
 from harness.core.result import CaseResult, Finding, Remark, Result
 from harness.core.trace import common_length
 from harness.kinds.registry import METHODS
-from harness.known.entries import SAME_SIZE, Cause, Known, Scene, read_known, row_of
-from harness.known.survey import Row
+from harness.known.entries import SAME_SIZE, Cause, Entry, Known, Scene, read_known, row_of
+from harness.known.history import against
 from harness.known.symptoms import content, kind, leader
 from harness.report.stored import load_results, read_json
 from harness.report.wording import in_words, sentence, side_names
@@ -38,15 +38,17 @@ class Listing:
         """Set `known` on each finding."""
         earlier = [old for old in self.results if old.verdict == "different" and _same_model(old, result)]
         leaders = [finding for finding in result.findings if leader(finding, result) is finding]
+        row = row_of(result, "")
         for finding in leaders:
-            is_named = finding.known_cause in self.survey.recognised() and _has_control(
-                finding, result, scene
-            )
+            is_named = finding.known_cause in self.survey.recognised(row) and _has_control(finding, result, scene)
             finding.known = is_named or any(_is_repeated(finding, result, old) for old in earlier)
         rest = [finding for finding in leaders if not finding.known]
         for entry, cause in self.survey.fitting(result, scene) if scene.is_as_surveyed else ():
             for finding in _covered(entry, cause, rest, result, scene):
                 finding.known = True
+                facts = {"name": entry.cause or entry.name, "versions": against(row.versions)}
+                if not entry.was_seen_with(row) and (note := sentence(Remark("unseen", facts))) not in result.notes:
+                    result.notes.append(note)
         for finding in result.findings:
             finding.known = leader(finding, result).known and not _fails_gate(finding, result)
 
@@ -182,16 +184,20 @@ def _same_errors(case: CaseResult, before: CaseResult, result: Result) -> bool:
 
 
 def _covered(
-    entry: Row, cause: Cause, findings: Sequence[Finding], result: Result, scene: Scene
+    entry: Entry, cause: Cause, findings: Sequence[Finding], result: Result, scene: Scene
 ) -> list[Finding]:
     """Those that a survey's row accounts for. Its checkpoint and cases were others, so sizes are rough."""
+    if entry.control or not entry.mean_error:
+        return []  # It has no size to hold them to.
+    row = row_of(result, entry.model_type)
+    is_seen = entry.was_seen_with(row)
     where, places = entry.location, {(part, block) for part, _, block in _differing_blocks(result)}
     if not all(where and part == where.part and where.block in (None, block) for part, block in places):
         return []
     if blocks := [finding for finding in findings if finding.code == BLOCK]:
         # A row that is too small for 16 bits to show end to end may still show in blocks of its own kind.
-        return blocks if result.allowance and (entry.mean_error or math.inf) < result.allowance.mean else []
-    row, limit = row_of(result, entry.model_type), -math.inf if cause.in_any_case else scene.limit(cause)
+        return blocks if is_seen and result.allowance and entry.mean_error < result.allowance.mean else []
+    limit = -math.inf if cause.in_any_case else scene.limit(cause)
     cases = {
         number: case
         for number, case in enumerate(result.cases)
@@ -200,12 +206,9 @@ def _covered(
     listed = entry.findings or [symptom for symptom in row.findings or () if entry.implies(symptom)]
     kinds = {(symptom.stage, symptom.code) for symptom in listed if symptom.stage == "model"}
     found = [f for f in findings if f.case in cases and (f.stage, kind(f)) in kinds]
-    if not found or not all(math.isfinite(f.size or math.nan) or cause.any_size for f in found):
-        return []
-    is_placed = bool(entry.location and result.location)
-    if cause.any_size:
-        return found if is_placed else []
-    if not entry.mean_error:
+    if not found or not all(math.isfinite(f.size or math.nan) for f in found):
         return []
     ratio = np.mean([cases[f.case or 0].mean_error or 0.0 for f in found]) / entry.mean_error
-    return found if ratio <= SURVEY_SLACK and (is_placed or ratio >= 1 / SURVEY_SLACK) else []
+    signs = [bool(entry.location and result.location), ratio >= 1 / SURVEY_SLACK]
+    # In other versions it may have been fixed, and a new fault may have come. So place and size must both fit.
+    return found if ratio <= SURVEY_SLACK and (any(signs) if is_seen else all(signs)) else []

@@ -8,6 +8,7 @@ from harness.compare.adapters import got_an_adapter
 from harness.core.evidence import Evidence
 from harness.core.result import Remark, Result
 from harness.known.entries import read_known, row_of
+from harness.known.history import against
 from harness.known.symptoms import leader
 from harness.report.wording import sentence
 
@@ -15,7 +16,7 @@ from harness.report.wording import sentence
 def name_causes(result: Result, evidence: Evidence) -> Iterator[Remark]:
     """Set `known_cause` on each finding that has one, and give a note for each cause."""
     shipped, row = read_known("default"), row_of(result, "")
-    causes = {name: cause for name, cause in shipped.recognised().items() if cause.was_seen_with(row)}
+    causes = shipped.recognised(row)
     names = {cause.remark: name for name, cause in causes.items()}
     for finding in got_an_adapter(evidence, result) if "last_slot" in names else ():
         finding.remarks.append(Remark("last_slot"))
@@ -25,6 +26,8 @@ def name_causes(result: Result, evidence: Evidence) -> Iterator[Remark]:
         finding.known_cause = next((names[remark.code] for remark in remarks if remark.code in names), None)
     for name in dict.fromkeys(filter(None, (finding.known_cause for finding in result.findings))):
         yield Remark("recognised", {"name": name, "title": causes[name].title})
+        if not causes[name].was_seen_with(row):
+            yield Remark("unseen", {"name": name, "versions": against(row.versions)})
 
 
 def suspected(result: Result) -> Iterator[Remark]:

@@ -24,7 +24,7 @@ from harness.core.options import Options
 from harness.core.result import Result
 from harness.engines.hf.engine import TINY, HfEngine
 from harness.engines.local.capacity import GIB
-from harness.known.entries import row_of
+from harness.known.entries import read_known, row_of
 from harness.known.survey import Row, Surveyed
 from harness.report.stored import read_result
 from harness.report.terminal import ReadableResult
@@ -83,6 +83,7 @@ def _check(listed: Row, options: Mapping[str, Any]) -> Surveyed:
             # The survey sets its rows against what is known by itself.
             asked = {**CASES[listed.kind], **task, **DEFAULTS, **options, "known": None}
             result = _in_any_dtype(Options(folder, **asked))
+            control = _control(listed, result, Options(folder, **asked), str(scratch / "supplied"))
         except (InputError, EngineError) as error:
             return _failed(listed, "It could not be checked", error)
         finally:
@@ -93,9 +94,22 @@ def _check(listed: Row, options: Mapping[str, Any]) -> Surveyed:
     text = json.dumps(result.to_json()).replace(json.dumps(folder)[1:-1], name)
     result = read_result(json.loads(text.replace("vllm-parity check ", f"{writes} && vllm-parity check ")))
     row = row_of(result, listed.model_type)
-    row = replace(row, variant=variant, kind=listed.kind, architecture=listed.architecture)
+    row = replace(row, variant=variant, kind=listed.kind, architecture=listed.architecture, control=control)
     row = replace(row, versions=listed.versions | row.versions, device=row.device or listed.device)
     return Surveyed(replace(row, seconds=round(time.monotonic() - began, 1)), ReadableResult(**vars(result)))
+
+
+def _control(listed: Row, result: Result, options: Options, folder: str) -> Row | None:
+    """Memory that nothing wrote gives an error of any size. What is left without it has one size."""
+    unloaded = read_known("default").unloaded(listed)
+    if not unloaded or result.verdict != "different":
+        return None
+    shared_pool().stop_idle()
+    try:
+        HfEngine().call(TINY, "supply", options.timeout, name=unloaded, source=options.model, folder=folder)
+        return row_of(_in_any_dtype(replace(options, candidate_model=folder)), listed.model_type)
+    except (InputError, EngineError) as error:
+        return Row(listed.model_type, verdict="error", reason=str(error))
 
 
 def _in_any_dtype(options: Options) -> Result:

@@ -19,11 +19,11 @@ from harness.running.accept import read_listing, settle
 from harness.running.causes import name_causes
 
 
-def accepted(found, known, folder, location=None, lengths=None, **config):
+def accepted(found, known, folder, location=None, lengths=None, transformers="5.19.0", **config):
     """The result of made-up evidence on the versions that the shipped list is for."""
     found = replace(
         found,
-        reference=replace(found.reference, version="5.19.0"),
+        reference=replace(found.reference, version=transformers),
         candidate=replace(
             found.candidate,
             version=found.candidate.version or "0.32.0",
@@ -133,6 +133,30 @@ def test_an_error_after_the_verdict_still_fails(tmp_path):
 def test_a_surveys_row_covers_a_model_of_its_type(tmp_path, model_type, candidate, location, code):
     config = {"model_type": model_type, "norm_topk_prob": True}
     assert accepted(evidence([candidate]), "default", tmp_path, location, **config).exit_code == code
+
+
+@pytest.mark.parametrize(
+    ("error", "location", "code"),
+    [(0.7, Location("decoder", 9, "mlp"), 0), (0.7, None, 1), (0.01, Location("decoder", 9, "mlp"), 1)],
+)
+def test_in_versions_where_a_row_was_not_seen_both_place_and_size_must_fit(tmp_path, error, location, code):
+    found = evidence([pair(error)])
+    found = replace(found, candidate=replace(found.candidate, version="0.33.0"))
+    result = accepted(found, "default", tmp_path, location, model_type="olmoe", norm_topk_prob=True)
+    assert result.exit_code == code
+    assert any("had not been seen with vllm 0.33.0" in note for note in result.notes) == (not code)
+
+
+@pytest.mark.parametrize(("version", "code"), [("5.22.0", 0), ("5.23.0", 1)])
+def test_a_check_accepts_no_row_that_has_been_fixed(tmp_path, version, code):
+    place, config = Location("decoder", 0, "mixer"), {"model_type": "mamba2", "n_groups": 8}
+    result = accepted(evidence([pair(0.9)]), "default", tmp_path, place, transformers=version, **config)
+    assert result.exit_code == code
+
+
+def test_a_check_accepts_no_row_that_has_no_size(tmp_path):
+    config = {"model_type": "afmoe", "tie_word_embeddings": True}
+    assert accepted(evidence([pair(3.0)]), "default", tmp_path, Location("head"), **config).exit_code == 1
 
 
 @pytest.mark.parametrize(("short", "code"), [(0.0, 0), (0.7, 1)])

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from harness.core.result import Figures, Finding, Location, Result, Setup
-from harness.known.entries import Known, read_known, row_of
+from harness.known.entries import Entry, Known, read_known, row_of
+from harness.known.survey import Row
 
 RELEASED = Path(__file__).parents[1] / "data" / "survey-format-1.json"
 LOGPROBS = Finding("model", case=0, size=0.001, code="logprobs")
@@ -20,7 +21,7 @@ def row(*findings, mean=0.00031):
         Setup("transformers", "5.19.0"),
     )
     result.figures = Figures(mean=mean)
-    return row_of(result, "bloom")
+    return Entry(**vars(row_of(result, "bloom")))
 
 
 @pytest.mark.parametrize("known", [read_known("default"), read_known(RELEASED), Known([row(LOGPROBS)])])
@@ -62,7 +63,29 @@ def test_a_cause_that_any_model_can_have_covers_only_itself():
     assert (statuses, read_known(None).mark(row(empty)).status) == (["known", "new"], "new")
 
 
-def test_each_shipped_entry_has_a_size_or_a_reason_to_have_none():
+AGREES = Row("bloom", verdict="equivalent")
+
+
+@pytest.mark.parametrize("mean", [0.5, 3.0, float("nan")])
+@pytest.mark.parametrize(
+    ("listed", "found", "status"),
+    [
+        (AGREES, AGREES, "known"),
+        (AGREES, None, "new"),
+        (AGREES, row(LOGPROBS), "new"),
+        (AGREES, replace(AGREES, verdict="error"), "new"),
+        (replace(AGREES, verdict="error"), replace(AGREES, verdict="error"), "new"),
+        (row(LOGPROBS), row(LOGPROBS), "known"),
+        (row(LOGPROBS), row(LOGPROBS, mean=0.0004), "new"),
+        (row(LOGPROBS), row(LOGPROBS, TEXT), "new"),
+    ],
+)
+def test_a_fault_of_no_fixed_size_is_known_by_its_control(mean, listed, found, status):
+    known = Known([replace(row(LOGPROBS), control=listed)])
+    assert known.mark(replace(row(LOGPROBS, mean=mean), control=found)).status == status
+
+
+def test_each_shipped_entry_has_a_size_or_a_control_that_the_survey_runs():
     known = read_known("default")
-    unsized = {row.cause for row in known.architectures if row.stage == "model" and row.mean_error is None}
-    assert unsized == {name for name, cause in known.causes.items() if cause.any_size}
+    for entry in (entry for entry in known.architectures if entry.verdict == "different"):
+        assert entry.mean_error or (entry.control and known.unloaded(entry)), entry.name

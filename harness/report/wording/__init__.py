@@ -245,6 +245,7 @@ SENTENCES = {
     "{name} in docs/known-differences.md.",
     "recognised": "A known difference: {title}. See {name} in docs/known-differences.md. --known default "
     "accepts it, and fails on any other.",
+    "unseen": "This fits the known difference {name}, which had not been seen with {versions}.",
     "uneven_videos": "A known fault may be the cause: vLLM 0.32.0 crashes on a batch of {family} whose "
     "videos have different numbers of frames. Serving with max_num_seqs=1 avoids it, and so does giving "
     "every video as many frames.",

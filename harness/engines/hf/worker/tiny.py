@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,18 @@ def variants(model_type: str) -> list[str]:
 
 def write(model_type: str, variant: str | None, folder: str) -> None:
     write_tiny(f"type:{model_type}", folder, variant=variant)
+
+
+def supply(name: str, source: str, folder: str) -> None:
+    """Copy a tiny checkpoint, and add tensors that its config implies: a tied `head`, or zeros as `mixer bias`."""
+    path = Path(shutil.copytree(source, folder)) / "model.safetensors"
+    weights = {key: tensor.clone() for key, tensor in safetensors.torch.load_file(path).items()}
+    for key, tensor in [*weights.items()]:
+        if name == "head" and key.endswith(("embed_tokens.weight", "embedding.weight")):
+            weights.setdefault("lm_head.weight", tensor.clone())
+        if name == "mixer bias" and key.endswith("mamba.out_proj.weight"):
+            weights.setdefault(key.removesuffix("weight") + "bias", tensor.new_zeros(len(tensor)))
+    safetensors.torch.save_file(weights, path, {"format": "pt"})
 
 
 def shrink(source: str, folder: str, trusts: bool) -> None:
