@@ -289,17 +289,18 @@ def _mismatches(entry: Row, row: Row, slack: float) -> Iterator[str]:
         yield f"as {entry.verdict}" + (f" at stage {entry.stage}" if entry.stage else "")
     if not _has_reason(entry, row):
         yield "with another error"
-    if not _is_same_place(entry.location, row.location):
+    # What unwritten memory holds decides where it shows, so a control stands for the place and the size.
+    control = entry.control if entry.control and entry.control.verdict != "error" else None
+    if not control and not _is_same_place(entry.location, row.location):
         yield "at another place"
     for symptom in row.findings or ():
         if not _lists(entry, symptom, row, slack):
             yield f"without this row's `{symptom.code}` at stage {symptom.stage}"
     is_measured = row.stage == "model" or any(found.stage == "model" for found in row.findings or ())
-    if entry.control and entry.control.verdict != "error":
-        if row.control is None:
-            yield "with a control, which this row lacks"
-        else:
-            yield from (f"its control is listed {why}" for why in _mismatches(entry.control, row.control, slack))
+    if control and row.control:
+        yield from (f"its control is listed {why}" for why in _mismatches(control, row.control, slack))
+    elif control:
+        yield "with a control, which this row lacks"
     elif is_measured and not _is_same_size(entry.mean_error, row.mean_error, slack):
         mean = entry.mean_error
         yield "with no `mean_error`" if mean is None else f"with a mean error of {mean:.3g}"
