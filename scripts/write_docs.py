@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import html
 import inspect
 import re
 import tomllib
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import fields
 from itertools import pairwise
@@ -22,8 +24,8 @@ from harness.core.options import FLAGS, KINDS, USES
 from harness.core.options.uses import Group
 from harness.core.serial import TRANSIENT
 from harness.core.system.files import write_atomic
-from harness.known.entries import read_known
-from harness.known.survey import Row
+from harness.known.entries import Entry, read_known
+from harness.known.history import History, Outcome, Run, against
 from harness.pytest_plugin.hooks import OWN_OPTIONS
 
 TEMPLATES = Path(__file__).with_name("pages")
@@ -36,6 +38,7 @@ SECTIONS = (
     "Chosen on purpose",
     "Does not run",
 )
+DEVICES = {"cpu": "on a CPU", "gpu": "on a GPU", "stand-in": "on the stand-in"}
 JSON_TYPES = {
     "str": "text",
     "int": "integer",
@@ -111,7 +114,7 @@ def json_type(node: ast.expr) -> str:
     )
 
 
-def shown_by(rows: list[Row]) -> str:
+def shown_by(rows: list[Entry]) -> str:
     """The model types of a cause's rows, and the command that shows the plainest of them."""
     types = ", ".join(f"`{name}`" for name in sorted({row.model_type for row in rows}))
     row = min(rows, key=lambda row: bool(row.variant))
@@ -119,13 +122,45 @@ def shown_by(rows: list[Row]) -> str:
     return f"{types}. `vllm-parity survey {row.model_type}` shows it{variant}."
 
 
+def setting(run: Run) -> str:
+    return f"{against(run.versions)}, {DEVICES[run.device]}"
+
+
+def histories(named: list[tuple[str, History]]) -> dict[str, list[str]]:
+    """Under each heading, a line for all the rows of which the same is to be said."""
+    found = defaultdict(lambda: defaultdict(list))
+    for name, history in named:
+        for heading, release in (("Came in", history.since), ("Fixed in", history.fixed)):
+            if release:
+                found["Releases"][f"{heading} {release}", ""].append(name)
+        for run in history.runs:
+            found[f"With {setting(run)}"][run.outcome.capitalize(), run.note].append(name)
+    return {
+        heading: [
+            f"{what}{': ' * any(names)}{', '.join(names)}. {html.escape(note, False)}".strip()
+            for (what, note), names in lines.items()
+        ]
+        for heading, lines in found.items()
+    }
+
+
+def known_runs() -> dict[str, Counter[str]]:
+    counts = defaultdict(Counter)
+    for entry in read_known("default").architectures:
+        for run in entry.history.runs:
+            counts[setting(run)][run.outcome] += 1
+    return counts
+
+
 def known_sections() -> dict[str, list[dict[str, Any]]]:
     known, sections = read_known("default"), {title: [] for title in SECTIONS}
     for name, cause in sorted({**known.causes, **known.unlisted}.items()):
         if not cause.account or cause.account.section not in SECTIONS:
             raise SystemExit(f"In known.json, {name} needs an `account` with a `section` from {SECTIONS}.")
-        types = cause.account.types or shown_by([row for row in known.architectures if row.cause == name])
+        rows = [row for row in known.architectures if row.cause == name]
+        types = cause.account.types or shown_by(rows)
         entry = {"name": name, "title": cause.title, "is_listed": name in known.causes}
+        entry["histories"] = histories([(f"`{row.name}`", row.history) for row in rows] or [("", cause.history)])
         sections[cause.account.section].append({**vars(cause.account), **entry, "types": types})
     return sections
 
@@ -152,6 +187,8 @@ def pages() -> dict[Path, str]:
         "format": result.FORMAT,
         "records": records(),
         "sections": known_sections(),
+        "known_runs": known_runs(),
+        "outcomes": get_args(Outcome),
         **TABLES,
     }
     return {
