@@ -41,15 +41,13 @@ CHECKS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 """The model and options that show a cause which has no rows."""
 NOTE = 240
-MARGIN = 3
-"""Agreement shows that a difference is gone only if it was this many times what the run allowed."""
 
 
-def judged(entry: Entry, row: Row, allowed: float = 0.0) -> tuple[Outcome, str]:
-    """What a survey's row says of an entry. `allowed` is the mean error that would still have agreed."""
+def judged(entry: Entry, row: Row) -> tuple[Outcome, str]:
+    """What a survey's row says of an entry."""
     dtype = f" in {row.dtype}" if row.dtype not in ("", entry.dtype or "float32") else ""
     if row.verdict == "equivalent":
-        if (entry.mean_error or math.inf) < MARGIN * allowed:
+        if not entry.would_show_in(row):
             return "could not run", f"It ran{dtype} with too much rounding to show it."
         own = " vLLM ran Transformers' code." if row.implementation == "transformers" else ""
         return "gone", f"The sides agree{dtype}.{own}"
@@ -66,8 +64,7 @@ def run_entry(entry: Entry, here: Row, options: Mapping[str, Any]) -> tuple[Outc
     listed = replace(here, model_type=entry.model_type, variant=entry.variant, kind=entry.kind or "text")
     [[found]] = survey([listed], False, options, 1)
     print(json.dumps(plain(found.row)), flush=True)
-    allowance = found.result.allowance if found.result is not None else None
-    return judged(entry, found.row, allowance.mean if allowance else 0.0)
+    return judged(entry, found.row)
 
 
 def run_cause(name: str, cause: Cause, options: Mapping[str, Any]) -> tuple[Outcome, str]:

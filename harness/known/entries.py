@@ -26,6 +26,8 @@ SAME_SIZE_UNSEEN = 0.01
 """In versions where it has not been seen, the size is all that tells it from another fault at its place."""
 ROUNDING = 5e-6
 """What float32 alone may add to a mean error."""
+CLEAR = 3
+"""Agreement shows that a difference is gone only if it was this many times the error that is left."""
 REMEDY = "Give a file from `vllm-parity survey --json FILE`, or `default` for the one that we ship."
 
 
@@ -86,6 +88,10 @@ class Entry(Row):
     def was_seen_with(self, row: Row) -> bool:
         return self.history.has_seen(self.versions, row)
 
+    def would_show_in(self, agreeing: Row) -> bool:
+        """In 16 bits, a small difference is lost in the rounding."""
+        return (self.mean_error or math.inf) > CLEAR * (agreeing.mean_error or 0)
+
     def objection(self, row: Row) -> str | None:
         """Why a survey's row of its type is not this difference, as the end of "It is listed, but"."""
         slack = SAME_SIZE if self.was_seen_with(row) else SAME_SIZE_UNSEEN
@@ -133,7 +139,7 @@ class Known:
         if row.status == "left out":
             return row
         if row.verdict == "equivalent":
-            is_news = any(not entry.history.end(row) for entry in listed)
+            is_news = any(entry.would_show_in(row) and not entry.history.end(row) for entry in listed)
             return replace(row, status="fixed" if is_news else "agrees", cause=None, remark=None)
         names = {symptom.cause for symptom in row.findings or ()}
         if row.verdict == "different" and names and names <= self.recognised(row).keys():

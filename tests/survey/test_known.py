@@ -110,6 +110,11 @@ def test_its_history_may_rule_it_out(history, words):
     assert not words or (words in row.remark and row.cause is None)
 
 
+def test_agreement_within_rounding_that_would_hide_it_is_no_fix():
+    rows = [Row("a", verdict="equivalent", mean_error=left, versions=VERSIONS) for left in (0.01, 0.1)]
+    assert [KNOWN.mark(row).status for row in rows] == ["fixed", "agrees"]
+
+
 def test_a_fix_that_is_listed_is_no_news():
     known = Known([replace(SEEN, history=History(fixed="transformers 5.23.0"))])
     rows = [Row("a", verdict="equivalent", versions=versions) for versions in (VERSIONS, NEWER)]

@@ -22,18 +22,18 @@ AGREES = Row("a", verdict="equivalent", versions=NEWER)
 
 
 @pytest.mark.parametrize(
-    ("entry", "row", "allowed", "outcome", "words"),
+    ("entry", "row", "outcome", "words"),
     [
-        (ENTRY, SAME, 1e-4, "seen", ""),
-        (ENTRY, AGREES, 1e-4, "gone", "agree"),
-        (ENTRY, replace(AGREES, dtype="bfloat16"), 0.05, "could not run", "in bfloat16 with too much rounding"),
-        (ENTRY, replace(SAME, mean_error=0.0105), 1e-4, "changed", "head, by 0.0105"),
-        (ENTRY, replace(AGREES, verdict="error", reason="No kernel"), 0, "could not run", "No kernel"),
-        (replace(ENTRY, history=History(fixed="vllm 0.33.0")), SAME, 0, "changed", "had been fixed"),
+        (ENTRY, SAME, "seen", ""),
+        (ENTRY, AGREES, "gone", "agree"),
+        (ENTRY, replace(AGREES, dtype="bfloat16", mean_error=0.02), "could not run", "in bfloat16 with too much rounding"),
+        (ENTRY, replace(SAME, mean_error=0.0105), "changed", "head, by 0.0105"),
+        (ENTRY, replace(AGREES, verdict="error", reason="No kernel"), "could not run", "No kernel"),
+        (replace(ENTRY, history=History(fixed="vllm 0.33.0")), SAME, "changed", "had been fixed"),
     ],
 )
-def test_an_outcome(entry, row, allowed, outcome, words):
-    found, note = command.judged(entry, row, allowed)
+def test_an_outcome(entry, row, outcome, words):
+    found, note = command.judged(entry, row)
     assert (found, words in note) == (outcome, True)
 
 
