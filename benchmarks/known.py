@@ -62,7 +62,11 @@ def judged(entry: Entry, row: Row) -> tuple[Outcome, str]:
 
 def run_entry(entry: Entry, here: Row, options: Mapping[str, Any]) -> tuple[Outcome, str]:
     listed = replace(here, model_type=entry.model_type, variant=entry.variant, kind=entry.kind or "text")
-    [[found]] = survey([listed], False, options, 1)
+    # In float32 a check finds the place by itself, in far fewer runs than --explain takes.
+    for explain in (False, True):
+        [[found]] = survey([listed], False, {**options, "explain": explain}, 1)
+        if found.row.location or found.row.stage != "model" or judged(entry, found.row)[0] == "seen":
+            break
     print(json.dumps(plain(found.row)), flush=True)
     return judged(entry, found.row)
 
