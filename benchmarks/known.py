@@ -127,6 +127,8 @@ def main(file: Path, match: str, minutes: float, again: bool, **given: Any) -> N
     data = migrated(json.loads(file.read_bytes()))
     stored = dict(zip(map(id, known.architectures), data["architectures"], strict=True))
     stands_in = os.environ.get("GPU_STAND_IN") == "1"
+    if stands_in:  # Each step pads to this many tokens, which Triton's interpreter is slow to do.
+        options["engine_args"] = {"max_num_batched_tokens": 2048}
     here = replace(here, architecture="", device="gpu" if stands_in else here.device)
     blank = Run(here.versions, "stand-in" if stands_in else here.device or "cpu", "not run")
     for name, one in in_order(known):
