@@ -79,7 +79,9 @@ def run_cause(name: str, cause: Cause, options: Mapping[str, Any]) -> tuple[Outc
         result = harness.check(model_path(model, Path(folder)), no_cache=True, **asked, **options)
         shared_pool().stop_idle()
     if result.verdict != "different":
-        return ("gone", "The sides agree.") if result else ("could not run", one_line(result.errors[0])[:NOTE])
+        return (
+            ("gone", "The sides agree.") if result else ("could not run", one_line(result.errors[0])[:NOTE])
+        )
     if all(cause.remark in [remark.code for remark in finding.remarks] for finding in result.findings):
         return "seen", ""
     return "changed", f"The sides differ at {result.stage}."
@@ -115,7 +117,9 @@ def as_text(data: dict[str, Any]) -> str:
 @click.option("--candidate")
 @click.option("--reference")
 @click.option("--timeout", type=float, help="Seconds that an engine may go without progress.")
-@click.option("--match", default="", help="Only those in whose `cause: type (variant)` this pattern is found.")
+@click.option(
+    "--match", default="", help="Only those in whose `cause: type (variant)` this pattern is found."
+)
 @click.option("--minutes", type=float, default=math.inf, help="After this long, record the rest as not run.")
 @click.option("--again", is_flag=True, help="Also those that have been run with these versions.")
 def main(file: Path, match: str, minutes: float, again: bool, **given: Any) -> None:
@@ -132,7 +136,9 @@ def main(file: Path, match: str, minutes: float, again: bool, **given: Any) -> N
     here = replace(here, architecture="", device="gpu" if stands_in else here.device)
     blank = Run(here.versions, "stand-in" if stands_in else here.device or "cpu", "not run")
     for name, one in in_order(known):
-        others = [run for run in one.history.runs if (run.versions, run.device) != (blank.versions, blank.device)]
+        others = [
+            run for run in one.history.runs if (run.versions, run.device) != (blank.versions, blank.device)
+        ]
         is_done = any(run.outcome != "not run" for run in one.history.runs if run not in others)
         is_late = time.monotonic() > end
         if not re.search(match, name) or (is_done and (is_late or not again)):

@@ -160,7 +160,9 @@ def known_sections() -> dict[str, list[dict[str, Any]]]:
         rows = [row for row in known.architectures if row.cause == name]
         types = cause.account.types or shown_by(rows)
         entry = {"name": name, "title": cause.title, "is_listed": name in known.causes}
-        entry["histories"] = histories([(f"`{row.name}`", row.history) for row in rows] or [("", cause.history)])
+        entry["histories"] = histories(
+            [(f"`{row.name}`", row.history) for row in rows] or [("", cause.history)]
+        )
         sections[cause.account.section].append({**vars(cause.account), **entry, "types": types})
     return sections
 

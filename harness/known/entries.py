@@ -251,7 +251,10 @@ def migrated(data: Any) -> Any:
     if not isinstance(data, dict) or data.get("format", 1) != 1:
         return data
     rows, causes = data.get("architectures"), data.get("causes")
-    for one in [*(rows if isinstance(rows, list) else ()), *(causes.values() if isinstance(causes, dict) else ())]:
+    for one in [
+        *(rows if isinstance(rows, list) else ()),
+        *(causes.values() if isinstance(causes, dict) else ()),
+    ]:
         if isinstance(one, dict):
             one["history"] = {"only_as_seen": True}
     return data | {"format": 2}

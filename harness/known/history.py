@@ -54,7 +54,11 @@ class History:
             return f"fixed in {self.fixed}"
         for run in self.runs:
             is_alike = (run.device == "cpu") == (row.device == "cpu")
-            if run.outcome == "gone" and is_alike and all(_has_reached(row, v) for v in run.versions.values()):
+            if (
+                run.outcome == "gone"
+                and is_alike
+                and all(_has_reached(row, v) for v in run.versions.values())
+            ):
                 return f"gone with {against(run.versions)}"
         return None
 

@@ -40,14 +40,19 @@ class Listing:
         leaders = [finding for finding in result.findings if leader(finding, result) is finding]
         row = row_of(result, "")
         for finding in leaders:
-            is_named = finding.known_cause in self.survey.recognised(row) and _has_control(finding, result, scene)
+            is_named = finding.known_cause in self.survey.recognised(row) and _has_control(
+                finding, result, scene
+            )
             finding.known = is_named or any(_is_repeated(finding, result, old) for old in earlier)
         rest = [finding for finding in leaders if not finding.known]
         for entry, cause in self.survey.fitting(result, scene) if scene.is_as_surveyed else ():
             for finding in _covered(entry, cause, rest, result, scene):
                 finding.known = True
                 facts = {"name": entry.cause or entry.name, "versions": against(row.versions)}
-                if not entry.was_seen_with(row) and (note := sentence(Remark("unseen", facts))) not in result.notes:
+                if (
+                    not entry.was_seen_with(row)
+                    and (note := sentence(Remark("unseen", facts))) not in result.notes
+                ):
                     result.notes.append(note)
         for finding in result.findings:
             finding.known = leader(finding, result).known and not _fails_gate(finding, result)
@@ -210,5 +215,5 @@ def _covered(
         return []
     ratio = np.mean([cases[f.case or 0].mean_error or 0.0 for f in found]) / entry.mean_error
     signs = [bool(entry.location and result.location), ratio >= 1 / SURVEY_SLACK]
-    # In other versions it may have been fixed, and a new fault may have come. So place and size must both fit.
+    # In other versions a new fault may have taken its place, so both signs are needed there.
     return found if ratio <= SURVEY_SLACK and (any(signs) if is_seen else all(signs)) else []

@@ -16,7 +16,9 @@ from harness.known.survey import Row
 from harness.report.survey import verdict_of
 
 VERSIONS = {"candidate": "vllm 0.32.0", "reference": "transformers 5.19.0"}
-SEEN = Entry("a", verdict="different", stage="model", location=Location("decoder", 1, "mlp"), versions=VERSIONS)
+SEEN = Entry(
+    "a", verdict="different", stage="model", location=Location("decoder", 1, "mlp"), versions=VERSIONS
+)
 SEEN = replace(SEEN, mean_error=0.2, device="cpu", cause="lost")
 CRASH = Entry("b", verdict="error", reason="vLLM failed: KeyError: 'gate' in layer 3", versions=VERSIONS)
 KNOWN = Known(
@@ -81,7 +83,8 @@ def test_in_other_versions_it_is_known_and_says_so():
 
 
 @pytest.mark.parametrize(
-    ("outcome", "status"), [("seen", "known"), ("changed", "new"), ("could not run", "new"), ("not run", "new")]
+    ("outcome", "status"),
+    [("seen", "known"), ("changed", "new"), ("could not run", "new"), ("not run", "new")],
 )
 def test_where_it_has_not_been_seen_its_size_must_be_closer(outcome, status):
     known = Known([replace(SEEN, history=History([Run(NEWER, "cpu", outcome)]))])
@@ -121,7 +124,9 @@ def test_a_fix_that_is_listed_is_no_news():
     assert [known.mark(row).status for row in rows] == ["fixed", "agrees"]
 
 
-@pytest.mark.parametrize(("name", "status"), [("known-format-1.json", "new"), ("known-format-2.json", "known")])
+@pytest.mark.parametrize(
+    ("name", "status"), [("known-format-1.json", "new"), ("known-format-2.json", "known")]
+)
 def test_a_file_of_each_format_opens_whole(name, status):
     known, data = read_known(DATA / name), json.loads((DATA / name).read_text())
     assert [entry.cause for entry in known.architectures] == [row["cause"] for row in data["architectures"]]
@@ -209,5 +214,9 @@ def test_nor_of_one_that_its_cases_could_not_show(tmp_path, longest, kind, is_na
 
 def test_each_shipped_entry_has_a_cause_that_the_manual_explains():
     known, page = read_known("default"), Path(__file__).parents[2] / "docs" / "known-differences.md"
-    assert {row.cause for row in known.architectures} == set(known.causes) - {n for n, c in known.causes.items() if c.remark} != set()
+    assert (
+        {row.cause for row in known.architectures}
+        == set(known.causes) - {n for n, c in known.causes.items() if c.remark}
+        != set()
+    )
     assert [name for name in known.causes if f"### {name}\n" not in page.read_text()] == []

@@ -16,7 +16,9 @@ from harness.known.survey import Row, Surveyed
 
 OLDER = {"candidate": "vllm 0.32.0", "reference": "transformers 5.19.0"}
 NEWER = {"candidate": "vllm 0.36.0", "reference": "transformers 5.27.1"}
-ENTRY = Entry("a", verdict="different", stage="model", location=Location("head"), mean_error=0.01, versions=OLDER)
+ENTRY = Entry(
+    "a", verdict="different", stage="model", location=Location("head"), mean_error=0.01, versions=OLDER
+)
 SAME = replace(ENTRY, versions=NEWER)
 AGREES = Row("a", verdict="equivalent", versions=NEWER)
 
@@ -26,7 +28,12 @@ AGREES = Row("a", verdict="equivalent", versions=NEWER)
     [
         (ENTRY, SAME, "seen", ""),
         (ENTRY, AGREES, "gone", "agree"),
-        (ENTRY, replace(AGREES, dtype="bfloat16", mean_error=0.02), "could not run", "in bfloat16 with too much rounding"),
+        (
+            ENTRY,
+            replace(AGREES, dtype="bfloat16", mean_error=0.02),
+            "could not run",
+            "in bfloat16 with too much rounding",
+        ),
         (ENTRY, replace(SAME, mean_error=0.0105), "changed", "head, by 0.0105"),
         (ENTRY, replace(AGREES, verdict="error", reason="No kernel"), "could not run", "No kernel"),
         (replace(ENTRY, history=History(fixed="vllm 0.33.0")), SAME, "changed", "had been fixed"),

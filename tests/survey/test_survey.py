@@ -140,3 +140,14 @@ def test_a_type_with_no_float32_is_surveyed_in_16_bits():
     assert (found.row.dtype, read_known("default").mark(found.row).status) == ("bfloat16", "agrees"), (
         found.row
     )
+
+
+@pytest.mark.extended
+def test_an_unloaded_tensor_is_known_only_by_a_control_that_agrees():
+    known = read_known("default")
+    listed = [Row("afmoe", "tie_word_embeddings", verdict="error", kind="text")]
+    [[found]] = run.survey(listed, False, {}, 1)
+    assert (found.row.control.verdict, known.mark(found.row).status) == ("equivalent", "known"), found.row
+    second_fault = {"engine_args": {"hf_overrides": {"rms_norm_eps": 0.1}}}
+    [[found]] = run.survey(listed, False, second_fault, 1)
+    assert (found.row.control.verdict, known.mark(found.row).status) == ("different", "new"), found.row

@@ -63,7 +63,7 @@ def write(model_type: str, variant: str | None, folder: str) -> None:
 
 
 def supply(name: str, source: str, folder: str) -> None:
-    """Copy a tiny checkpoint, and add tensors that its config implies: a tied `head`, or zeros as `mixer bias`."""
+    """Copy a tiny checkpoint, adding what its config implies: a tied `head`, or zeros as `mixer bias`."""
     path = Path(shutil.copytree(source, folder)) / "model.safetensors"
     weights = {key: tensor.clone() for key, tensor in safetensors.torch.load_file(path).items()}
     for key, tensor in [*weights.items()]:
