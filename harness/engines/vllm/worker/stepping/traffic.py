@@ -23,10 +23,9 @@ class Ballast:
         self._held: list[Any] = []
         if room is None or old.IN_USE:
             return
-        scheduler = api.scheduler(llm)
-        groups = scheduler.kv_cache_config.kv_cache_groups
-        self._pool = scheduler.kv_cache_manager.block_pool
-        self._left = sum(math.ceil(room / group.kv_cache_spec.block_size) for group in groups)
+        manager = api.scheduler(llm).kv_cache_manager
+        self._pool, groups = manager.block_pool, manager.coordinator.single_type_managers
+        self._left = sum(math.ceil(room / group.block_size) for group in groups)
         self._held = self._pool.get_new_blocks(max(0, self._pool.get_num_free_blocks() - self._left))
 
     def lighten(self) -> None:
