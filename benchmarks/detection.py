@@ -33,6 +33,7 @@ from benchmarks.load_faults import LOAD_FAULTS
 from benchmarks.lora_faults import LORA_FAULTS
 from benchmarks.pooling_faults import POOLING_FAULTS
 from benchmarks.server_faults import SERVER_FAULTS
+from benchmarks.triggers import fewest_tokens
 from benchmarks.video_faults import VIDEO_FAULTS
 
 EVERY_FAULT = (*FAULTS, *HIDDEN_FAULTS, *LORA_FAULTS, *POOLING_FAULTS, *VIDEO_FAULTS, *BLOCK_FAULTS)
@@ -158,7 +159,7 @@ def reductions(shrunk: list[tuple[Fault, Any]]) -> Iterator[str]:
             continue
         tokens = left.prompt_tokens + left.output_tokens
         figures.append(
-            (left.requests, tokens, round(tokens / fault.needs, 2), left.trials, round(result.seconds))
+            (left.requests, tokens, round(tokens / fewest_tokens(fault), 2), left.trials, round(result.seconds))
         )
         row(fault.name, *figures[-1], "written" if left.script else left.reason)
         if left.model == "the whole model" and where_found(left) not in (where_found(result), None):

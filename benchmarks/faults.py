@@ -32,8 +32,6 @@ class Fault:
     options: dict[str, Any] = field(default_factory=dict)
     engine_args: dict[str, Any] = field(default_factory=dict)
     """For the engine that is patched."""
-    needs: int = 2
-    """No reproduction can have fewer tokens, over its prompts and outputs."""
 
     @property
     def stage(self) -> str:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from benchmarks import edits as e
@@ -381,17 +380,4 @@ LOAD_FAULTS = [
         "model",
         spoils(lambda r, n, step: r.num_prompt_tokens == 4 and reads(r, n) and all(c == 4 for _, c in step)),
     ),
-]
-
-FEWEST_TOKENS = {
-    "crosses 4,096": 4098, "chunk of 8,192": 8194, "past 32,768": 32770, "window of 2,000": 2002,
-    "long cached prefix": 4099, "resumes from the cache": 259, "long shared prefixes": 4016,
-    "its parent's": 387, "its last token": 259, "its image": 259, "evicted block": 259, "ended early": 130,
-    "is half read": 100, "last chunk": 18, "padded batch": 99, "resum": 130, "row": 6, "first request": 6,
-    "one seed": 5, "draft": 5,
-}  # fmt: skip
-"""By words in a fault's name, of which the first count. Each follows from the trigger and the waves."""
-LOAD_FAULTS = [
-    replace(one, needs=next((count for words, count in FEWEST_TOKENS.items() if words in one.name), 2))
-    for one in LOAD_FAULTS
 ]

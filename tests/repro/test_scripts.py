@@ -50,7 +50,7 @@ def test_traffic_shrinks_to_the_two_requests_that_matter(models, tmp_path):
     fault = next(one for one in LOAD_FAULTS if "resumes from the cache" in one.name)
     result = replace(fault, suite="quick").check(models, repro=tmp_path / "shown.py")
     assert (result.reduced.requests, result.reduced.script) == (2, None), str(result)
-    assert result.reduced.prompt_tokens < 1.1 * fault.needs
+    assert result.reduced.prompt_tokens < 1.1 * fewest_tokens(fault)
     assert "apply_model" in result.reduced.reason
 
 
