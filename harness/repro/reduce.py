@@ -24,7 +24,7 @@ from harness.repro.settings import fewer_settings
 BUDGET = 400
 """The most trials on one model."""
 ROOM_IN_A_TWIN = 512
-SHORTEST_PROMPTS = (1, 4)
+SHORTEST_PROMPTS = (1, 2, 4)
 """Tried in turn. With one token, queries and keys have no say, so a fault may be placed at a later step."""
 
 
@@ -86,6 +86,7 @@ class Reducer:
         content.less_content(search, self._folder)
         tokens.shorter_prompts(search, shortest)
         requests.fewer_requests(search)
+        tokens.fewer_tokens(search, shortest)
 
     def _with_exact_sides(self) -> Checked:
         """A script's reference is Transformers. In float32, a few tokens stand clear of the rounding."""

@@ -5,16 +5,18 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, product
 from typing import NamedTuple
 
 from harness.core.job import Job
 from harness.core.trace import common_length
 from harness.repro.search import Search
-from harness.repro.shrinking import least
+from harness.repro.shrinking import fewest, least
 
 READABLE = 24
 """So many ids fit a line of a script."""
+DRAWS = 8
+"""How many other prompts are tried at each of the shortest lengths."""
 
 
 class Stretch(NamedTuple):
@@ -51,9 +53,14 @@ def _edited(jobs: Sequence[Job], edit: Callable[[int, list[int]], list[int]]) ->
     ]
 
 
+def _lowest(search: Search, shortest: int) -> int:
+    """A prompt's first token is not scored."""
+    return max(shortest, 1 + any(not job.request.generates for job in search.jobs))
+
+
 def shorter_prompts(search: Search, shortest: int = 1) -> None:
     """First all to one length. Then each stretch from its end, the last first so that places stay."""
-    jobs, lowest = search.jobs, max(shortest, 1 + any(not job.request.generates for job in search.jobs))
+    jobs, lowest = search.jobs, _lowest(search, shortest)
     longest = max(map(len, prompts_of(jobs).values()), default=0)
     least(longest, lambda most: search.takes_jobs(_edited(jobs, lambda _, ids: ids[:most])), lowest)
     prompts = prompts_of(search.jobs)
@@ -67,6 +74,27 @@ def shorter_prompts(search: Search, shortest: int = 1) -> None:
             return search.takes_jobs(_edited(jobs, edit))
 
         least(stretch.end - stretch.start, works, max(0, lowest - stretch.start))
+
+
+def fewer_tokens(search: Search, shortest: int = 1) -> None:
+    """For a lone request whose fault needs certain tokens, and not a certain length."""
+    if len(search.jobs) > 1 or not (ids := search.jobs[0].request.prompt_ids):
+        return
+    lowest, drawn = _lowest(search, shortest), filler_range(search.plan.terms.vocabulary)
+
+    def works(ids: list[int], **asked: int) -> bool:
+        [job] = _edited(search.jobs, lambda *_: ids)
+        request = job.request.generating(**asked) if job.request.generates else job.request
+        return len(ids) >= lowest and search.takes_jobs([replace(job, request=request)])
+
+    request, seen = search.jobs[0].request, search.seen.observation
+    asked = {"max_tokens": max(1, request.sampling.get("min_tokens", 0))}
+    whole = ids + (seen.pair.candidate.output_ids[:-1] if seen and request.generates else [])
+    for length, seed in product(range(lowest, min(len(whole), lowest + 2)), range(DRAWS)):
+        if works(filler(seed, length, drawn), **asked):
+            return
+    if works(whole[-READABLE:], **asked) or works(ids[-READABLE:]):
+        fewest(search.jobs[0].request.prompt_ids or [], works)
 
 
 def filler_range(vocabulary: int | None) -> range:

@@ -14,6 +14,7 @@ import harness
 from benchmarks.edits import scale_weight
 from benchmarks.load_faults import LOAD_FAULTS
 from benchmarks.models import REAL
+from benchmarks.triggers import fewest_tokens
 
 pytestmark = pytest.mark.engine
 

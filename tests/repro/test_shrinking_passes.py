@@ -34,7 +34,9 @@ class Plan:
 
 def searching(jobs, shows, compared=0, **engine_args):
     def sighting(plan, _finding, is_like=False):
-        return SimpleNamespace(finding=None) if shows(plan) else None
+        trace = SimpleNamespace(output_ids=[*range(5000, 5000 + plan.jobs[0].request.max_tokens)])
+        seen = SimpleNamespace(pair=SimpleNamespace(candidate=trace))
+        return SimpleNamespace(finding=None, observation=seen) if shows(plan) else None
 
     trial = SimpleNamespace(sighting=sighting, forget=id, executor=SimpleNamespace(session=id))
     return Search.begin(trial, Plan(tuple(jobs), frozenset({compared}), Side(engine_args)), None)
@@ -82,6 +84,28 @@ def test_a_cache_fault_keeps_two_requests_in_turn_and_one_shared_block():
         (2, 1, Arrival("wave", waits=True)),
     ]
     assert 257 <= sum(map(len, tokens.prompts_of(search.jobs).values())) <= 266
+
+
+@pytest.mark.parametrize(
+    ("shows", "shortest", "length", "count"),
+    [
+        (lambda ids, _: 38 in ids, 1, 1, 1),
+        (lambda ids, _: 38 in ids, 2, 2, 1),
+        (lambda ids, _: ids[-1] % 3 == 0, 1, 1, 1),
+        (lambda ids, count: count == 6 or ids[-1] == 5004, 1, 1, 1),
+        (lambda ids, count: count == 6 and 38 in ids, 1, 1, 6),
+        (lambda ids, _: len(ids) >= 40, 1, 40, 1),
+    ],
+    ids=["a token", "two positions", "some tokens", "a generated token", "decoding", "a length"],
+)
+def test_a_lone_request_keeps_only_the_tokens_that_matter(shows, shortest, length, count):
+    def is_there(plan):
+        return shows(plan.jobs[0].request.prompt_ids, plan.jobs[0].request.max_tokens)
+
+    search = searching([job(0, range(40), 6)], is_there)
+    requests.shorter_outputs(search)
+    tokens.fewer_tokens(search, shortest)
+    assert (len(search.jobs[0].request.prompt_ids), search.jobs[0].request.max_tokens) == (length, count)
 
 
 @seeded
