@@ -22,12 +22,12 @@ BY_NAME = {
     "window off by one": 49,  # Of 48.
     "stale prefix cache|lost where cached": 258,  # A block of 128 and one more token, twice.
     "image cache": 130,  # Two images.
-    "template changed": 26,  # The template around one token.
+    "template changed": 24,  # The template around no text.
     "temporal rope": 11,  # Two pairs of frames.
     "frames reversed": 34,  # Two frames of 16 tokens, and a separator.
     "positions one late": 4,  # A prompt of one token would be late too.
     "only in batches|a whole batch": 4,
-    "extra BOS|end token ignored": 3,
+    "extra BOS": 3,
     # Queries and keys have no say until there are two positions.
     "attention scale|rope (theta|scaling|pairs)|query norm|layers.2.self_attn.q_proj": 3,
     "a position late": 3,  # Two scored tokens.
