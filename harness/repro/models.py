@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,11 @@ from harness.engines.base import Side
 from harness.engines.hf.engine import TINY, HfEngine
 from harness.families import family_for
 from harness.repro.templates import render
+from harness.tiny.shrinking.layers import renumbered
+from harness.tiny.vision.description import tower_renames
 
 ALREADY_TINY = 100 << 20
 """In bytes of weights. Such a model's twin has the same config."""
-_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,10 @@ class Recipe:
     folder: Path
     """Where it is built for the trials. It has the tokenizer's and the processor's files from the start."""
     keeps_weights: bool = False
-    renames: dict[str, str] = field(default_factory=dict)
-    """Patterns in the names that Transformers saves, with what vLLM wants in their place."""
+
+    @property
+    def renames(self) -> dict[str, str]:
+        return tower_renames(str((self.config.get("vision_config") or {}).get("model_type")))
 
 
 def recipes(plan: CheckPlan, place: Location | None, folder: Path) -> Iterator[Recipe]:
@@ -49,13 +52,9 @@ def recipes(plan: CheckPlan, place: Location | None, folder: Path) -> Iterator[R
     elif not _write_shrunk(plan, twin):
         twin = folder / "none"
     if config := Checkpoint("", twin).config:
-        tower = str((config.get("vision_config") or {}).get("model_type"))
-        level = {r"(?<=vision_tower\.)(?!vision_model\.)": "vision_model."}
-        yield Recipe(
-            "a tiny twin", source, config, twin, False, level if tower.startswith(("clip", "siglip")) else {}
-        )
+        yield Recipe("a tiny twin", source, config, twin)
     layers = 1 + (place.layer or 0 if place and place.part == "decoder" else 0)
-    if source.revision and layers < source.layers and not source.quantised:
+    if layers < source.layers and not source.quantised:
         _copy_small_files(source, folder / "first")
         config = first_layers(source.config, source.layers, layers)
         name = "its first layer" if layers == 1 else f"its first {layers} layers"
@@ -63,13 +62,8 @@ def recipes(plan: CheckPlan, place: Location | None, folder: Path) -> Iterator[R
 
 
 def first_layers(config: dict[str, Any], count: int, kept: int) -> dict[str, Any]:
-    def cut(name: str, value: Any) -> Any:
-        if name == "text_config":
-            return first_layers(value, count, kept)
-        is_per_layer = isinstance(value, list) and len(value) == count and "layer" in name
-        return kept if name in _COUNTS and value == count else value[:kept] if is_per_layer else value
-
-    return {name: cut(name, value) for name, value in config.items()}
+    text = {"text_config": first_layers(own, count, kept)} if (own := config.get("text_config")) else {}
+    return config | renumbered(config, {}, count, range(kept)) | text
 
 
 def small_files(checkpoint: Checkpoint) -> list[Path]:

@@ -65,6 +65,14 @@ def test_each_type_has_the_architecture_that_transformers_gives_it():
     assert {name: names[name] for name in MODEL_TYPES} == MODEL_TYPES
 
 
+def test_transformers_ties_no_head_that_a_description_keeps_apart():
+    """The head would not be saved, and a release that follows the config would miss it."""
+    for name, description in DESCRIPTIONS.items():
+        config = {key: value for key, value in description.config.items() if "_token_i" not in key}
+        if config.get("tie_word_embeddings") is False:
+            assert not resolve({"model_type": name, **config}).tie_word_embeddings, name
+
+
 @pytest.mark.parametrize("model_type", DESCRIBED)
 def test_the_logits_are_not_flat_and_follow_the_image(tiny, model_type):
     red, blue = last_logits(tiny(model_type), ["red", "blue"])

@@ -11,9 +11,10 @@ import pytest
 from commands import run
 
 import harness
-from benchmarks.edits import scale_weight
+from benchmarks.edits import in_turn, scale_weight, set_config
 from benchmarks.load_faults import LOAD_FAULTS
 from benchmarks.models import REAL
+from benchmarks.parsers import SMALL
 from benchmarks.triggers import fewest_tokens
 
 pytestmark = pytest.mark.engine
@@ -53,6 +54,27 @@ def test_traffic_shrinks_to_the_two_requests_that_matter(models, tmp_path):
     assert (result.reduced.requests, result.reduced.script) == (2, None), str(result)
     assert result.reduced.prompt_tokens < 1.1 * fewest_tokens(fault)
     assert "apply_model" in result.reduced.reason
+
+
+@pytest.mark.extended
+def test_a_fault_that_needs_the_weights_is_shown_on_the_first_layer(llama, broken, tmp_path):
+    """So small an epsilon counts only beside such small embeddings, which no twin has."""
+    faint = scale_weight("embed_tokens.weight", 1e-6)
+    model, script = broken(llama, in_turn(faint, set_config(rms_norm_eps=1e-13))), tmp_path / "shown.py"
+    given = {"hf_overrides": {"rms_norm_eps": 1e-12}}
+    result = harness.check(model, engine_args=given, prompts=["Hello"], repro=script)
+    assert (result.reduced.model, result.reduced.reason) == ("its first layer", ""), str(result)
+    assert '"num_hidden_layers": 1,' in script.read_text()
+
+
+@pytest.mark.extended
+def test_a_servers_difference_gets_a_script_with_the_one_flag_that_matters(llama, tmp_path):
+    flags = f"""{SMALL} --max-num-seqs 8 --api-key {KEY}"""
+    line = f"""TORCH_COMPILE_DISABLE=1 vllm serve {llama} {flags} --hf-overrides '{{"rms_norm_eps": 0.01}}'"""
+    result = harness.check(serve=line, prompts=["Hello"], repro=tmp_path / "shown.py")
+    assert result.reduced, str(result)
+    assert (result.reduced.script, [*result.reduced.settings]) == (str(tmp_path / "shown.py"), ["hf_overrides"])
+    assert KEY not in (tmp_path / "shown.py").read_text() + (tmp_path / "shown.md").read_text()
 
 
 @pytest.mark.extended

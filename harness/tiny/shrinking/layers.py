@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from harness.tiny.shrinking.classes import Config
-
 LONGEST_RUN = 8
 """The first layers are kept in one run, so that a config's periods and offsets still describe them."""
 
@@ -42,14 +40,20 @@ _OTHER_LISTS = ("_token_id", "_limit", "_multipliers", "_cycles", "architectures
 """The endings of lists that are as long as the model is deep only by chance."""
 
 
-def fewer_layers(config: Config, resolved: Mapping[str, Any], fewest: int) -> Config:
+def fewer_layers(config: Mapping[str, Any], resolved: Mapping[str, Any], fewest: int) -> dict[str, Any]:
     """The fields that change. `resolved` is `config` with what Transformers derives from it."""
     counts = [config[name] for name in _COUNTS if config.get(name)]
     count = counts[0] if counts else len(resolved.get("layers_block_type") or ())
     if not count:
         return {}
-    kept = _choose({**config, **resolved}, count, fewest)
-    changes: Config = {}
+    return renumbered(config, resolved, count, _choose({**config, **resolved}, count, fewest))
+
+
+def renumbered(
+    config: Mapping[str, Any], resolved: Mapping[str, Any], count: int, kept: Sequence[int]
+) -> dict[str, Any]:
+    """The fields that change when only these of `count` layers stay."""
+    changes: dict[str, Any] = {}
     for name, value in config.items():
         if value is None:
             continue

@@ -76,3 +76,9 @@ class Description:
     """Whether it has Qwen's tokenizer and turns."""
     family_weights: bool = False
     """Whether its weights are drawn as the families' are, and not as a shrunk model's."""
+
+
+def tower_renames(tower_type: str) -> dict[str, str]:
+    """Patterns in the names that Transformers 5 saves, with what vLLM wants in their place."""
+    level = {r"(?<=vision_tower\.)(?!vision_model\.)": "vision_model."}
+    return level if tower_type.startswith(("clip", "siglip")) else {}

@@ -215,7 +215,7 @@ PADDLEOCR_VL = Description(
         "vision_end_token_id": "<|IMAGE_END|>",
         "image_token_id": "<|IMAGE_PLACEHOLDER|>",
         "video_token_id": "<|video_pad|>",
-        "tie_word_embeddings": False,
+        "tie_word_embeddings": True,  # Later Transformers tie a flat config's head whatever this says.
     },
     image="<|IMAGE_START|><|IMAGE_PLACEHOLDER|><|IMAGE_END|>",
     processor={"processor_class": "PaddleOCRVLProcessor"},

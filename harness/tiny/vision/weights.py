@@ -10,6 +10,7 @@ from typing import Any
 from harness.core.system.files import write_json
 from harness.tiny.shared.weights import as_saved, normal, save_weights
 from harness.tiny.shrinking.weights import build
+from harness.tiny.vision.description import tower_renames
 
 CLIP_BOUND, LAST_CLIP_BOUND = 1.5, 0.4
 """Bounds that some of a layer's inputs and outputs pass. The last layer of a block has smaller values."""
@@ -34,9 +35,8 @@ def _close_bounds(model: Any, seed: int) -> None:
 def save_as_published(folder: Path, model: Any) -> None:
     """Transformers 5 reads the published form of these weights, but saves one that vLLM cannot read."""
     weights = as_saved(model)
-    if model.config.vision_config.model_type.startswith(("clip", "siglip")):
-        level = re.compile(r"(?<=vision_tower\.)(?!vision_model\.)")
-        weights = {level.sub("vision_model.", name): value for name, value in weights.items()}
-    elif model.config.model_type == "qwen3_vl_moe":
+    for pattern, published in tower_renames(model.config.vision_config.model_type).items():
+        weights = {re.sub(pattern, published, name): value for name, value in weights.items()}
+    if model.config.model_type == "qwen3_vl_moe":
         weights = {name: value.mT if ".experts." in name else value for name, value in weights.items()}
     save_weights(folder, weights)
