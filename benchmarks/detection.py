@@ -159,7 +159,13 @@ def reductions(shrunk: list[tuple[Fault, Any]]) -> Iterator[str]:
             continue
         tokens = left.prompt_tokens + left.output_tokens
         figures.append(
-            (left.requests, tokens, round(tokens / fewest_tokens(fault), 2), left.trials, round(result.seconds))
+            (
+                left.requests,
+                tokens,
+                round(tokens / fewest_tokens(fault), 2),
+                left.trials,
+                round(result.seconds),
+            )
         )
         row(fault.name, *figures[-1], "written" if left.script else left.reason)
         if left.model == "the whole model" and where_found(left) not in (where_found(result), None):

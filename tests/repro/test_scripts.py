@@ -73,7 +73,10 @@ def test_a_servers_difference_gets_a_script_with_the_one_flag_that_matters(llama
     line = f"""TORCH_COMPILE_DISABLE=1 vllm serve {llama} {flags} --hf-overrides '{{"rms_norm_eps": 0.01}}'"""
     result = harness.check(serve=line, prompts=["Hello"], repro=tmp_path / "shown.py")
     assert result.reduced, str(result)
-    assert (result.reduced.script, [*result.reduced.settings]) == (str(tmp_path / "shown.py"), ["hf_overrides"])
+    assert (result.reduced.script, [*result.reduced.settings]) == (
+        str(tmp_path / "shown.py"),
+        ["hf_overrides"],
+    )
     assert KEY not in (tmp_path / "shown.py").read_text() + (tmp_path / "shown.md").read_text()
 
 
