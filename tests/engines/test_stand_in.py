@@ -7,6 +7,7 @@ Without it, one is built from the GPU lock.
 import json
 import os
 import re
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -86,7 +87,7 @@ def test_text_agrees_and_the_result_says_what_ran(check, llama, monkeypatch):
 
 @pytest.mark.parametrize(
     "source",
-    ["qwen2-vl", "llava", "llava-next", "llava-onevision", "openvla", "idefics3", "gemma3"],
+    ["qwen2-vl", "llava", "llava-next", "llava-onevision", "openvla", "gemma3"],
 )
 def test_a_vision_family_agrees(check, tiny, source):
     result = check(tiny(source), prompts=["Stop."], **ONE_IMAGE)
@@ -115,6 +116,20 @@ def test_images_with_unequal_tile_counts_agree(check, tiny, tmp_path, inputs_onl
     result = check(tiny("llava-onevision"), cases=tmp_path / "cases.jsonl", **options)
     assert result, str(result)
     assert result.stages["pixels"].status == "same"
+
+
+def test_idefics3_agrees_only_if_its_files_state_the_normalisation(check, tiny, tmp_path):
+    """vLLM reads no default of the processor's class, and then gives the vision tower plain bytes."""
+    model, options = tiny("idefics3"), {"prompts": ["Stop."], **ONE_IMAGE}
+    result = check(model, **options)
+    assert result.stage == "pixels", str(result)
+    assert re.search(r"the worst by 2\d\d", str(result)), str(result)
+    stated = shutil.copytree(model, tmp_path / "stated")
+    file = stated / "preprocessor_config.json"
+    file.write_text(
+        json.dumps(json.loads(file.read_text()) | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3})
+    )
+    assert (result := check(stated, **options)), str(result)
 
 
 def test_a_fault_behind_an_image(twice, llava):

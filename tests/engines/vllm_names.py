@@ -50,8 +50,7 @@ USED = {
     "reset_mm_cache reset_encoder_cache vllm_config engine_core",
     "vllm.v1.engine.core_client:InprocClient": "engine_core shutdown",
     "vllm.v1.engine.core:EngineCore": "scheduler",
-    "vllm.v1.core.sched.scheduler:Scheduler": "requests kv_cache_manager "
-    "encoder_cache_manager",
+    "vllm.v1.core.sched.scheduler:Scheduler": "requests kv_cache_manager encoder_cache_manager",
     "vllm.v1.core.encoder_cache_manager:EncoderCacheManager": "num_free_slots cache_size",
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool coordinator",
     "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator": "single_type_managers",

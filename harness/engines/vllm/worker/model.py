@@ -65,8 +65,10 @@ def frozen_modules(model: Any) -> dict[str, Any]:
 
 def own_normalisation(model: Any) -> dict[str, Any] | None:
     """What the model multiplies each channel's bytes by, and adds to them, on its device."""
-    found = next((m for m in model.modules() if type(m).__name__.endswith("InputNorm") and m._buffers), None)
-    return found and {key: getattr(found, key).ravel().tolist() for key in ("weight", "bias")}
+    norms = [module for module in model.modules() if type(module).__name__.endswith("InputNorm")]
+    if found := next((norm for norm in norms if norm._buffers), None):
+        return {key: getattr(found, key).ravel().tolist() for key in ("weight", "bias")}
+    return {"weight": [1.0], "bias": [0.0]} if norms else None  # One with no figures hands the bytes on.
 
 
 def model_of(worker: Any) -> Any:
