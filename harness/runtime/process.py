@@ -85,8 +85,12 @@ def worker_variables(
 
 
 def launcher_variables(backend: str, environment: Environment, imports: Path | None = None) -> dict[str, str]:
-    # Transformers reads this on import. vLLM keeps its own choice, as it does for its users.
-    return worker_variables(environment, imports) | ({"USE_HUB_KERNELS": "NO"} if backend == "hf" else {})
+    """vLLM keeps its own choices, as it does for its users."""
+    variables = worker_variables(environment, imports)
+    if backend != "hf":
+        return variables
+    # It works while vLLM starts, and a thread that waits by spinning would hold the core that vLLM needs.
+    return {"GOMP_SPINCOUNT": "3000", **variables, "USE_HUB_KERNELS": "NO"}
 
 
 def backend_module(backend: str) -> str:
