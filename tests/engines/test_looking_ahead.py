@@ -8,8 +8,8 @@ import torch
 from harness.checking.plan import make_plan
 from harness.core.options import Options
 from harness.core.trace import Target
-from harness.engines.hf.worker import ahead
 from harness.engines.hf.worker.backend import Backend
+from harness.engines.hf.worker.shortcuts import ahead
 from harness.engines.local.capacity import Capacity
 from harness.engines.worker import structure
 

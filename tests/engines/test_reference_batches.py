@@ -7,8 +7,8 @@ from harness.checking.plan import make_plan
 from harness.core.options import Options
 from harness.core.request import Request
 from harness.core.trace import Target
-from harness.engines.hf.worker import batches, prefixes
 from harness.engines.hf.worker.backend import Backend
+from harness.engines.hf.worker.shortcuts import batches, prefixes
 from harness.engines.local.capacity import Capacity
 
 LENGTHS = (1, 2, 7, 7, 30, 60, 150, 199, 260)

@@ -18,13 +18,14 @@ import transformers
 
 from harness.core.request import Request
 from harness.core.trace import Logprobs, Target, Trace, save_array
-from harness.engines.hf.worker import adapters, batches, prefixes, video
+from harness.engines.hf.worker import adapters, video
 from harness.engines.hf.worker import inputs as hf_inputs
-from harness.engines.hf.worker.ahead import Ahead
 from harness.engines.hf.worker.blocks import follow_case
 from harness.engines.hf.worker.described import described
 from harness.engines.hf.worker.draws import DrawScorer
 from harness.engines.hf.worker.rollouts import score_rollout
+from harness.engines.hf.worker.shortcuts import batches, prefixes
+from harness.engines.hf.worker.shortcuts.ahead import Ahead
 from harness.engines.hf.worker.tokenizer_file import TokenizerFile
 from harness.engines.hf.worker.trial import run_trial
 from harness.engines.worker import structure

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from harness.engines.hf.worker import prefixes
+from harness.engines.hf.worker.shortcuts import prefixes
 from harness.families.shared import loading
 
 MOST_TOKENS = 1024

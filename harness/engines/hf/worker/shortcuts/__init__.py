@@ -1,0 +1,1 @@
+"""Ways to score with less work: towers that run early, batches, and shared prefixes."""
