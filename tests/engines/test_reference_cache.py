@@ -1,6 +1,7 @@
 """The cache of the reference's results, and the pool's use of memory."""
 
 import pytest
+from commands import run
 
 import harness
 from benchmarks import edits
@@ -36,6 +37,18 @@ def test_a_second_run_asks_only_the_candidate(llava, entries, calls):
     second = harness.check(llava)
     assert set(calls) == {("vllm", "generate")}
     assert (second.verdict, second.figures, second.stages) == ("equivalent", first.figures, first.stages)
+
+
+def test_a_later_command_finds_what_an_earlier_one_stored(llama, tmp_path, entries):
+    """Each has temporary files of its own, which the entries must not rest on."""
+    stored = []
+    for _ in range(2):
+        code, output = run(
+            "check", llama, "--candidate=hf", "--prompt=Hello", VLLM_PARITY_CACHE=str(tmp_path)
+        )
+        assert code == 0, output
+        stored.append(entries())
+    assert stored[0] == stored[1] != []
 
 
 def test_a_corrupt_entry_is_computed_again(llava, entries, calls):

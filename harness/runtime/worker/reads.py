@@ -36,6 +36,8 @@ class Ledger:
         self._roots: list[str] = []
         self._since = self._modules = 0
         self._seals = False
+        self._start_folder = sys.path[0]
+        """Each command makes its own, to offer `harness` from. It is on PYTHONPATH too, but is no input."""
 
     def begin(self, seals: bool) -> None:
         """Each file is stamped just before it is read, so a write during the read shows as a change.
@@ -43,8 +45,9 @@ class Ledger:
         To seal the stamps, all is read once more. That pays for a launcher which outlives its command.
         """
         self._seals = seals
-        self._since, self._roots = time.time_ns(), [sys.prefix, *sys.path[1:]]
-        for folder in sys.path[1:]:
+        folders = [folder for folder in sys.path if folder != self._start_folder]
+        self._since, self._roots = time.time_ns(), [sys.prefix, *folders]
+        for folder in folders:
             for path in (f"{folder}/", *(p for form in OF_INSTALLATIONS for p in Path(folder).glob(form))):
                 self._note(str(path))
         get_code = SourceFileLoader.get_code
@@ -70,7 +73,7 @@ class Ledger:
         files = {}
         for name, known in [item for item in list(self._stamps.items()) if item[0] not in self._told]:
             self._told.add(name)
-            path = _lasting(name)
+            path = self._lasting(name)
             is_gone = path.startswith(temporary) and known != ABSENT and not os.path.exists(path)
             if is_input(path) and (path not in self._written or path.endswith(".py")) and not is_gone:
                 # It is kept, so that the engines that are forked from here need not read the file again.
@@ -109,10 +112,17 @@ class Ledger:
                     self._stamps[path] = UNSETTLED
         self._roots += [root for root in scanned if root not in self._roots]
 
+    def _lasting(self, path: str) -> str:
+        """Our own package is imported through a link in a temporary folder."""
+        if not path.startswith(f"{self._start_folder}/harness/"):
+            return path
+        return os.path.realpath(path) + "/" * path.endswith("/")
+
     def _input_test(self) -> Any:
         """The nearest folder decides, since an environment may lie in a cache, or a cache on PYTHONPATH."""
         named = [v for k, v in os.environ.items() if "CACHE" in k or k in ("HF_HOME", "VLLM_PARITY_SCRATCH")]
-        kinds = {os.path.expanduser(path): False for path in (*SCRATCH, *named, sys.path[0]) if len(path) > 1}
+        scratch = (*SCRATCH, *named, self._start_folder)
+        kinds = {os.path.expanduser(path): False for path in scratch if len(path) > 1}
         kinds |= dict.fromkeys([*self._roots, os.path.realpath(Path(__file__).parents[2])], True)
         nearest = sorted(((path.rstrip("/") + "/", kind) for path, kind in kinds.items()), reverse=True)
         return lambda path: next((kind for folder, kind in nearest if path.startswith(folder)), True)
@@ -133,13 +143,6 @@ def _watch_variables(read: set[str]) -> None:
 
     kind.__getitem__ = getting
     kind.__iter__ = lambda environ: (_Listed(n) if isinstance(n, str) else n for n in names(environ))
-
-
-def _lasting(path: str) -> str:
-    """Our own package is imported through a link in a temporary folder."""
-    if not path.startswith(f"{sys.path[0]}/harness/"):
-        return path
-    return os.path.realpath(path) + "/" * path.endswith("/")
 
 
 def _source_files(roots: list[str]) -> Iterator[str]:
