@@ -14,7 +14,7 @@ from harness.core.system.extras import EXTRAS, require_extra
 from harness.engines.base import Capability, Session, Side
 from harness.engines.hf.cache import CachedSession, can_cache
 from harness.engines.local.capacity import GIB, Capacity
-from harness.engines.local.engine import LocalEngine
+from harness.engines.local.engine import LocalEngine, LocalSession, value_of
 from harness.engines.local.foreseen import is_in_doubt, refuse_foreseen
 from harness.media.frames import is_frames
 from harness.runtime.environments import contents_of
@@ -85,6 +85,9 @@ class HfEngine(LocalEngine):
                 )
                 extra.require(purpose, version, contents.python)
 
+    def new_session(self, side: Side) -> LocalSession:
+        return HfSession(self, side)
+
     @contextmanager
     def start(self, side: Side) -> Iterator[Session]:
         with self.lease(side) as session:
@@ -117,6 +120,14 @@ class HfEngine(LocalEngine):
             **({"streamed": True} if side.streamed else {}),
             **({"module": "harness.engines.hf.worker.pooling", "task": side.task} if _pools(side) else {}),
         }
+
+
+class HfSession(LocalSession):
+    def look_ahead(self, jobs: Sequence[Job]) -> None:
+        distinct = {job.request.key(): job for job in jobs if job.request.files and not job.request.pools}
+        if distinct and self.worker and not self.patched:
+            with suppress(EngineError):  # It starts again for the real work, and then says what is wrong.
+                value_of(self._stream("look_ahead", requests=self._requests([*distinct.values()])))
 
 
 def _pools(side: Side) -> bool:

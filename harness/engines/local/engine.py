@@ -69,9 +69,12 @@ class LocalEngine(Engine):
     @contextmanager
     def lease(self, side: Side) -> Iterator[LocalSession]:
         """A session from an earlier check if one fits. Every call to it begins by resetting its caches."""
-        with shared_pool().lease(self._key(side), self.environment, LocalSession(self, side)) as session:
+        with shared_pool().lease(self._key(side), self.environment, self.new_session(side)) as session:
             session.begin_lease(side)
             yield session
+
+    def new_session(self, side: Side) -> LocalSession:
+        return LocalSession(self, side)
 
     def warm_up(self) -> Launcher:
         """Begin to import the engine."""
@@ -81,7 +84,7 @@ class LocalEngine(Engine):
         """Run a function of a module under `harness` in a process of its own that has this engine."""
         with closing(Worker(self.warm_up(), self.title)) as worker:
             worker.send(f"{module}:{function}", timeout, **arguments)
-            return _value(worker.receive(timeout))
+            return value_of(worker.receive(timeout))
 
     def architectures(self) -> set[str] | None:
         """Those that it lists, or None if it runs whatever Transformers has."""
@@ -171,12 +174,6 @@ class LocalSession(Session):
         if self.worker is None and shared_pool().has_room(self.footprint):
             self._begin()
 
-    def look_ahead(self, jobs: Sequence[Job]) -> None:
-        distinct = {job.request.key(): job for job in jobs if job.request.files and not job.request.pools}
-        if distinct and self.worker and not self.patched:
-            with suppress(EngineError):  # It starts again for the real work, and then says what is wrong.
-                _value(self._stream("look_ahead", requests=self._requests([*distinct.values()])))
-
     def grown_arguments(self) -> dict[str, Any]:
         least, now = (self.engine.sized_arguments(self.side, size) for size in (Capacity(), self.capacity))
         return {name: value for name, value in now.items() if value != least.get(name)}
@@ -202,7 +199,7 @@ class LocalSession(Session):
         worker = self.worker or self._begin()
         if self.loading:
             try:
-                self._described = _value(self._answer(worker))
+                self._described = value_of(self._answer(worker))
             except WorkerError as error:
                 if "harness.core.errors:InputError" in error.kinds:
                     raise InputError(error.cause.partition("Error: ")[2] or error.cause) from None
@@ -223,7 +220,7 @@ class LocalSession(Session):
             if gently and has_ranks:  # Ranks that are killed leave their shared memory behind.
                 worker.send("shut_down", SECONDS_TO_SHUT_DOWN)
                 with suppress(WorkerError):
-                    _value(worker.receive(SECONDS_TO_SHUT_DOWN))
+                    value_of(worker.receive(SECONDS_TO_SHUT_DOWN))
         finally:
             worker.close()
 
@@ -274,7 +271,7 @@ class LocalSession(Session):
     def inspect(self, jobs: Sequence[Job], target: Target | None, spool: Path, **how: Any) -> Capture:
         options = {"schedule": jobs[0].schedule, **how}
         requests, targets = self._requests(jobs), target and [target]
-        found = _value(
+        found = value_of(
             self._stream("capture", requests=requests, targets=targets, spool=str(spool), **options)
         )
         values = {name: load_array(point["file"]) for name, point in found["points"].items()}
@@ -288,7 +285,7 @@ class LocalSession(Session):
     def apply_model(self, function: Callable[[Any], Any]) -> list[Any]:
         pickled, search_path = pickles.dumps(function, [function]), self.engine.search_path
         self.hand_over()
-        answer = _value(self._stream("apply_model", function=pickled, search_path=search_path))
+        answer = value_of(self._stream("apply_model", function=pickled, search_path=search_path))
         return pickles.loads_answer(answer)
 
     def hand_over(self) -> None:
@@ -302,7 +299,7 @@ class LocalSession(Session):
 
     def remote(self, message: str, resets: bool) -> dict[str, Any]:
         """Pass a message of `harness.runtime.worker.remote`, after resetting the caches if asked to."""
-        return _value(
+        return value_of(
             self._stream("remote", message=message, search_path=self.engine.search_path, resets=resets)
         )
 
@@ -335,7 +332,7 @@ class LocalSession(Session):
             value = yield from worker.receive(self.side.timeout)
             if not self.patched:  # What a test then has it read is the test's own affair.
                 worker.send("runtime.worker.reads:news", self.side.timeout)
-                self.inputs.add(_value(worker.receive(self.side.timeout)))
+                self.inputs.add(value_of(worker.receive(self.side.timeout)))
         except BaseException:
             self.stop(gently=False)  # Cut off in the middle of a call, it is in no known state.
             raise
@@ -406,7 +403,7 @@ class LocalSession(Session):
         self._resize(replace(self.capacity, context=round_up(context), longest=context))
 
 
-def _value(stream: Iterator[Any]) -> Any:
+def value_of(stream: Iterator[Any]) -> Any:
     while True:
         try:
             next(stream)
