@@ -80,7 +80,8 @@ def draft(retrier: Retrier, evidence: Evidence, options: Options, folder: Path) 
         result.notes.append(WHY_NOT["failed"].format(words=f"{type(error).__name__}: {error}"))
         return None
     if not found:
-        result.notes.append(WHY_NOT["not_again"])
+        finer = "" if result.dtype == "float32" else "--dtype float32, or "
+        result.notes.append(WHY_NOT["not_again"].format(options=f"{finer}--suite full"))
         return None
     result.reduced = reduced = _figures(found)
     session = retrier.executor.session(found.search.plan.candidate)

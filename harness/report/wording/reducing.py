@@ -22,7 +22,7 @@ CLAIMS = {
 """By what a script compares."""
 WHY_NOT = {
     "not_again": "--repro wrote nothing, since no single case showed the same difference again, clear of the "
-    "rounding. Try --dtype float32, or --suite full.",
+    "rounding. Try {options}.",
     "failed": "--repro wrote nothing, since shrinking failed with {words}",
     "served": "--repro wrote nothing, since it could not get this difference from a local vLLM.",
     "patched": "The candidate was changed with apply_model, which a script cannot repeat.",
