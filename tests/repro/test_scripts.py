@@ -56,7 +56,7 @@ def test_traffic_shrinks_to_the_two_requests_that_matter(models, tmp_path):
     assert "apply_model" in result.reduced.reason
 
 
-@pytest.mark.extended
+@pytest.mark.more
 def test_a_fault_that_needs_the_weights_is_shown_on_the_first_layer(llama, broken, tmp_path):
     """So small an epsilon counts only beside such small embeddings, which no twin has."""
     faint = scale_weight("embed_tokens.weight", 1e-6)
@@ -67,7 +67,7 @@ def test_a_fault_that_needs_the_weights_is_shown_on_the_first_layer(llama, broke
     assert '"num_hidden_layers": 1,' in script.read_text()
 
 
-@pytest.mark.extended
+@pytest.mark.more
 def test_a_servers_difference_gets_a_script_with_the_one_flag_that_matters(llama, tmp_path):
     flags = f"""{SMALL} --max-num-seqs 8 --api-key {KEY}"""
     line = f"""TORCH_COMPILE_DISABLE=1 vllm serve {llama} {flags} --hf-overrides '{{"rms_norm_eps": 0.01}}'"""
