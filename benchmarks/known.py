@@ -26,7 +26,8 @@ from benchmarks.models import model_path
 from harness.core.errors import InputError
 from harness.core.serial import plain
 from harness.core.system.files import write_atomic
-from harness.known.entries import SHIPPED, Cause, Entry, Known, migrated, read_known
+from harness.known.entries import Cause, Entry, Known
+from harness.known.files import SHIPPED, migrated, read_known
 from harness.known.history import History, Outcome, Run
 from harness.known.survey import Row
 from harness.report.survey import place

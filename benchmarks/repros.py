@@ -15,7 +15,7 @@ import click
 import harness
 from benchmarks.detection import row
 from harness.engines.hf.engine import TINY, HfEngine
-from harness.known.entries import read_known
+from harness.known.files import read_known
 from harness.report.wording.reducing import extent
 from harness.runtime.devices import has_nvidia_gpu
 from harness.runtime.pool import shared_pool

@@ -24,7 +24,8 @@ from harness.core.options import FLAGS, KINDS, USES
 from harness.core.options.uses import Group
 from harness.core.serial import TRANSIENT
 from harness.core.system.files import write_atomic
-from harness.known.entries import Entry, read_known
+from harness.known.entries import Entry
+from harness.known.files import read_known
 from harness.known.history import History, Outcome, Run, against
 from harness.pytest_plugin.hooks import OWN_OPTIONS
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness.core.result import IN_PROMPT
-from harness.known.entries import SHIPPED, read_known
+from harness.known.files import SHIPPED, read_known
 from harness.report.stored import load_results
 from harness.report.wording import SENTENCES
 from scripts.write_docs import DOCS, TABLES, pages, records

@@ -88,7 +88,7 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 def pytest_configure(config: pytest.Config) -> None:
     try:
         if _asks_for_survey(config):
-            from harness.known.entries import read_known
+            from harness.known.files import read_known
 
             config.addinivalue_line("markers", SURVEY)
             read_known(config.getoption("parity_known"))

@@ -16,7 +16,9 @@ from harness.core.evidence import Evidence
 from harness.core.result import CaseResult, Finding, Remark, Result
 from harness.core.trace import common_length
 from harness.kinds.registry import METHODS
-from harness.known.entries import SAME_SIZE, Cause, Entry, Known, Scene, read_known, row_of
+from harness.known.entries import SAME_SIZE, Cause, Entry, Known, row_of
+from harness.known.files import read_known
+from harness.known.fitting import Scene, fitting_entries
 from harness.known.history import against
 from harness.known.symptoms import content, kind, leader
 from harness.report.stored import load_results, read_json
@@ -45,7 +47,7 @@ class Listing:
             )
             finding.known = is_named or any(_is_repeated(finding, result, old) for old in earlier)
         rest = [finding for finding in leaders if not finding.known]
-        for entry, cause in self.survey.fitting(result, scene) if scene.is_as_surveyed else ():
+        for entry, cause in fitting_entries(self.survey, result, scene) if scene.is_as_surveyed else ():
             for finding in _covered(entry, cause, rest, result, scene):
                 finding.known = True
                 facts = {"name": entry.cause or entry.name, "versions": against(row.versions)}
@@ -59,7 +61,7 @@ class Listing:
 
     def needs_location(self, result: Result, scene: Scene) -> bool:
         """Whether a row of the survey would fit, if the difference were found at that row's place."""
-        fitting = self.survey.fitting(result, scene) if scene.is_as_surveyed else ()
+        fitting = fitting_entries(self.survey, result, scene) if scene.is_as_surveyed else ()
         differs = any(finding.stage == "model" and not finding.known_cause for finding in result.findings)
         return differs and any(entry.location for entry, _ in fitting)
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from harness.compare.adapters import got_an_adapter
 from harness.core.evidence import Evidence
 from harness.core.result import Remark, Result
-from harness.known.entries import read_known, row_of
+from harness.known.entries import row_of
+from harness.known.files import read_known
 from harness.known.history import against
 from harness.known.symptoms import leader
 from harness.report.wording import sentence

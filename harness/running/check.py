@@ -27,7 +27,8 @@ from harness.kinds.generate.gates import quantised_run
 from harness.kinds.generate.videos import has_uneven_batch
 from harness.kinds.rollouts.execute import gather
 from harness.kinds.rollouts.plan import plan_rollouts
-from harness.known.entries import Scene, read_known
+from harness.known.files import read_known
+from harness.known.fitting import Scene, known_remarks
 from harness.report.secrets import hide_in_result
 from harness.report.subject import new_findings
 from harness.report.terminal import ReadableResult
@@ -87,7 +88,7 @@ def run_check(options: Options, keep: Callable[[Evidence], None] = lambda _: Non
             elif options.explain and result.verdict == "equivalent":
                 result.notes.append("No output differs, so there is no location to name.")
             if not result and scene.is_as_surveyed:
-                causes += read_known("default").remarks(result, scene)
+                causes += known_remarks(read_known("default"), result, scene)
             if evidence.incidents and has_uneven_batch(plan.jobs, plan.family):
                 causes.append(Remark("uneven_videos", {"family": plan.family.name}))
             causes += suspected(result)

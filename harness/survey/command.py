@@ -11,7 +11,7 @@ from typing import Any
 from harness.core.serial import plain
 from harness.core.system.files import write_atomic
 from harness.core.system.progress import say
-from harness.known.entries import read_known
+from harness.known.files import read_known
 from harness.known.survey import FORMAT, Row, Surveyed
 from harness.report import survey as report
 from harness.report.terminal import printable

@@ -24,7 +24,8 @@ from harness.core.options import Options
 from harness.core.result import Result
 from harness.engines.hf.engine import TINY, HfEngine
 from harness.engines.local.capacity import GIB
-from harness.known.entries import read_known, row_of
+from harness.known.entries import row_of
+from harness.known.files import read_known
 from harness.known.survey import Row, Surveyed
 from harness.report.stored import read_result
 from harness.report.terminal import ReadableResult

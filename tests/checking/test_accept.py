@@ -11,7 +11,7 @@ from harness.checkpoints.checkpoint import Checkpoint
 from harness.compare.pairing import scored_pair
 from harness.core.request import Request
 from harness.core.result import Location
-from harness.known.entries import Scene
+from harness.known.fitting import Scene
 from harness.report.html import render_html
 from harness.report.saving import save_json
 from harness.report.worded import result_of

@@ -7,7 +7,8 @@ import pytest
 from harness.cases.edge import edge_cases
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.families.base import Family
-from harness.known.entries import fitting_causes, read_known
+from harness.known.files import read_known
+from harness.known.fitting import fitting_causes
 
 
 def checkpoint(folder, **config):

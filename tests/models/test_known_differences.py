@@ -4,7 +4,8 @@ import pytest
 
 import harness
 from benchmarks import patches
-from harness.known.entries import read_known, row_of
+from harness.known.entries import row_of
+from harness.known.files import read_known
 from harness.report.saving import save_json
 from harness.survey.run import CASES
 from harness.tiny import write_tiny

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 from report_samples import explained, make_case, make_result
 
-from harness.known.entries import read_known
+from harness.known.files import read_known
 from harness.known.survey import Row, Surveyed
 from harness.report import survey
 

@@ -10,7 +10,9 @@ from harness.checkpoints.checkpoint import Checkpoint
 from harness.core.errors import InputError
 from harness.core.result import Location, Result, Setup
 from harness.core.serial import plain
-from harness.known.entries import Cause, Entry, Known, Scene, read_known
+from harness.known.entries import Cause, Entry, Known
+from harness.known.files import read_known
+from harness.known.fitting import Scene, known_remarks
 from harness.known.history import History, Run
 from harness.known.survey import Row
 from harness.report.survey import verdict_of
@@ -195,7 +197,7 @@ def test_a_real_model_is_told_of_a_cause_only_if_it_fits(tmp_path, config, locat
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "a", **config}))
     result = Result("a", "different", "model", location)
     result.candidate, result.reference = Setup("vllm", version, device="cpu"), Setup("transformers", "5.19.0")
-    assert bool([*KNOWN.remarks(result, Scene(Checkpoint("a", tmp_path), {0: 50}))]) is is_named
+    assert bool([*known_remarks(KNOWN, result, Scene(Checkpoint("a", tmp_path), {0: 50}))]) is is_named
 
 
 @pytest.mark.parametrize(
@@ -209,7 +211,7 @@ def test_nor_of_one_that_its_cases_could_not_show(tmp_path, longest, kind, is_na
         Setup("vllm", "0.32.0", device="cpu"),
         Setup("transformers", "5.19.0"),
     )
-    assert bool([*known.remarks(result, Scene(Checkpoint("a", tmp_path), {0: longest}))]) is is_named
+    assert bool([*known_remarks(known, result, Scene(Checkpoint("a", tmp_path), {0: longest}))]) is is_named
 
 
 def test_each_shipped_entry_has_a_cause_that_the_manual_explains():

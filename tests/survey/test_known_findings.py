@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from harness.core.result import Figures, Finding, Location, Result, Setup
-from harness.known.entries import Entry, Known, read_known, row_of
+from harness.known.entries import Entry, Known, row_of
+from harness.known.files import read_known
 from harness.known.survey import Row
 
 RELEASED = Path(__file__).parents[1] / "data" / "survey-format-1.json"

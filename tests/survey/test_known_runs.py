@@ -10,7 +10,8 @@ from click.testing import CliRunner
 
 from benchmarks import known as command
 from harness.core.result import Location
-from harness.known.entries import SHIPPED, Entry, read_known
+from harness.known.entries import Entry
+from harness.known.files import SHIPPED, read_known
 from harness.known.history import History
 from harness.known.survey import Row, Surveyed
 

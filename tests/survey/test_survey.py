@@ -12,7 +12,7 @@ import pytest
 from commands import wait_for
 
 import harness
-from harness.known.entries import read_known
+from harness.known.files import read_known
 from harness.known.survey import Row
 from harness.survey import run
 from harness.tiny import write_tiny
@@ -142,7 +142,7 @@ def test_a_type_with_no_float32_is_surveyed_in_16_bits():
     )
 
 
-@pytest.mark.extended
+@pytest.mark.more
 def test_an_unloaded_tensor_is_known_only_by_a_control_that_agrees():
     known = read_known("default")
     listed = [Row("afmoe", "tie_word_embeddings", verdict="error", kind="text")]

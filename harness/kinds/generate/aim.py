@@ -19,7 +19,7 @@ from harness.engines.base import Engine
 from harness.engines.context_limit import given_limit
 from harness.families import Family
 from harness.kinds.generate.requests import read_template
-from harness.known.entries import fitting_causes
+from harness.known.fitting import fitting_causes
 
 LONGEST_CROSSED = 1024
 """A limit up to this is also crossed while decoding, which takes a second prompt of its length."""
