@@ -66,10 +66,17 @@ class Run(NamedTuple):
     own_megabytes: float = 0
     engine_megabytes: float = 0
     """The peak of the largest process that it started. A warm launcher's engines are not among those."""
+    core_seconds: float = 0
+    """How long the machine's cores were busy in all. It is the run's own only on a quiet machine."""
     output: str = ""
 
 
 Runs = Iterator[tuple[str, Run]]
+
+
+def busy_seconds() -> float:
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system
 
 
 def measure(
@@ -78,7 +85,7 @@ def measure(
     """With no `code`, any verdict will do."""
     variables = {**os.environ, **(variables or {}), "VLLM_PARITY_CACHE": str(cache)}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Or pytest compiles its plugins anew at every start.
-    began, peaks = time.monotonic(), {}
+    began, busy, peaks = time.monotonic(), busy_seconds(), {}
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(command, env=variables, stdout=log, stderr=subprocess.STDOUT)
         with open(os.pidfd_open(process.pid)) as ended:
@@ -88,12 +95,12 @@ def measure(
                     for one in (process, *process.children(recursive=True)):
                         if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{one.pid}/status").read_text()):
                             peaks[one.pid] = int(found[1]) * 1024 / 1e6
-        seconds = time.monotonic() - began
+        seconds, busy = time.monotonic() - began, busy_seconds() - busy
         log.seek(0)
         output = log.read()
     if process.wait() not in ((0, 1) if code is None else (code,)):
         sys.exit(f"{command} did not exit with {code}:\n{output[-3000:]}")
-    return Run(seconds, peaks.pop(process.pid, 0), max(peaks.values(), default=0), output)
+    return Run(seconds, peaks.pop(process.pid, 0), max(peaks.values(), default=0), busy, output)
 
 
 def size_factors(times: int) -> str:
@@ -213,10 +220,10 @@ def main(groups: tuple[str, ...], rounds: int) -> None:
             for name, run in GROUPS[group](Path(folder)):
                 found[name].append(run)
                 print(f"{name}: {run.seconds:.1f} s", file=sys.stderr, flush=True)
-    print("| run | seconds | own memory, MB | largest engine, MB |\n" + "| --- " * 4 + "|")
+    print("| run | seconds | own memory, MB | largest engine, MB | core-seconds |\n" + "| --- " * 5 + "|")
     for name, runs in found.items():
-        seconds, own, engine = (median(run[at] for run in runs) for at in range(3))
-        print(f"| {name} | {seconds:.1f} | {own:.0f} | {engine:.0f} |")
+        seconds, own, engine, busy = (median(run[at] for run in runs) for at in range(4))
+        print(f"| {name} | {seconds:.1f} | {own:.0f} | {engine:.0f} | {busy:.0f} |")
     print("\nEach round's own ratio, since a machine's speed drifts: the median, and the range.")
     for over, under in (pair for pair in RATIOS if set(pair) <= found.keys()):
         ratios = [one.seconds / other.seconds for one, other in zip(found[over], found[under], strict=True)]
