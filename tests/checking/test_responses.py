@@ -1,5 +1,6 @@
 """The stage `response` on made-up responses. tests/models/test_serve.py has the real servers."""
 
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ from harness.core.request import Request
 from harness.core.responses import Call, Defaults, Exchange, Response, Script, ServingEvidence, Spelling
 from harness.engines.server.responses import added_up
 from harness.kinds.serving.defaults import NEUTRAL, probe_defaults
-from harness.kinds.serving.questions import _play
+from harness.kinds.serving.questions import _play, question
 from harness.kinds.serving.scripts import Scene
 from harness.report.worded import result_of
 
@@ -189,3 +190,19 @@ def test_an_error_under_our_own_forcing_is_not_the_parsers(unparsed, is_blamed):
     playwright = SimpleNamespace(forcings=lambda _: [(scene.script, {"logit_bias": {}})])
     [exchange] = _play(SimpleNamespace(respond=respond), playwright, scene)
     assert (bool(exchange.script), bool(exchange.responses)) == (is_blamed, is_blamed)
+
+
+def test_a_request_for_prompt_logprobs_has_the_server_to_itself():
+    """In a batch it would end a server that has LoRA on a CPU."""
+    events = []
+
+    def respond(body, chunk=0):
+        events.append("prompt_logprobs" in body)
+        time.sleep(0.02)
+        events.append("prompt_logprobs" in body)
+        return PLAIN
+
+    checkpoint = SimpleNamespace(chat_templates="", tokenizer=None, generation_config={})
+    server = SimpleNamespace(side=SimpleNamespace(checkpoint=checkpoint), respond=respond)
+    found = question(server, evidence([pair()]))
+    assert (events[:3], events.count(True), found.unforced) == ([True, True, False], 2, [])

@@ -18,6 +18,7 @@ import harness
 from benchmarks import edits
 from benchmarks.faults import ONE_TILE
 from benchmarks.lora_faults import write_adapter
+from benchmarks.parsers import DIALECTS
 from harness.cases.assets import VIDEO_ASSETS
 from harness.checkpoints.hub import find_checkpoint
 from harness.runtime.environments import Environment
@@ -153,7 +154,10 @@ def test_requests_with_tools_templates_and_sampling(llama, tmp_path, monkeypatch
 
 
 @pytest.mark.extended
-def test_a_server_with_processed_logprobs_and_a_tool_parser(llama, tmp_path, monkeypatch):
+def test_a_server_with_processed_logprobs_and_a_tool_parser(tmp_path, monkeypatch):
+    llama = str(
+        DIALECTS["qwen3"].write(tmp_path / "model")
+    )  # Its template writes calls as hermes reads them.
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     row = json.loads((Path(__file__).parents[1] / "data" / "cases" / "tools.jsonl").read_text())
     forced = {**row, "tool_choice": {"type": "function", "function": {"name": "tide"}}}

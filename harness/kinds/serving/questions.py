@@ -33,11 +33,15 @@ def question(server: Session, evidence: Evidence) -> ServingEvidence:
     playwright = Playwright(server) if chats and checkpoint.tokenizer else None
     scenes = list(playwright.scenes()) if playwright else []
     plain = dict(_plain_requests(server, prompt, asked if chats else None))
+    # Alone, since with LoRA on a CPU a request for prompt logprobs that shares a batch ends the server.
+    echo = GREEDY | prompt | {"prompt": MANY_BYTES, "max_tokens": 12, "echo": True, "prompt_logprobs": 2}
+    found.exchanges = [_exchange(server, "an echoed prompt", echo)]
     with ThreadPoolExecutor(CONCURRENCY) as threads:
         played = [threads.submit(_play, server, playwright, scene) for scene in scenes if playwright]
-        found.exchanges = [*threads.map(partial(_exchange, server), plain, plain.values())]
-        found.exchanges += [exchange for future in played for exchange in future.result()]
-    found.unforced = [one.name for one in found.exchanges if one.name not in plain and not one.script]
+        found.exchanges += threads.map(partial(_exchange, server), plain, plain.values())
+        forced = [exchange for future in played for exchange in future.result()]
+    found.exchanges += forced
+    found.unforced = [one.name for one in forced if not one.script]
     found.unforced += ["an answer"] * (chats and not scenes)
     found.answers_plainly = _answers_plainly(found.template, scenes)
     is_told = bool(evidence.candidate and evidence.candidate.facts.sampling_defaults is not None)
@@ -53,7 +57,6 @@ def _plain_requests(
     server: Session, prompt: dict[str, Any], chat: dict[str, Any] | None
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     tokenizer, short = server.side.checkpoint.tokenizer, GREEDY | {"max_tokens": 12}
-    yield "an echoed prompt", {**short, **prompt, "prompt": MANY_BYTES, "echo": True, "prompt_logprobs": 2}
     for route, asked in {"completion": prompt, **({"chat": chat} if chat else {})}.items():
         yield f"a {route}", asked | short
         yield f"a {route} with stop strings", asked | short | {"stop": [" the", "e ", "in", "zzzzzzzzzzzz"]}
