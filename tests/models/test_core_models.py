@@ -31,7 +31,7 @@ def assert_all_stages_agree(result, with_pixels):
 def test_smolvlm(parity, size_factors):
     result = parity.check(SMOLVLM, size_factors=size_factors, processor_args=ONE_TILE)
     assert_all_stages_agree(result, with_pixels=bool(size_factors))
-    assert len(result.cases) == (2 * len(size_factors) or 12)
+    assert len(result.cases) == (2 * len(size_factors) or 15)
 
 
 @pytest.mark.parametrize("size_factors", SWEEP)
