@@ -146,7 +146,7 @@ def test_a_known_difference_does_not_cover_a_second_small_one(models, tmp_path):
 @pytest.mark.extended
 def test_a_compiled_engine_has_its_blocks_judged_on_an_eager_twin(models):
     result = harness.check(model_path("tiny qwen3", models), engine_args={"enforce_eager": False}, **BFLOAT16)
-    assert result, result
+    assert result, str(result)
     assert (result.candidate.facts.compiled, result.blocks.on_eager_twin, result.blocks.judged) == (
         True,
         True,
