@@ -76,6 +76,15 @@ def test_a_launcher_of_this_process_is_replaced_after_an_edit(source, ask, name,
     assert ask("load")[:2] == seen
 
 
+def test_a_hard_link_that_comes_and_goes_during_a_run_is_no_change(source, ask):
+    news, file = ask("load", "runtime.worker.reads:news"), source / "early.py"
+    before = file.stat().st_ctime_ns
+    while file.stat().st_ctime_ns == before:
+        os.link(file, source / "link")
+        (source / "link").unlink()
+    assert first_change(news["files"]) is None
+
+
 def test_a_hard_link_is_no_change_and_a_write_is(tmp_path):
     (file := tmp_path / "a").write_text("1")
     stamps, before = {str(file): stamp(str(file))}, file.stat()

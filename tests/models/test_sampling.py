@@ -65,5 +65,7 @@ def test_transformers_can_be_the_side_that_samples(llama):
     assert result, result
     greedy = [case for case in result.cases if case.name.startswith("traffic")]
     assert result.stages["sampling"].checked == len(greedy)
-    assert f"tokens was not checked in {len(result.cases) - len(greedy)} of the cases" in " ".join(result.notes)
+    assert f"tokens was not checked in {len(result.cases) - len(greedy)} of the cases" in " ".join(
+        result.notes
+    )
     assert "The choice of tokens was not checked in 12" in " ".join(result.notes)

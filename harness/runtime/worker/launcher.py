@@ -73,9 +73,9 @@ def _end_with_parent() -> None:
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
-def noted_import(module: str, imports: bool, seals: bool = False) -> dict[str, Any]:
+def noted_import(module: str, imports: bool) -> dict[str, Any]:
     """Import the engine if asked to, and give what tells later whether this process is still current."""
-    LEDGER.begin(seals)
+    LEDGER.begin()
     is_whole = True
     try:
         if imports:

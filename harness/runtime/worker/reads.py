@@ -35,16 +35,11 @@ class Ledger:
         self._variables: set[str] = set()
         self._roots: list[str] = []
         self._since = self._modules = 0
-        self._seals = False
         self._start_folder = sys.path[0]
         """Each command makes its own, to offer `harness` from. It is on PYTHONPATH too, but is no input."""
 
-    def begin(self, seals: bool) -> None:
-        """Each file is stamped just before it is read, so a write during the read shows as a change.
-
-        To seal the stamps, all is read once more. That pays for a launcher which outlives its command.
-        """
-        self._seals = seals
+    def begin(self) -> None:
+        """Each file is stamped just before it is read, so a write during the read shows as a change."""
         folders = [folder for folder in sys.path if folder != self._start_folder]
         self._since, self._roots = time.time_ns(), [sys.prefix, *folders]
         for folder in folders:
@@ -67,7 +62,10 @@ class Ledger:
         os.register_at_fork(after_in_child=self._forked)
 
     def news(self) -> dict[str, Any]:
-        """The `files` that were read since the last call, with their stamps, and all `variables` so far."""
+        """The `files` that were read since the last call, with their stamps, and all `variables` so far.
+
+        The stamps are sealed, since any use of uv on the machine may link to an engine's files and unlink.
+        """
         self._settle()
         is_input, temporary = self._input_test(), tempfile.gettempdir() + "/"
         files = {}
@@ -77,7 +75,7 @@ class Ledger:
             is_gone = path.startswith(temporary) and known != ABSENT and not os.path.exists(path)
             if is_input(path) and (path not in self._written or path.endswith(".py")) and not is_gone:
                 # It is kept, so that the engines that are forked from here need not read the file again.
-                files[path] = self._stamps[name] = sealed(name, known) if self._seals else known
+                files[path] = self._stamps[name] = sealed(name, known)
         return {"files": files, "variables": sorted(self._variables)}
 
     def _note(self, path: str) -> None:

@@ -40,7 +40,7 @@ def has_started_cuda() -> bool:
 def prepare(about: dict[str, Any], imports: bool) -> dict[str, Any]:
     """Import the engine, and give what a command needs in order to know whether it is still current."""
     signal.alarm(SECONDS_TO_IMPORT)
-    imported = noted_import(about["module"], imports, seals=True)
+    imported = noted_import(about["module"], imports)
     signal.alarm(0)
     if imports and about["on_gpu"] and has_started_cuda():
         os.execv(sys.executable, [*sys.orig_argv, "plain"])
