@@ -222,8 +222,9 @@ def main(groups: tuple[str, ...], rounds: int) -> None:
                 print(f"{name}: {run.seconds:.1f} s", file=sys.stderr, flush=True)
     print("| run | seconds | own memory, MB | largest engine, MB | core-seconds |\n" + "| --- " * 5 + "|")
     for name, runs in found.items():
-        seconds, own, engine, busy = (median(run[at] for run in runs) for at in range(4))
-        print(f"| {name} | {seconds:.1f} | {own:.0f} | {engine:.0f} | {busy:.0f} |")
+        seconds, *rest = (median(run[at] for run in runs) for at in range(4))
+        # A row that is part of another run has only its time.
+        print(f"| {name} | {seconds:.1f} | {' | '.join(f'{one:.0f}' if one else '' for one in rest)} |")
     print("\nEach round's own ratio, since a machine's speed drifts: the median, and the range.")
     for over, under in (pair for pair in RATIOS if set(pair) <= found.keys()):
         ratios = [one.seconds / other.seconds for one, other in zip(found[over], found[under], strict=True)]
