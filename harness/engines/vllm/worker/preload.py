@@ -23,7 +23,9 @@ MODULES = (
 
 
 def preload() -> None:
-    """Not on a GPU, where they ask the device about itself, nor before a plugin, which may patch them."""
+    # Any program imports this before plugins are loaded. `import vllm` leaves it for its first use.
+    importlib.import_module("vllm.entrypoints.llm")
+    # The rest ask a GPU about itself, and a plugin may want to patch them first.
     if old.IN_USE or not api.on_cpu() or registry.has_outside_plugins():
         return
     for name in MODULES:
