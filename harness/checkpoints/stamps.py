@@ -37,7 +37,7 @@ def stamp(path: str) -> str:
 
 def sealed(path: str, known: str) -> str:
     """A stamp with its file's checksum, by which it outlasts any coming and going of hard links."""
-    is_plain = known == _own_stamp(path) and os.path.isfile(path)
+    is_plain = known.count(" ") == 4 and known == _own_stamp(path) and os.path.isfile(path)  # Not sealed yet.
     checksum = _checksum(path, known) if is_plain else None
     return f"{known} {checksum}" if checksum else known
 
@@ -46,7 +46,7 @@ def holds(path: str, known: str) -> bool:
     if path.endswith("/*"):
         return stamp(path) == known
     own, _, names = known.partition("/")
-    if (now := _own_stamp(path)) == own:
+    if (now := _own_stamp(path)) == own or own.startswith(f"{now} "):
         return True
     if path.endswith("/"):  # An editor's files come and go in a folder, so only its importable names count.
         return stamp(path).partition("/")[2] == names
@@ -56,7 +56,7 @@ def holds(path: str, known: str) -> bool:
         return False
     if len(before) == len(after):  # It has no seal.
         return before[3] != after[3]
-    return before[:5] == after or before[5] == _checksum(path, now)
+    return before[5] == _checksum(path, now)
 
 
 def first_change(stamps: Mapping[str, str]) -> str | None:
