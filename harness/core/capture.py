@@ -32,6 +32,8 @@ class Step:
     """Its module in Transformers, and the one that holds it on the other side."""
     others: Sequence[str] = ()
     """Later steps that differ as well."""
+    idle: Sequence[str] = ()
+    """Earlier steps that differ, and together change nothing."""
     ruled_out: Sequence[str] = ()
     weights: Sequence[Mapping[str, Any]] = ()
     """For each tensor that something is known of, a `code` and its facts."""

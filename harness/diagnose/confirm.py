@@ -135,6 +135,8 @@ def _about(step: Step) -> Iterator[str]:
         yield said("steps_failed", words=step.failure)
     elif step.ruled_out:
         yield said("no_step", names=", ".join(step.ruled_out))
+    if step.idle:
+        yield said("idle_steps", names=", ".join(dict.fromkeys(step.idle)))
     if step.name and step.modules:
         yield said("step_modules", ours=step.modules[0], theirs=step.modules[1])
     if step.others:

@@ -8,7 +8,7 @@ import pytest
 from commands import run
 
 import harness
-from benchmarks import edits
+from benchmarks import edits, patches
 from harness.survey.run import LONG_PROMPT
 from harness.tiny import write_tiny
 
@@ -86,6 +86,19 @@ def test_real_differences_are_placed(tmp_path, model_type, variant, place, words
     assert result.location is not None, str(result)
     assert astuple(result.location) == place, str(result)
     assert words in " ".join(result.explanation.evidence), str(result)
+
+
+@more
+def test_a_step_that_differs_and_changes_nothing_is_not_blamed_for_a_later_one(tmp_path):
+    """vLLM's window for Cohere 2 is one token longer. Attention sees only the distances between positions."""
+    model = write_tiny("type:cohere2", tmp_path / "tiny")
+    with harness.VllmRunner(model, enforce_eager=True) as engine:
+        engine.apply_model(
+            patches.change_inputs("rotary_emb", lambda positions, *rest: (positions + 1, *rest))
+        )
+        result = harness.check(model, candidate=engine, **ONE)
+    assert astuple(result.location) == ("decoder", 0, "attention", "core"), str(result)
+    assert "changes nothing: rope." in " ".join(result.explanation.evidence)
 
 
 @more

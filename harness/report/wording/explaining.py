@@ -26,6 +26,8 @@ SENTENCES = {
     "So the experts are chosen or weighted differently.",
     "experts": "The experts' input agrees, and other routing does not account for the difference.",
     "step_modules": "That step is {ours} in Transformers, and in {theirs} on the other side.",
+    "idle_steps": "For that, Transformers was given the values of earlier steps, which differ in a way that "
+    "changes nothing: {names}.",
     "other_steps": "These steps differ too: {names}.",
     "no_step": "No one step could be confirmed. These agree: {names}.",
     "steps_failed": "The steps inside could not be traced: {words}",

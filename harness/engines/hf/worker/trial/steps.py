@@ -23,6 +23,8 @@ TRIES = 48
 MOST_CHANGES = 5
 LEFT = 0.15
 """The share of the error that may remain when a difference is said to have gone."""
+SLIGHT = 0.02
+"""The share of the error that counts as none of it."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Search:
         self._near = min(threshold, 0.5 * self._before)
         """Two tensors that are no further apart than this agree."""
         self._gone = min(max(LEFT * self._before, 0.6 * threshold), 0.6 * self._before)
-        self._all_gone = min(self._gone, max(self._near, 0.02 * self._before))
+        self._all_gone = min(self._gone, max(self._near, SLIGHT * self._before))
         """What may remain when a guess at the very cause is said to be right."""
         self._distances: dict[bytes, float] = {}
         self._outputs = [site for site in run.sites if site.what == "out" and site.module in replay.parts]
@@ -66,12 +68,14 @@ class Search:
         found = {"ruled_out": [name for name in agree if agree[name]], "is_in_block": self._is_in_block(what)}
         if not changes or is_experts_name(changes[0].site.module):
             return found | self._among_experts(changes)
-        first, *others = changes
+        idle = self._idle(changes)
+        first, *others = changes[len(idle) :]
         found |= {
             "name": self._step(first),
             "block": self._names.block(first.site.module),
             "errors": (self._before, self._error(changes)),
             "others": [name for change in others if (name := self._step(change))],
+            "idle": [name for change in idle if (name := self._step(change))],
         }
         if first.site.what == "out" and first.match:
             name, module = self._full(first.site.module), self._replay.parts[first.site.module]
@@ -159,6 +163,14 @@ class Search:
             if still_goes and (not is_computed or any(self._suspects(self._run(rest), last.site))):
                 earlier = rest
         return [*earlier, last]
+
+    def _idle(self, changes: list[Change]) -> list[Change]:
+        """The first changes, if together they leave the result as it is. Shifted rope positions do that."""
+        for count in range(len(changes) - 1, 0, -1):
+            moved = relative_error(self._run(changes[:count]).result, self._plain.result)
+            if moved <= min(self._near, SLIGHT * self._before):
+                return changes[:count]
+        return []
 
     def _all_before_agree(self, run: Run, site: Site) -> bool:
         """So that what lies between those steps and this site is at fault. There must be such steps."""
