@@ -120,7 +120,13 @@ def _in_any_dtype(options: Options) -> Result:
         return result
     tokens = options.max_tokens and 2 * options.max_tokens  # 16 bits need more positions.
     again = run_check(replace(options, dtype="bfloat16", max_tokens=tokens))
-    return again if again.figures else result
+    if again.figures or not again.errors:
+        return again
+    # Alone, the first error would advise a dtype that does not run either.
+    first = result.errors[0].partition("\n")[0].rstrip(".")
+    return replace(
+        result, errors=[f"{first}. In bfloat16 it fails too: {again.errors[0]}", *result.errors[1:]]
+    )
 
 
 def _timeout(options: Mapping[str, Any]) -> float:

@@ -1,4 +1,4 @@
-"""Each command that a survey prints works twice in one folder."""
+"""What a survey prints of a row: commands that work twice in one folder, and every error."""
 
 import shlex
 import subprocess
@@ -59,3 +59,14 @@ def test_a_rows_commands_show_its_difference_twice(tmp_path):
     for command in commands_of(found.result) * 2:
         done = subprocess.run(["bash", "-c", own + command], cwd=tmp_path, capture_output=True, text=True)
         assert (done.returncode, "DIFFERENT at stage model" in done.stdout) == (1, True), done.stderr
+
+
+def test_a_type_that_fails_in_both_dtypes_has_both_errors(monkeypatch):
+    errors = {
+        "auto": "It has no float32 kernels. Use --dtype bfloat16.\nIts log",
+        "bfloat16": "No such kernel.",
+    }
+    monkeypatch.setattr(run, "HfEngine", lambda: SimpleNamespace(call=lambda *_, **__: None))
+    monkeypatch.setattr(run, "run_check", lambda options: Result("tiny", errors=[errors[options.dtype]]))
+    [found] = run.survey_type(Row("llama", verdict="error", kind="text"), False, {})
+    assert found.row.reason.endswith("Use --dtype bfloat16. In bfloat16 it fails too: No such kernel.")
