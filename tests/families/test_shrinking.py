@@ -18,6 +18,9 @@ from harness.tiny.shrinking.defaults import default_config, text_model_types
 from harness.tiny.shrinking.variants import variants_of
 from harness.tiny.shrinking.weights import probe
 
+NEWER = {"dory", "param2moe", "sarvam_moe"}
+"""Only the GPU lock's Transformers has these. The stand-in's tests run them."""
+
 
 def config_of(folder):
     return json.loads((folder / "config.json").read_text())
@@ -162,12 +165,12 @@ def test_the_prefix_passes_over_a_family(tmp_path):
 
 def test_the_table_names_real_types_and_published_architectures():
     types = text_model_types()
-    assert table._table().keys() <= types.keys()
+    assert table._table().keys() - NEWER <= types.keys()
     assert (types["llama"], types["phimoe"]) == ("LlamaForCausalLM", "PhiMoEForCausalLM")
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("model_type", table._table())
+@pytest.mark.parametrize("model_type", sorted(table._table().keys() - NEWER))
 def test_transformers_reads_every_exception_and_heeds_its_variants(tmp_path, model_type):
     folder = write_tiny(f"type:{model_type}", tmp_path / "tiny")
     assert probe(model_of(folder)).isfinite().all()
