@@ -30,6 +30,7 @@ from harness.known.entries import Cause, Entry, Known
 from harness.known.files import SHIPPED, migrated, read_known
 from harness.known.history import History, Outcome, Run
 from harness.known.survey import Row
+from harness.known.symptoms import leader
 from harness.report.survey import place
 from harness.report.terminal import one_line
 from harness.runtime.pool import shared_pool
@@ -83,7 +84,8 @@ def run_cause(name: str, cause: Cause, options: Mapping[str, Any]) -> tuple[Outc
         return (
             ("gone", "The sides agree.") if result else ("could not run", one_line(result.errors[0])[:NOTE])
         )
-    if all(cause.remark in [remark.code for remark in finding.remarks] for finding in result.findings):
+    leading = [finding for finding in result.findings if leader(finding, result) is finding]
+    if all(cause.remark in [remark.code for remark in finding.remarks] for finding in leading):
         return "seen", ""
     return "changed", f"The sides differ at {result.stage}."
 

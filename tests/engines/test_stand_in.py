@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 from functools import partial
 from pathlib import Path
 
@@ -188,6 +189,18 @@ def test_an_image_that_cannot_be_split_is_given_room(check, tiny, source, stage)
     result = check(tiny(source), suite="edge", only=["image split across steps"], max_tokens=4, timeout=200)
     assert (result.stage, result.errors) == (stage, []), str(result)
     assert any("so it was given more" in note for note in result.notes)
+
+
+@pytest.mark.usefixtures("check")
+def test_a_survey_finds_nothing_new_in_types_that_the_newest_releases_brought_or_changed(python):
+    """The command runs in that environment, whose Transformers writes the checkpoints."""
+    types = ["param2moe", "sarvam_moe", "dory", "mimo_v2_flash"]
+    options = ["--known=default", "--no-variants", "--engine-arg=max_num_batched_tokens=2048"]
+    done = subprocess.run(
+        [python, "-m", "harness", "survey", *types, *options], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "2 equivalent, 1 different, 1 without a verdict, 2 known." in done.stdout
 
 
 @pytest.mark.parametrize("source", ["deepseek_v3", "qwen3_next"])
