@@ -72,7 +72,8 @@ def test_a_named_type_has_its_variants(tmp_path):
 
 @pytest.mark.extended
 def test_a_crash_or_a_hang_costs_one_row(tmp_path):
-    sabotage = ["--engine-arg=worker_extension_cls=saboteur.Extension", "--timeout=25", "--jobs=2"]
+    # The timeout also covers importing vLLM, which is silent and takes over 25 s beside other engines.
+    sabotage = ["--engine-arg=worker_extension_cls=saboteur.Extension", "--timeout=90", "--jobs=2"]
     types = ["gpt2", "llama", "qwen3", "olmo2"]
     variables = {"PYTHONPATH": ENGINES, "SABOTAGE": "gpt2=CRASH llama=STARVE"}
     done, rows = survey(tmp_path, *types, "--no-variants", *sabotage, **variables)
