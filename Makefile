@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two files at a time, since importing and starting an engine keeps only one core busy. tests/conftest.py orders them.
+IN_PAIRS := -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup check quick test test-more extended gpu-check lint docs lock
 
@@ -14,12 +16,11 @@ check: setup
 quick: setup
 	$(BIN)/pytest -n 2 -m 'not (engine or browser or more or extended or gpu or hub_model)'
 
-# Two at a time, since importing and starting an engine keeps only one core busy.
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest $(IN_PAIRS)
 
 test-more: setup
-	$(BIN)/pytest -n 2 --dist loadfile -m more
+	$(BIN)/pytest $(IN_PAIRS) -m more
 
 extended: setup
 	$(BIN)/pytest -m extended

@@ -1,5 +1,6 @@
 import os
 import shutil
+from collections import Counter
 
 import pytest
 
@@ -9,12 +10,16 @@ from harness.core.system.files import cache_folder
 MARKED_BY_FIXTURE = {"engine": {"models", "parity", "hf_runner", "vllm_runner"}, "browser": {"browser"}}
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         for marker, fixtures in MARKED_BY_FIXTURE.items():
             if fixtures & set(item.fixturenames):
                 item.add_marker(marker)
+    yield  # `-m` selects here.
+    # Slow files go first, so that quick ones fill the end and no worker waits long for the other.
+    slow = Counter(item.path for item in items if item.get_closest_marker("engine"))
+    items.sort(key=lambda item: -slow[item.path])
 
 
 @pytest.fixture(scope="session", autouse=True)
