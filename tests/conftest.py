@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from collections import Counter
@@ -6,6 +7,8 @@ import pytest
 
 from benchmarks.models import model_path
 from harness.core.system.files import cache_folder
+
+gc.set_threshold(50_000)  # As the command does: by default, collecting slows the large imports.
 
 MARKED_BY_FIXTURE = {"engine": {"models", "parity", "hf_runner", "vllm_runner"}, "browser": {"browser"}}
 
